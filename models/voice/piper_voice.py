@@ -1,0 +1,135 @@
+"""Piper voices on disk: an ONNX file, read here for its weights only, and a JSON file beside it."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from torch import Tensor
+
+from streamflow import CheckpointError
+from streamflow.checkpoints import CheckpointFormat, hub_errors
+from streamflow.layers import Conv1d, LayerNorm
+from streamflow.model import OPENAI_VOICES
+
+_REPOSITORY = "rhasspy/piper-voices"
+_NAME = re.compile(
+    r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>[^-/]+)-(?P<quality>x_low|low|medium|high)"
+)
+
+
+class PiperVoices(CheckpointFormat):
+    """A published voice's name, such as en_US-ljspeech-medium, or the path of an .onnx file."""
+
+    def check(self, location: str) -> None:
+        if not Path(location).is_absolute():
+            if not _NAME.fullmatch(location):
+                raise CheckpointError(
+                    f"{location!r} is neither a file nor a Piper voice such as en_US-ljspeech-medium."
+                )
+        elif not (Path(location).is_file() and Path(f"{location}.json").is_file()):
+            raise CheckpointError(f"{location} must be an .onnx file with its .onnx.json beside it.")
+
+    def fetch(self, location: str, *, weights: bool = True) -> Path:
+        if weights and not all(importlib.util.find_spec(package) for package in ("piper", "onnx")):
+            raise CheckpointError(
+                "Piper voices need the `voice` extra, which brings a phonemiser under the GPL. "
+                "Install streamflow again with [voice] after its path or name."
+            )
+        if not (name := _NAME.fullmatch(location)):
+            return Path(location)
+        file = "{language}/{locale}/{speaker}/{quality}/".format(**name.groupdict()) + f"{location}.onnx"
+        with hub_errors(f"the voice {location} from {_REPOSITORY}"):
+            config = Path(huggingface_hub.hf_hub_download(_REPOSITORY, f"{file}.json"))
+            return Path(huggingface_hub.hf_hub_download(_REPOSITORY, file)) if weights else config.with_suffix("")
+
+
+class VoiceConfig:
+    def __init__(self, path: Path) -> None:
+        try:
+            self.json: dict[str, Any] = json.loads(Path(f"{path}.json").read_bytes())
+            self.rate: int = self.json["audio"]["sample_rate"]
+        except (OSError, ValueError, KeyError) as error:
+            raise CheckpointError(f"{path}.json is not a Piper voice's configuration: {error!r}") from error
+        self.quality: str | None = self.json["audio"].get("quality")
+        self._default_speaker: int = self.json.get("default_speaker_id", 0)
+        self.speakers: dict[str, int] = dict.fromkeys([path.stem, *OPENAI_VOICES], self._default_speaker)
+        self.speakers |= self.json.get("speaker_id_map", {})
+
+    def speaker(self, voice: str | None) -> Tensor:
+        return torch.tensor(self._default_speaker if voice is None else self.speakers[voice])
+
+
+class VoiceWeights:
+    """Layers by the names that they had in training. Export renames some tensors, so those are found by their use."""
+
+    def __init__(self, path: Path, dtype: torch.dtype, device: torch.device) -> None:
+        import onnx
+
+        try:
+            graph = onnx.load(path, format="protobuf").graph
+        except Exception as error:  # protobuf's errors
+            raise CheckpointError(f"{path} is not an ONNX file: {error}") from error
+        self._path, self._dtype, self._device = path, dtype, device
+        self._stored = {tensor.name: tensor for tensor in graph.initializer}
+        self._convolutions: dict[str, Any] = {}
+        for node in graph.node:
+            first = self._stored.get(node.input[0]) if node.input else None
+            if node.op_type in ("Conv", "ConvTranspose"):
+                self._convolutions[node.input[-1].rpartition(".")[0]] = node  # by its bias, which keeps its name
+            elif first is None:
+                continue
+            elif node.op_type == "Identity":  # equal tensors are stored once
+                self._stored[node.output[0]] = first
+            elif node.op_type == "Gather" and node.input[1] in ("input", "sid"):
+                self._stored["phonemes" if node.input[1] == "input" else "speakers"] = first
+            elif node.op_type == "Exp":
+                self._stored["duration_log_scale"] = first
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored or name in self._convolutions
+
+    def count(self, pattern: str, step: int = 1) -> range:
+        """The indices from 0 at which `pattern.format(index)` names a layer."""
+        stop = 0
+        while pattern.format(stop) in self:
+            stop += step
+        return range(0, stop, step)
+
+    def tensor(self, name: str) -> Tensor:
+        from onnx.numpy_helper import to_array
+
+        return torch.tensor(to_array(self._find(self._stored, name))).to(self._device, self._dtype)
+
+    def norm(self, name: str) -> LayerNorm:
+        return LayerNorm(self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta"))
+
+    def convolution(self, name: str, padding: int | None = None) -> Conv1d:
+        node = self._find(self._convolutions, name)
+        given = {attribute.name: attribute.ints[0] if attribute.ints else attribute.i for attribute in node.attribute}
+        return Conv1d(
+            self.tensor(node.input[1]),
+            self.tensor(node.input[2]) if len(node.input) > 2 else None,
+            stride=given.get("strides", 1),
+            padding=given.get("pads", 0) if padding is None else padding,
+            dilation=given.get("dilations", 1),
+            groups=given.get("group", 1),
+            transposed=node.op_type == "ConvTranspose",
+        )
+
+    def speaker_table(self, name: str) -> Tensor | None:
+        """What the projection `name` gives for each speaker, [speakers, channels]; None in a voice with only one."""
+        return self.convolution(name)(self.tensor("speakers")[None])[0] if name in self else None
+
+    def _find(self, among: dict[str, Any], name: str) -> Any:
+        if name not in among:
+            raise CheckpointError(f"{self._path} lacks {name}, so it is not a Piper voice of a known kind.")
+        return among[name]
+
+
+def add_speaker(x: Tensor, table: Tensor | None, speaker: Tensor) -> Tensor:
+    """x: [batch, time, channels]; speaker: [batch]."""
+    return x if table is None else x + table.index_select(0, speaker)[:, None]

@@ -1,0 +1,103 @@
+"""The parts of VITS that work on frames: the flow and the HiFi-GAN decoder.
+
+Both are convolutional, so a window with `reach` frames of context on each side gives the same result as the whole.
+Tensors are [batch, time, channels]. Masking each convolution's input makes padding act as the signal's end.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow.layers import Conv1d
+
+from .piper_voice import VoiceWeights, add_speaker
+
+_SLOPE = 0.1
+
+
+class _Coupling:
+    """Shifts half the channels by a WaveNet of the other half."""
+
+    def __init__(self, weights: VoiceWeights, name: str) -> None:
+        self._pre, self._post = weights.convolution(f"{name}.pre"), weights.convolution(f"{name}.post")
+        layers = weights.count(f"{name}.enc.in_layers.{{}}")
+        self.gates = [weights.convolution(f"{name}.enc.in_layers.{layer}") for layer in layers]
+        self._outputs = [weights.convolution(f"{name}.enc.res_skip_layers.{layer}") for layer in layers]
+        speakers = weights.speaker_table(f"{name}.enc.cond_layer")
+        self._speakers = [None if speakers is None else speakers.chunk(len(layers), -1)[layer] for layer in layers]
+
+    def __call__(self, z: Tensor, mask: Tensor, speaker: Tensor) -> Tensor:
+        fixed, moved = z.flip(-1).chunk(2, -1)
+        x = self._pre(fixed)
+        skips = torch.zeros_like(x)
+        for gate, output, speakers in zip(self.gates, self._outputs, self._speakers, strict=True):
+            signal, opening = add_speaker(gate(x * mask), speakers, speaker).chunk(2, -1)
+            *residual, skip = output(signal.tanh() * opening.sigmoid()).split(x.shape[-1], -1)
+            x = x + residual[0] if residual else x  # the last layer has none
+            skips += skip
+        return torch.cat((fixed, moved - self._post(skips)), -1)
+
+
+class Flow:
+    def __init__(self, weights: VoiceWeights) -> None:
+        flows = reversed(weights.count("flow.flows.{}.pre", step=2))
+        self._couplings = [_Coupling(weights, f"flow.flows.{flow}") for flow in flows]
+        self.reach = sum(gate.padding for coupling in self._couplings for gate in coupling.gates)
+
+    def __call__(self, z: Tensor, real: Tensor, speaker: Tensor) -> Tensor:
+        mask = real[..., None].to(z.dtype)
+        for coupling in self._couplings:
+            z = coupling(z, mask, speaker)
+        return z
+
+
+class _ResidualBlock:
+    """Each residual branch has one convolution, or two in high-quality voices."""
+
+    def __init__(self, weights: VoiceWeights, name: str) -> None:
+        kinds = ("convs",) if f"{name}.convs.0" in weights else ("convs1", "convs2")
+        branches = weights.count(f"{name}.{kinds[0]}.{{}}")
+        self._branches = [[weights.convolution(f"{name}.{kind}.{branch}") for kind in kinds] for branch in branches]
+        self.reach = sum(convolution.padding for branch in self._branches for convolution in branch)
+
+    def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
+        for branch in self._branches:
+            change = x
+            for convolution in branch:
+                change = convolution(F.leaky_relu(change, _SLOPE).mul_(mask))
+            x = change.add_(x)
+        return x
+
+
+class Vocoder:
+    def __init__(self, weights: VoiceWeights, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._pre, self._post = weights.convolution("dec.conv_pre"), weights.convolution("dec.conv_post")
+        self._speakers = weights.speaker_table("dec.cond")
+        upsamplers = [weights.convolution(f"dec.ups.{stage}") for stage in weights.count("dec.ups.{}")]
+        indices = weights.count("dec.resblocks.{}.convs.0") or weights.count("dec.resblocks.{}.convs1.0")
+        blocks = [_ResidualBlock(weights, f"dec.resblocks.{index}") for index in indices]
+        each = len(blocks) // len(upsamplers)
+        self._stages: list[tuple[Conv1d, list[_ResidualBlock]]] = [
+            (upsampler, blocks[stage * each : (stage + 1) * each]) for stage, upsampler in enumerate(upsamplers)
+        ]
+
+        self.hop, reach = 1, self._post.padding
+        for upsampler, stage_blocks in reversed(self._stages):
+            reach += max(block.reach for block in stage_blocks)
+            reach = (reach + upsampler.kernel - 1 - upsampler.padding) // upsampler.stride
+            self.hop *= upsampler.stride
+        self.reach = reach + self._pre.padding
+
+    def __call__(self, z: Tensor, real: Tensor, speaker: Tensor) -> Tensor:
+        """[batch, frames, channels] -> [batch, frames * hop]. The padding of `z` must be zero."""
+        mask = real[..., None].to(self._dtype)
+        x = add_speaker(self._pre(z.to(self._dtype)), self._speakers, speaker)
+        for upsampler, blocks in self._stages:
+            x = upsampler(F.leaky_relu(x, _SLOPE).mul_(mask))
+            mask = mask.expand(-1, -1, upsampler.stride).flatten(1)[..., None]
+            total = blocks[0](x, mask)
+            for block in blocks[1:]:
+                total += block(x, mask)
+            x = total.div_(len(blocks))
+        return self._post(F.leaky_relu(x).mul_(mask)).squeeze(-1).float().tanh()

@@ -1,0 +1,112 @@
+"""Whisper's encoder and decoder."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow.checkpoints import Weights
+from streamflow.engines import KVShape, TokenStep
+from streamflow.layers import Conv1d, Embedding, LayerNorm, Linear
+
+
+class _Block:
+    """What encoder and decoder layers have in common."""
+
+    def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
+        self._heads = heads
+        self._attention_norm = LayerNorm.load(weights.under("self_attn_layer_norm"), width)
+        projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
+        self._qkv = Linear.load(weights.under("self_attn"), width, projections, bias=("q_proj", "v_proj"))
+        self._output = Linear.load(weights, width, {"self_attn.out_proj": width}, bias=True)
+        self._mlp_norm = LayerNorm.load(weights.under("final_layer_norm"), width)
+        self._up = Linear.load(weights, width, {"fc1": mlp_width}, bias=True)
+        self._down = Linear.load(weights, mlp_width, {"fc2": width}, bias=True)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
+        return self._qkv(self._attention_norm(x)).unflatten(-1, (3, self._heads, -1)).unbind(-3)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        return self._down(F.gelu(self._up(self._mlp_norm(x)))).add_(x)
+
+
+class _EncoderBlock(_Block):
+    def __call__(self, x: Tensor) -> Tensor:
+        query, key, value = (part.transpose(1, 2) for part in self._project(x))
+        mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return self._mlp(self._output(mixed).add_(x))
+
+
+class _DecoderBlock(_Block):
+    def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
+        super().__init__(weights, width, heads, mlp_width)
+        self._cross_norm = LayerNorm.load(weights.under("encoder_attn_layer_norm"), width)
+        self._cross_query = Linear.load(weights, width, {"encoder_attn.q_proj": width}, bias=True)
+        self._cross_output = Linear.load(weights, width, {"encoder_attn.out_proj": width}, bias=True)
+
+    def __call__(self, x: Tensor, step: TokenStep, layer: int) -> Tensor:
+        query, key, value = self._project(x)
+        x = self._output(step.attend(layer, query, key, value)).add_(x)
+        query = self._cross_query(self._cross_norm(x)).unflatten(-1, (self._heads, -1))
+        return self._mlp(self._cross_output(step.cross_attend(layer, query)).add_(x))
+
+
+class Whisper:
+    def __init__(self, weights: Weights, config: Any) -> None:
+        width, heads, layers = config.d_model, config.decoder_attention_heads, config.decoder_layers
+        self.kv_shape = KVShape(layers, heads, width // heads)
+        self._dtype = weights.dtype
+
+        encoder = weights.under("model.encoder")
+        self._stem = [
+            Conv1d(
+                encoder.take(f"{name}.weight", width, inputs, 3),
+                encoder.take(f"{name}.bias", width),
+                stride=stride,
+                padding=1,
+            )
+            for name, inputs, stride in (("conv1", config.num_mel_bins, 1), ("conv2", width, 2))
+        ]
+        self._frame_positions = encoder.take("embed_positions.weight", config.max_source_positions, width)
+        self._encoder_blocks = [
+            _EncoderBlock(
+                encoder.under(f"layers.{layer}"), width, config.encoder_attention_heads, config.encoder_ffn_dim
+            )
+            for layer in range(config.encoder_layers)
+        ]
+        self._encoder_norm = LayerNorm.load(encoder.under("layer_norm"), width)
+
+        decoder = weights.under("model.decoder")
+        cross = {f"layers.{layer}.encoder_attn.{part}_proj": width for layer in range(layers) for part in "kv"}
+        self._cross_entries = Linear.load(decoder, width, cross, bias=list(cross)[1::2])
+        self._embed = Embedding(decoder.under("embed_tokens"), config.vocab_size, width)
+        self._token_positions = Embedding(decoder.under("embed_positions"), config.max_target_positions, width)
+        self._decoder_blocks = [
+            _DecoderBlock(decoder.under(f"layers.{layer}"), width, heads, config.decoder_ffn_dim)
+            for layer in range(layers)
+        ]
+        self._decoder_norm = LayerNorm.load(decoder.under("layer_norm"), width)
+        if "proj_out.weight" in weights:
+            self._head = Linear.load(weights, width, {"proj_out": config.vocab_size})
+        else:
+            self._head = self._embed.tied_head()
+        weights.finish()
+
+    def encode(self, mel: Tensor) -> Tensor:
+        """[batch, 2 * frames, bins] -> what the decoder cross-attends to: [batch, layers, frames, 2, heads, size]."""
+        x = mel.to(self._dtype)
+        for convolution in self._stem:
+            x = F.gelu(convolution(x))
+        x = x + self._frame_positions[: x.shape[1]]
+        for block in self._encoder_blocks:
+            x = block(x)
+        layers, heads, size = self.kv_shape
+        entries: Tensor = torch.unflatten(self._cross_entries(self._encoder_norm(x)), -1, (layers, 2, heads, size))
+        return entries.transpose(1, 2)
+
+    def logits(self, step: TokenStep, ids: Tensor) -> Tensor:
+        x = self._embed(ids) + self._token_positions(step.positions)
+        for layer, block in enumerate(self._decoder_blocks):
+            x = block(x, step, layer)
+        return self._head(self._decoder_norm(x.index_select(0, step.last_rows)))

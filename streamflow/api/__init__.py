@@ -1,0 +1,1 @@
+"""Using a model from Python: over a server's WebSocket, or embedded."""

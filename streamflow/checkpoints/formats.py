@@ -1,0 +1,67 @@
+"""Turning a topology's name for a checkpoint into files on this machine."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.utils import validate_repo_id
+
+from ..errors import CheckpointError
+
+
+class CheckpointFormat(ABC):
+    """How one kind of checkpoint is named and fetched. A location that is a local path arrives absolute."""
+
+    @abstractmethod
+    def check(self, location: str) -> None:
+        """Raise CheckpointError if the location cannot be right. Uses no network."""
+
+    @abstractmethod
+    def fetch(self, location: str, *, weights: bool = True) -> Path:
+        """Download what is missing. Without `weights`, only what is needed to estimate memory."""
+
+
+@contextlib.contextmanager
+def hub_errors(location: str) -> Iterator[None]:
+    """Rewords what a download from the Hugging Face Hub raises."""
+    try:
+        yield
+    except GatedRepoError as error:
+        raise CheckpointError(
+            f"{location} is gated: accept its terms on huggingface.co, then `hf auth login`."
+        ) from error
+    except RepositoryNotFoundError as error:
+        raise CheckpointError(
+            f"huggingface.co has no {location}. Check the name; if private, `hf auth login`."
+        ) from error
+    except Exception as error:  # the HTTP client's own errors have no common base with the hub's
+        raise CheckpointError(f"Could not download {location}: {str(error).strip() or repr(error)}") from error
+
+
+class TransformersFolder(CheckpointFormat):
+    """A folder or Hub repository with a config.json and safetensors weights."""
+
+    _FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "model.safetensors", "model-*.safetensors")
+
+    def check(self, location: str) -> None:
+        if Path(location).is_absolute():
+            if not (Path(location) / "config.json").is_file():
+                raise CheckpointError(f"{location} is not a folder with a config.json.")
+            return
+        try:
+            validate_repo_id(location)
+        except HFValidationError:
+            raise CheckpointError(f"{location!r} is neither a folder nor a Hub id such as 'owner/name'.") from None
+
+    def fetch(self, location: str, *, weights: bool = True) -> Path:
+        if Path(location).is_absolute():
+            return Path(location)
+        with hub_errors(location):
+            if not weights:
+                return Path(huggingface_hub.hf_hub_download(location, "config.json")).parent
+            return Path(
+                huggingface_hub.snapshot_download(location, allow_patterns=list(self._FILES), ignore_patterns="*/*")
+            )

@@ -1,0 +1,94 @@
+"""Applies a policy to one request's stream."""
+
+import enum
+from collections import deque
+from typing import Any, Literal
+
+from ..errors import GraphError
+from .base import Backlog, Chunk, ChunkPolicy, Cut
+
+
+class Marker(enum.Enum):
+    """In-band punctuation of a stream."""
+
+    BREAK = 0  # ends a segment: policies flush their tail and start afresh
+    END = 1  # ends the stream
+
+
+BREAK, END = Marker.BREAK, Marker.END
+STARVED: Any = object()
+Unpacking = Literal["flatten", "split"] | None
+
+
+class Chunker:
+    """Turns arriving items into chunks and markers.
+
+    It shows the policy one more item at a time, and only when the policy has asked for more. So the chunks
+    depend on the stream alone and not on its timing, whoever wrote the policy.
+    """
+
+    def __init__(self, policy: ChunkPolicy, unpacking: Unpacking = None) -> None:
+        self._policy = policy
+        self._unpacking = unpacking
+        self._context: list[Any] = []
+        self._backlog: list[Any] = []
+        self._before = 0
+        self._index = 0
+        self._marker: Marker | None = None
+        # The stream's start opens a segment, as does an item; the gap between a last BREAK and END is none.
+        self._in_segment = unpacking != "split"
+
+    def pull(self, arrived: deque[Any]) -> Any:
+        """The next chunk or marker, taking from `arrived` only what it needs; STARVED if that is not enough."""
+        while True:
+            if self._backlog:
+                ended = self._marker is not None
+                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended))
+                if cut or ended:
+                    return self._take(cut or Cut(len(self._backlog)))
+            elif self._marker is not None:
+                return self._close_segment()
+            if not arrived:
+                return STARVED
+            self._accept(arrived.popleft())
+
+    def _accept(self, item: Any) -> None:
+        if item is BREAK and self._unpacking == "split":
+            return  # the item before it has ended its own segment
+        if item is END:
+            self._marker = END
+            return
+        if not self._in_segment:
+            self._in_segment, self._before, self._context = True, 0, []
+        if item is BREAK:
+            self._marker = BREAK
+        elif self._unpacking is None:
+            self._backlog.append(item)
+        else:
+            self._backlog.extend(item)
+            self._marker = BREAK if self._unpacking == "split" else None
+
+    def _take(self, cut: Cut) -> Any:
+        new, right = cut
+        if new < 1 or right < 0 or new + right > len(self._backlog):
+            raise GraphError(f"{self._policy!r} asked for {cut} of {len(self._backlog)} waiting items.")
+        chunk = Chunk(self._context + self._backlog[: new + right], len(self._context), right)
+        if self._policy.left:
+            self._context = (self._context + self._backlog[:new])[-self._policy.left :]
+        del self._backlog[:new]
+        self._before += new
+        self._index += 1
+        return self._policy.present(chunk)
+
+    def _close_segment(self) -> Any:
+        policy = self._policy
+        was_empty, self._in_segment = self._in_segment and not self._before, False
+        if was_empty and policy.keeps_empty:
+            self._index += 1
+            return policy.present(Chunk([]))
+        if self._marker is BREAK:
+            self._marker = None
+            return BREAK
+        if policy.endless and (self._context or not policy.left):
+            return policy.present(Chunk(list(self._context), len(self._context)))
+        return END

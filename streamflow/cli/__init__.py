@@ -1,0 +1,5 @@
+"""The `streamflow` command."""
+
+from .commands import main
+
+__all__ = ["main"]

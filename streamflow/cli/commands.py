@@ -1,0 +1,163 @@
+"""The commands and their flags. Each imports what it needs late, so that `--help` and `--url` are quick."""
+
+import asyncio
+import contextlib
+import functools
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from .. import Audio, Client, Pipeline
+from ..api.requests import Requester
+from ..errors import RequestError, StreamflowError
+from . import sound
+from .display import StartupProgress, console, play_reply
+
+app = typer.Typer(
+    help="Serve composite multimodal models as streams.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_REMEMBERED_MESSAGES = 16
+
+TopologyArgument = Annotated[str, typer.Argument(help="A topology file, or the name of a shipped one such as voice.")]
+Device = Annotated[str | None, typer.Option(help="Put every worker on this device: cpu, cuda or cuda:N.")]
+Checkpoint = Annotated[str | None, typer.Option(help="A folder or Hub id in place of the model's main checkpoint.")]
+ApiKey = Annotated[str | None, typer.Option(envvar="STREAMFLOW_API_KEY", help="The key that requests must bear.")]
+Out = Annotated[Path | None, typer.Option(help="Write the speech to this WAV file instead of playing it.")]
+Play = Annotated[bool, typer.Option("--play", help="Play as well as writing --out, if there are speakers.")]
+Url = Annotated[str | None, typer.Option(help="Use this running server instead of starting the topology.")]
+TopologyOption = Annotated[str, typer.Option(help="What to start when there is no --url.")]
+Voice = Annotated[str | None, typer.Option(help="A voice or speaker of the model.")]
+Seed = Annotated[int | None, typer.Option(help="Makes the result repeatable.")]
+
+
+@app.command()
+def up(
+    topology: TopologyArgument,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    device: Device = None,
+    checkpoint: Checkpoint = None,
+    api_key: ApiKey = None,
+) -> None:
+    """Serve a topology over HTTP and WebSocket."""
+    from ..partitions.supervisor import Supervisor
+    from ..server.serve import listen, serve
+    from ..topology import load_topology
+
+    resolved = load_topology(topology, device=device, checkpoint=checkpoint)
+    progress = StartupProgress()
+    with listen(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        progress(f"listening on {url}")
+
+        def ready() -> None:
+            progress.finish(f"Serving {resolved.model_name} on {url}")
+
+        asyncio.run(serve(Supervisor(resolved, progress), listener, api_key, ready))
+
+
+@app.command()
+def plan(
+    topology: TopologyArgument,
+    mermaid: Annotated[bool, typer.Option("--mermaid", help="Print only the graph, as a Mermaid diagram.")] = False,
+    device: Device = None,
+    checkpoint: Checkpoint = None,
+) -> None:
+    """Check a topology, and print its placement, its graph and the memory that it needs."""
+    from ..graph.render import as_mermaid
+    from ..topology import load_topology
+    from ..topology.plan import describe
+
+    resolved = load_topology(topology, device=device, checkpoint=checkpoint)
+    print(as_mermaid(resolved.model.walks(resolved.tasks).values()) if mermaid else describe(resolved))
+
+
+@app.command()
+def say(
+    text: Annotated[str, typer.Argument(help="What to say, or - to speak standard input as it comes.")],
+    out: Out = None,
+    play: Play = False,
+    url: Url = None,
+    voice: Voice = None,
+    seed: Seed = None,
+    topology: TopologyOption = "voice",
+    api_key: ApiKey = None,
+) -> None:
+    """Speak a text."""
+    if not text.strip():
+        raise RequestError("The text is blank.")
+    out, aloud = _destination(out, play, "speech.wav")
+    with _requester(url, api_key, topology, "speak") as requester:
+        source = iter(sys.stdin.readline, "") if text == "-" else text
+        play_reply(lambda: requester.stream("speak", {"text": source}, voice=voice, seed=seed), out, aloud)
+
+
+@app.command()
+def talk(
+    question: Annotated[Path | None, typer.Option("--in", help="Answer this audio file, not the microphone.")] = None,
+    out: Out = None,
+    play: Play = False,
+    url: Url = None,
+    voice: Voice = None,
+    seed: Seed = None,
+    topology: TopologyOption = "voice",
+    api_key: ApiKey = None,
+) -> None:
+    """Answer a spoken question aloud. With a microphone, the conversation goes on until Ctrl-C."""
+    if question is None and (problem := sound.missing("input")):
+        raise StreamflowError(f"There is no microphone ({problem}). Pass a recording with --in FILE.")
+    recordings = iter([Audio.read(question)]) if question else sound.recordings(console)
+    out, aloud = _destination(out, play, "answer.wav")
+    history: list[dict[str, str]] = []
+    with _requester(url, api_key, topology, "converse") as requester:
+        for recording in recordings:
+            params: dict[str, Any] = {"voice": voice, "seed": seed, "history": history[-_REMEMBERED_MESSAGES:]}
+            said = play_reply(
+                functools.partial(requester.stream, "converse", {"audio": recording}, **params), out, aloud
+            )
+            if said.get("transcript"):
+                history.append({"role": "user", "content": said["transcript"]})
+                history.append({"role": "assistant", "content": said.get("text", "")})
+            elif question:
+                raise RequestError(f"No speech was heard in {question}.")
+
+
+def _destination(out: Path | None, play: bool, default: str) -> tuple[Path | None, bool]:
+    """The file to write, if any, and whether to play."""
+    aloud = out is None or play
+    if aloud and (problem := sound.missing("output")):
+        out, aloud = out or Path(default), False
+        console.print(f"There are no speakers ({problem}), so the speech goes only to {out}.")
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise StreamflowError(
+            f"Cannot write {out}: {'it is a folder' if out.is_dir() else 'its folder does not exist'}."
+        )
+    return out, aloud
+
+
+@contextlib.contextmanager
+def _requester(url: str | None, api_key: str | None, topology: str, task: str) -> Iterator[Requester]:
+    if url:
+        yield Client(url, api_key=api_key)
+        return
+    progress = StartupProgress()
+    with Pipeline(topology, tasks=[task], progress=progress) as pipeline:
+        progress.finish("Ready")
+        yield pipeline
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, as Ctrl-C does
+    try:
+        app(prog_name="streamflow")
+    except StreamflowError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

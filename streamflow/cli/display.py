@@ -1,0 +1,102 @@
+"""What the commands show while they work."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ..api.requests import Response
+from ..audio import Audio
+from ..errors import StreamflowError
+from .sound import Speakers
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+
+class StartupProgress:
+    """A line for each step of start-up. Downloads add their own bars, so nothing here redraws."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def __call__(self, doing: str) -> None:
+        console.print(f"{time.monotonic() - self._started:5.1f} s  {doing}", style="dim")
+
+    def finish(self, message: str) -> None:
+        console.print(f"{time.monotonic() - self._started:5.1f} s  {message}")
+
+
+class PlaybackMeter:
+    """Follows a listener who starts playing at the first piece of audio, whether or not anyone does."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._started = clock()
+        self.first_audio: float | None = None
+        self.seconds = 0.0
+        self.stalls = 0
+        self._latest = 0.0
+        self._runs_dry_at = 0.0
+
+    def add(self, audio: Audio) -> None:
+        self._latest = self._clock() - self._started
+        if self.first_audio is None:
+            self.first_audio = self._latest
+        elif self._latest > self._runs_dry_at:
+            self.stalls += 1
+        self._runs_dry_at = max(self._runs_dry_at, self._latest) + audio.seconds
+        self.seconds += audio.seconds
+
+    def __str__(self) -> str:
+        now = self._clock() - self._started
+        if self.first_audio is None or not self.seconds:
+            return f"waiting for audio: {now:.1f} s"
+        return (
+            f"first audio {self.first_audio * 1000:.0f} ms | buffer {max(self._runs_dry_at - now, 0):.1f} s | "
+            f"real-time factor {self._latest / self.seconds:.2f} | stalls {self.stalls}"
+        )
+
+
+def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -> dict[str, str]:
+    """Make the request, and show, play and save what comes. Returns its texts."""
+    meter, speakers = PlaybackMeter(), Speakers()
+    texts: dict[str, str] = {}
+    pieces: list[Audio] = []
+
+    def lines() -> list[str]:
+        labels = {"transcript": "You: ", "text": "Reply: "}
+        return [label + texts[name] for name, label in labels.items() if texts.get(name)]
+
+    try:
+        with Live(console=console, transient=True, get_renderable=lambda: Text("\n".join([*lines(), str(meter)]))):
+            for name, value in request():
+                if isinstance(value, str):
+                    texts[name] = texts.get(name, "") + value
+                elif isinstance(value, Audio):
+                    meter.add(value)
+                    pieces.append(value)
+                    if aloud:
+                        speakers.play(value)
+            summary = str(meter)
+            if out and pieces:
+                _save(Audio.join(pieces), out)
+            speakers.finish()
+    finally:
+        speakers.finish(at_once=True)
+    for line in lines():
+        print(line, flush=True)
+    if pieces:
+        console.print(summary + (f"\nWrote {meter.seconds:.1f} s of speech to {out}" if out else ""))
+    if speakers.problem and not out:
+        raise StreamflowError(f"Cannot play: {speakers.problem}. Write a file with --out instead.")
+    return texts
+
+
+def _save(audio: Audio, out: Path) -> None:
+    try:
+        audio.save(out)
+    except OSError as error:
+        raise StreamflowError(f"Cannot write {out}: {error.strerror}.") from None

@@ -1,0 +1,74 @@
+"""The engine for steps that need no KV cache."""
+
+import bisect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Engine, Job
+
+
+class Buckets:
+    """The lengths to which inputs are padded, so that requests share batches and kernels meet only warmed shapes."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._sizes = sorted(set(sizes))
+
+    @classmethod
+    def up_to(cls, largest: int, step: int) -> "Buckets":
+        """Multiples of `step`, spaced so that padding adds at most a step or a quarter, and `largest` itself."""
+        sizes = [step]
+        while sizes[-1] < largest:
+            sizes.append(sizes[-1] + max(sizes[-1] // 4 // step, 1) * step)
+        return cls([*sizes[:-1], largest])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._sizes)
+
+    def fit(self, length: int) -> int:
+        """The smallest bucket that holds `length`; beyond the largest, a multiple of the smallest."""
+        index = bisect.bisect_left(self._sizes, length)
+        return self._sizes[index] if index < len(self._sizes) else -(-length // self._sizes[0]) * self._sizes[0]
+
+    def pad(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """[length, ...] -> the same with rows of zeros added, and a boolean mask of the real rows."""
+        size = self.fit(len(rows))
+        padded = rows.new_zeros(size, *rows.shape[1:])
+        padded[: len(rows)] = rows
+        return padded, torch.arange(size, device=rows.device) < len(rows)
+
+
+class _Row(Job):
+    def __init__(self, engine: "BatchedEngine", tensors: tuple[Tensor, ...]) -> None:
+        super().__init__(engine)
+        self.tensors = tensors
+        self.shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
+
+
+class BatchedEngine(Engine[_Row]):
+    """Stacks the jobs whose tensors have equal shapes. `forward` returns a tensor or a tuple, batch axis first.
+
+    Per-request state, such as a convolution's tail, is one more input and output, which the op keeps between firings.
+    """
+
+    def __init__(self, forward: Callable[..., Any], device: torch.device, max_batch: int) -> None:
+        super().__init__(forward)
+        self._device = device
+        self._max_batch = max_batch
+
+    def run(self, *tensors: Tensor) -> Job:
+        """A job for one request. Its tensors and its results have no batch axis."""
+        return _Row(self, tensors)
+
+    def _choose(self) -> list[_Row]:
+        queue = sorted(self.waiting, key=lambda job: job.due)
+        return [job for job in queue if job.shapes == queue[0].shapes][: self._max_batch]
+
+    def _run(self, batch: list[_Row]) -> list[Any]:
+        columns = zip(*(job.tensors for job in batch), strict=True)
+        outputs = self.forward(*(torch.stack([tensor.to(self._device) for tensor in column]) for column in columns))
+        if isinstance(outputs, Tensor):
+            return list(outputs.unbind())
+        return list(zip(*(output.unbind() for output in outputs), strict=True))

@@ -1,0 +1,211 @@
+"""Paged keys and values, and the contexts that stand for them on edges."""
+
+import hashlib
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.attention import BLANK_PAGE
+from .pages import PageTable
+
+
+class KVShape(NamedTuple):
+    layers: int
+    heads: int
+    head_size: int
+
+    def bytes_for(self, tokens: int, dtype: torch.dtype) -> int:
+        return 2 * self.layers * self.heads * self.head_size * tokens * dtype.itemsize
+
+
+class Lineage:
+    """The storage behind a run of contexts, each of which extends the one before.
+
+    Its `length` entries are `gathered` in one tensor, or else in `pages` of its cache.
+    """
+
+    def __init__(self) -> None:
+        self.cache: KVCache | None = None
+        self.pages: list[int] = []
+        self.gathered: Tensor | None = None
+        self.length = 0
+        self.claimed = 0
+        """How far jobs have undertaken to extend it. A context that ends earlier must fork."""
+        self.keys: list[Any] = []
+        """What identifies each of the leading entries, for prefix reuse. It stops at the first that has no key."""
+        self.digests: list[bytes] = []
+        self.reused = 0
+        self.rank = 0
+
+    def __del__(self) -> None:
+        if self.cache is not None:
+            self.cache.abandoned.append(self.pages)  # the collector may run mid-update, so touch no table here
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class KVContext:
+    """The keys and values of a sequence so far, as an immutable value.
+
+    Extending one context twice forks it, copying on write. Its pages are freed when the last reference goes.
+    """
+
+    _lineage: Lineage
+    length: int
+
+    @classmethod
+    def from_tensor(cls, entries: Tensor, keys: Sequence[Any] = (), reused: int = 0) -> "KVContext":
+        """A context from [layers, length, 2, heads, head_size]. It takes pages when a step first reads it."""
+        lineage = Lineage()
+        lineage.gathered, lineage.keys, lineage.reused = entries, list(keys), reused
+        lineage.length = lineage.claimed = entries.shape[1]
+        return cls(lineage, lineage.length)
+
+    def to_tensor(self) -> Tensor:
+        """[layers, length, 2, heads, head_size]"""
+        lineage = self._lineage
+        if lineage.gathered is not None:
+            return lineage.gathered[:, : self.length]
+        assert lineage.cache is not None
+        return lineage.cache.gather(lineage, self.length)
+
+    @property
+    def keys(self) -> list[Any]:
+        return self._lineage.keys[: self.length]
+
+    @property
+    def reused(self) -> int:
+        """How many of the entries came from the prefix cache."""
+        return min(self._lineage.reused, self.length)
+
+
+class KVCache:
+    """A pool of pages. Engines that read each other's contexts share one."""
+
+    def __init__(
+        self, shape: KVShape, tokens: int, dtype: torch.dtype, device: torch.device, page_size: int = 16
+    ) -> None:
+        self.page_size = page_size
+        self.page_count = self.pages_for(tokens)
+        self.device = device
+        self.table = PageTable(self.page_count)
+        # Left unwritten, so that on a CPU a page costs memory only once it has been used.
+        size = (shape.layers, self.page_count + 1, page_size, 2, shape.heads, shape.head_size)
+        self._store = torch.empty(size, dtype=dtype, device=device)
+        self._store[:, BLANK_PAGE] = 0
+        self.layer_pages = self._store.unbind()
+        self.layer_slots = self._store.flatten(1, 2).unbind()
+        self.resident: weakref.WeakSet[Lineage] = weakref.WeakSet()
+        self.abandoned: list[list[int]] = []
+        self.preemptions = 0
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def collect(self) -> None:
+        """Free the pages of contexts that nothing refers to any more."""
+        while self.abandoned:
+            self.table.release(self.abandoned.pop())
+
+    def claim(self, context: KVContext | None, *, in_place: bool) -> Lineage:
+        """A lineage that ends where `context` does and that no other job will extend."""
+        fork = Lineage()
+        fork.cache = self
+        if context is None:
+            return fork
+        source, length = context._lineage, context.length
+        if in_place and source.claimed == length and source.cache in (self, None):
+            source.cache = self
+            return source
+        fork.length = fork.claimed = length
+        fork.keys, fork.reused, fork.rank = context.keys, context.reused, source.rank
+        if source.cache is self and source.gathered is None:
+            fork.digests = source.digests[: length // self.page_size]
+            fork.pages = source.pages[: self.pages_for(length)]
+            self.table.share(fork.pages)
+            self.resident.add(fork)
+        else:
+            fork.gathered = context.to_tensor()
+        return fork
+
+    def reuse_prefix(self, lineage: Lineage, keys: Sequence[Any]) -> int:
+        """Extend by as many published pages as match `keys`. Returns the number of entries gained."""
+        size, gained = self.page_size, 0
+        if (
+            lineage.gathered is not None
+            or not lineage.length == len(lineage.digests) * size == len(lineage.pages) * size
+        ):
+            return 0
+        while gained + size <= len(keys):
+            digest = _digest(lineage.digests, keys[gained : gained + size])
+            if (page := self.table.find(digest)) is None:
+                break
+            self.table.share([page])
+            self.resident.add(lineage)
+            lineage.pages.append(page)
+            lineage.digests.append(digest)
+            gained += size
+        lineage.keys += keys[:gained]
+        lineage.length += gained
+        lineage.reused += gained
+        return gained
+
+    def pages_needed(self, lineage: Lineage, length: int) -> int:
+        """How many more pages `reserve` would take."""
+        return max(self.pages_for(length) - len(lineage.pages), 0) + self._must_copy_tail(lineage, length)
+
+    def reserve(self, lineage: Lineage, length: int) -> None:
+        """Make the lineage resident, with writable room up to `length`."""
+        self.resident.add(lineage)
+        if self._must_copy_tail(lineage, length):
+            index = lineage.length // self.page_size
+            shared, lineage.pages[index] = lineage.pages[index], self.table.allocate()
+            self._store[:, lineage.pages[index]] = self._store[:, shared]
+            self.table.release([shared])
+        if fresh := [self.table.allocate() for _ in range(self.pages_for(length) - len(lineage.pages))]:
+            self._store.index_fill_(1, self._index(fresh), 0)  # attention reads whole pages, so no stale NaN may stay
+            lineage.pages += fresh
+        if lineage.gathered is not None:
+            slots = self._index(self.slots(lineage, 0, lineage.length))
+            self._store.flatten(1, 2).index_copy_(1, slots, lineage.gathered.to(self._store))
+            lineage.gathered = None
+
+    def preempt(self, lineage: Lineage) -> None:
+        """Move a lineage to host memory. Unlike recomputing, that is exact and works for any kind of entry."""
+        lineage.gathered = self.gather(lineage, lineage.length).cpu() if lineage.length else None
+        self.table.release(lineage.pages)
+        lineage.pages = []
+        self.resident.discard(lineage)
+        self.preemptions += 1
+
+    def commit(self, lineage: Lineage, count: int, keys: Sequence[Any] | None) -> None:
+        """Record that a step wrote `count` more entries, and publish the pages that they filled."""
+        if keys is not None and len(lineage.keys) == lineage.length:
+            lineage.keys += keys
+        lineage.length += count
+        for index in range(len(lineage.digests), len(lineage.keys) // self.page_size):
+            page_keys = lineage.keys[index * self.page_size : (index + 1) * self.page_size]
+            lineage.digests.append(_digest(lineage.digests, page_keys))
+            self.table.publish(lineage.pages[index], lineage.digests[-1])
+
+    def slots(self, lineage: Lineage, start: int, stop: int) -> list[int]:
+        size = self.page_size
+        return [lineage.pages[entry // size] * size + entry % size for entry in range(start, stop)]
+
+    def gather(self, lineage: Lineage, length: int) -> Tensor:
+        return self._store.flatten(1, 2).index_select(1, self._index(self.slots(lineage, 0, length)))
+
+    def _must_copy_tail(self, lineage: Lineage, length: int) -> bool:
+        index, filled = divmod(lineage.length, self.page_size)
+        writes_into_tail = lineage.gathered is None and filled > 0 and length > lineage.length
+        return writes_into_tail and not self.table.writable(lineage.pages[index])
+
+    def _index(self, values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64).to(self.device)
+
+
+def _digest(earlier: list[bytes], keys: Sequence[Any]) -> bytes:
+    return hashlib.blake2b((earlier[-1] if earlier else b"") + repr(list(keys)).encode(), digest_size=16).digest()

@@ -1,0 +1,1 @@
+"""Device-specific implementations of the operations that dominate a step."""

@@ -1,0 +1,9 @@
+"""What this CPU can do."""
+
+import torch
+
+
+def has_native_bfloat16() -> bool:
+    """Without native instructions bfloat16 is emulated, and several times slower than float32."""
+    probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return bool(probe and probe())

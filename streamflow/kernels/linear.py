@@ -1,0 +1,48 @@
+"""Matrix products against a constant weight, laid out once for the device.
+
+The CPU layouts use private torch operators. Each is tried on the real weight, and dropped if this build lacks it.
+"""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Product = Callable[[Tensor], Tensor]
+
+_HALF_SUBNORMAL_ROUNDING = 2.0**-25
+_TYPICAL_ROWS = 16
+
+
+def pack_linear(weight: Tensor, bias: Tensor | None = None) -> Product:
+    """`x -> x @ weight.T + bias`, in the weight's dtype."""
+    if weight.device.type == "cpu":
+        for pack in (_half_storage, _onednn):
+            with contextlib.suppress(RuntimeError, AttributeError):
+                if product := pack(weight, bias):
+                    product(weight[:1])
+                    return product
+    return lambda x: F.linear(x, weight, bias)
+
+
+def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """Float32 arithmetic on 16-bit weights. Decoding is bound by memory traffic, and this halves it.
+
+    Only for weights that were 16 bits wide to begin with, which most published ones were.
+    """
+    if weight.dtype != torch.float32:
+        return None
+    for rows in weight.split(4096):
+        if not (rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING:
+            return None
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, packed)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")

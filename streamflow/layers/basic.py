@@ -1,0 +1,65 @@
+"""Projections, embeddings and norms."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..checkpoints import Weights
+from ..kernels.linear import pack_linear
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._product = pack_linear(weight, bias)
+
+    @classmethod
+    def load(
+        cls, weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool | Collection[str] = False
+    ) -> "Linear":
+        """One product for all the named projections, with their outputs side by side. `bias` may name some of them."""
+        biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
+        weight = torch.cat([weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        biases = [
+            weights.take(f"{name}.bias", size) if name in biased else weight.new_zeros(size)
+            for name, size in outputs.items()
+        ]
+        return cls(weight, torch.cat(biases) if biased else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._product(x)
+
+
+class Embedding:
+    def __init__(self, weights: Weights, rows: int, width: int) -> None:
+        self._table = weights.take("weight", rows, width, narrow=True)
+        self._dtype = weights.dtype
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self._table).to(self._dtype)
+
+    def tied_head(self) -> Linear:
+        return Linear(self._table.to(self._dtype))
+
+
+class RMSNorm:
+    def __init__(self, weights: Weights, width: int, eps: float) -> None:
+        self._weight = weights.take("weight", width)
+        self._shape = (width,)
+        self._eps = eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.rms_norm(x, self._shape, self._weight, self._eps)
+
+
+class LayerNorm:
+    def __init__(self, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> None:
+        self._weight, self._bias, self._eps = weight, bias, eps
+
+    @classmethod
+    def load(cls, weights: Weights, width: int, eps: float = 1e-5) -> "LayerNorm":
+        return cls(weights.take("weight", width), weights.take("bias", width), eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self._weight.shape, self._weight, self._bias, self._eps)

@@ -1,0 +1,122 @@
+"""The kinds of a task's inputs and outputs: how a client's values become items on an edge, and back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import soxr
+import torch
+
+from ..audio import Audio
+from ..errors import RequestError
+from .validation import require_unicode
+
+OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+"""Clients send these by default, so a model that speaks should accept them as aliases."""
+
+
+class Intake:
+    """Checks and converts one request's input, piece by piece. What it lets through is held until the request ends."""
+
+    def accept(self, value: Any) -> list[Any]:
+        return [value]
+
+    def finish(self) -> list[Any]:
+        return []
+
+
+class Kind:
+    """Plain data, bytes and arrays, passed as they are."""
+
+    def intake(self, name: str) -> Intake:
+        return Intake()
+
+    def present(self, item: Any) -> Any:
+        return item.numpy(force=True) if isinstance(item, torch.Tensor) else item
+
+
+@dataclass(frozen=True)
+class TextKind(Kind):
+    """Strings that join up to one text, which must not be blank."""
+
+    max_characters: int = 100_000
+
+    def intake(self, name: str) -> Intake:
+        return _TextIntake(name, self.max_characters)
+
+
+@dataclass(frozen=True)
+class AudioKind(Kind):
+    """On edges, float32 tensors of mono samples at `rate`. Clients get `Audio`; they send that or a file's bytes."""
+
+    rate: int
+    max_seconds: float = 600
+
+    def intake(self, name: str) -> Intake:
+        return _AudioIntake(name, self)
+
+    def present(self, item: Any) -> Audio:
+        return Audio(super().present(item), self.rate)
+
+
+class _TextIntake(Intake):
+    def __init__(self, name: str, limit: int) -> None:
+        self._name, self._limit = name, limit
+        self._length = 0
+        self._blank = True
+
+    def accept(self, value: Any) -> list[Any]:
+        if not isinstance(value, str):
+            raise RequestError(f"Input {self._name!r} must be a string, not {type(value).__name__}.")
+        require_unicode(value)
+        self._length += len(value)
+        if self._length > self._limit:
+            raise RequestError(f"Input {self._name!r} is longer than the limit of {self._limit} characters.")
+        self._blank = self._blank and not value.strip()
+        return [value] if value else []
+
+    def finish(self) -> list[Any]:
+        if self._blank:
+            raise RequestError("The text is blank.")
+        return []
+
+
+class _AudioIntake(Intake):
+    def __init__(self, name: str, kind: AudioKind) -> None:
+        self._name, self._kind = name, kind
+        self._seconds = 0.0
+        self._rate = kind.rate
+        self._resampler: Any = None
+
+    def accept(self, value: Any) -> list[Any]:
+        if isinstance(value, bytes):
+            value = Audio.read(value, max_seconds=self._kind.max_seconds)
+        if not isinstance(value, Audio):
+            raise RequestError(
+                f"Input {self._name!r} must be Audio or an audio file's bytes, not {type(value).__name__}."
+            )
+        if not np.isfinite(value.samples).all():
+            raise RequestError("The audio has samples that are not finite.")
+        self._seconds += value.seconds
+        if self._seconds > self._kind.max_seconds:
+            raise RequestError(f"The audio is longer than the limit of {self._kind.max_seconds:g} seconds.")
+        pieces = []
+        if value.rate != self._rate:
+            pieces, self._rate = self._flush(), value.rate
+            if value.rate != self._kind.rate:
+                self._resampler = soxr.ResampleStream(value.rate, self._kind.rate, 1)
+        samples = value.samples.clip(-1, 1)
+        pieces.append(torch.from_numpy(self._resampler.resample_chunk(samples) if self._resampler else samples))
+        return pieces
+
+    def finish(self) -> list[Any]:
+        if not self._seconds:
+            raise RequestError("The audio is empty.")
+        return self._flush()
+
+    def _flush(self) -> list[Any]:
+        resampler, self._resampler = self._resampler, None
+        return [torch.from_numpy(resampler.resample_chunk(np.zeros(0, np.float32), last=True))] if resampler else []

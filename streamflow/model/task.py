@@ -1,0 +1,83 @@
+"""Models, and the tasks that clients may ask of them."""
+
+from collections.abc import Callable, Generator, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..checkpoints import CheckpointFormat
+from ..errors import GraphError, RequestError
+from ..graph import Node, Visit, Walk
+from .kinds import Kind
+
+
+class Params(BaseModel):
+    """A request's parameters, which a task subclasses. Every op sees them as `call.params`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(None, ge=0, le=2)
+    """Zero must make every sampler of the request greedy."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request as its task's function sees it."""
+
+    params: Any
+    inputs: Mapping[str, Any]
+    """The inputs that the client gave, as handles to pass to Walks. Each Walk reads one from its start."""
+    facts: Mapping[str, Any]
+    """What the loaded components reported."""
+    emit: Callable[[str, Any], None]
+    """Sends the client an output that no Walk wrote."""
+
+    def input(self, name: str) -> Any:
+        if name not in self.inputs:
+            raise RequestError(f"The input {name!r} is missing.", name)
+        return self.inputs[name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """Something that a client can ask for.
+
+    `choose` is a generator that yields one Walk's `Visit` at a time. Outputs of the Walk that are named in `outputs`
+    stream to the client. It is resumed with the others: a list of items for each, or a handle for one that was kept.
+    """
+
+    choose: Callable[[Request], Generator[Visit, dict[str, Any], None]]
+    walks: tuple[Walk, ...]
+    inputs: Mapping[str, Kind]
+    outputs: Mapping[str, Kind]
+    params: type[Params] = Params
+
+
+@dataclass(frozen=True)
+class Model:
+    """What an entry point in the group `streamflow.models` refers to. `--checkpoint` replaces the first checkpoint."""
+
+    tasks: Mapping[str, Task]
+    checkpoints: Mapping[str, CheckpointFormat] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.walks(self.tasks)
+        for node in self.nodes(self.tasks).values():
+            if unknown := set(node.component.checkpoints) - set(self.checkpoints):
+                raise GraphError(f"Node {node.name!r} reads checkpoints that the model lacks: {sorted(unknown)}.")
+
+    def walks(self, tasks: Iterable[str]) -> dict[str, Walk]:
+        return _by_name(walk for task in tasks for walk in self.tasks[task].walks)
+
+    def nodes(self, tasks: Iterable[str]) -> dict[str, Node]:
+        return _by_name(node for walk in self.walks(tasks).values() for node in walk.nodes)
+
+
+def _by_name(parts: Iterable[Any]) -> dict[str, Any]:
+    named: dict[str, Any] = {}
+    for part in parts:
+        if named.setdefault(part.name, part) is not part:
+            raise GraphError(f"Two different {type(part).__name__}s are both named {part.name!r}.")
+    return named

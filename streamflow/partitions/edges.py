@@ -1,0 +1,105 @@
+"""The two ends of an edge, for one request. They call each other directly, or through `FarEnd` across processes."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ..chunk_policies.chunker import STARVED, Chunker
+
+
+class FarEnd:
+    """Stands for the end of an edge that is in another process. Each call becomes a message of the same name."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+
+    def deliver(self, items: list[Any]) -> None:
+        self._send("deliver", items)
+
+    def grant(self, credit: int) -> None:
+        self._send("grant", credit)
+
+    def hang_up(self) -> None:
+        self._send("hang_up")
+
+
+class Outlet:
+    """The writer's end. A stage fires only while it has credit, and one firing may overdraw it."""
+
+    reader: "Inlet | FarEnd"
+
+    def __init__(self, credit: int, wake: Callable[[], None]) -> None:
+        self.credit = credit
+        self.open = True
+        self._wake = wake
+
+    def write(self, items: list[Any]) -> None:
+        if self.open and items:
+            self.credit -= len(items)
+            self.reader.deliver(items)
+
+    def grant(self, credit: int) -> None:
+        blocked = self.credit <= 0
+        self.credit += credit
+        if blocked:
+            self._wake()
+
+    def hang_up(self) -> None:
+        self.open = False
+        self._wake()
+
+
+class Inlet:
+    """The reader's end. Credit returns as items pass into the chunk policy, so a window may exceed the credit."""
+
+    writer: Outlet | FarEnd
+
+    def __init__(self, credit: int, chunker: Chunker | None, wake: Callable[[], None]) -> None:
+        self.entangled: list[Inlet] = []
+        """The reader's other inlets whose writers, if blocked, could be what keeps this one waiting."""
+        self._arrived: deque[Any] = deque()
+        self._chunker = chunker
+        self._owed = 0
+        self._worth_granting = (credit + 1) // 2
+        self._open = True
+        self._wake = wake
+
+    def deliver(self, items: list[Any]) -> None:
+        if self._open:
+            self._arrived.extend(items)
+            self._owed += len(items)
+            self._wake()
+
+    def pull(self) -> Any:
+        """The next item, chunk or marker, or STARVED."""
+        if self._chunker:
+            item = self._chunker.pull(self._arrived)
+        else:
+            item = self._arrived.popleft() if self._arrived else STARVED
+        self._repay(self._owed - len(self._arrived))
+        if item is STARVED:
+            for other in self.entangled:
+                other._repay(other._owed)  # its queue outgrows its credit, which is the only way out of a deadlock
+        return item
+
+    def close(self) -> None:
+        self._open, self._chunker = False, None
+        self._arrived.clear()
+        self.writer.hang_up()
+
+    def _repay(self, credit: int) -> None:
+        if credit >= self._worth_granting:
+            self._owed -= credit
+            self.writer.grant(credit)
+
+
+class Feed:
+    """A stream that is stored whole, so that each Walk which takes it as an input reads it from the start."""
+
+    def __init__(self, items: list[Any] | None = None) -> None:
+        self.items = items or []
+        self.wake: Callable[[], None] = lambda: None
+
+    def extend(self, items: list[Any]) -> None:
+        self.items += items
+        self.wake()

@@ -1,0 +1,241 @@
+"""The stages that are placed in one process, for every request in flight. It does no I/O."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..chunk_policies.chunker import Chunker
+from ..engines import Engine, Job, derive_seed
+from ..errors import RequestError, StreamflowError, error_to_json
+from ..graph import Walk
+from ..graph.streams import Gate, Operation, Shelf, Sink, Source, Stage
+from ..graph.walk import Edge
+from ..model import Call, Component, Model
+from ..transport.postbox import Message
+from . import actors
+from .actors import WAIT, Actor, Routine
+from .edges import FarEnd, Feed, Inlet, Outlet
+
+FRONT = ""
+"""The place of the process that takes requests. Every other place is a worker's name."""
+
+_RESUMES_PER_ADVANCE = 4096
+_HEAD_START_SECONDS = 0.1
+
+log = logging.getLogger(__name__)
+
+
+class Opening(NamedTuple):
+    """Starts one Walk of one request. With the placement, it is the whole route."""
+
+    run: int
+    """Counts up over all requests, so a message for a run that a host lacks is early or late by this number alone."""
+    request: int
+    task: str
+    walk: str
+    params: dict[str, Any]
+    sources: dict[str, tuple[str, str]]
+    """For each input of the Walk, the place that has its feed and the feed's key there."""
+
+
+@dataclass
+class _Run:
+    request: int
+    actors: set[Actor] = field(default_factory=set)
+    ends: dict[int, Inlet | Outlet] = field(default_factory=dict)
+    """By edge number, the ends whose other end is in another process."""
+
+
+def kept_key(run: int, name: str) -> str:
+    return f"{run}/{name}"
+
+
+class Host:
+    def __init__(
+        self,
+        place: str,
+        model: Model,
+        placement: Mapping[str, str],
+        components: Mapping[str, Component],
+        post: Callable[[str, Message], None],
+        run_sink: Callable[[Actor, int], Routine] | None = None,
+    ) -> None:
+        self.feeds: dict[int, dict[str, Feed]] = {}
+        self._place, self._model, self._placement, self._components = place, model, placement, components
+        self._post, self._run_sink = post, run_sink
+        self._runs: dict[int, _Run] = {}
+        self._last_opened = -1
+        self._early: dict[int, list[Message]] = {}
+        self._ready: dict[Actor, None] = {}
+        self._engines: dict[Engine[Any], None] = {}
+        self._actor_of: dict[Job, Actor] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._ready or self._actor_of)
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case ["edge", run, edge, action, *arguments]:
+                if run in self._runs:
+                    getattr(self._runs[run].ends[edge], action)(*arguments)
+                elif run > self._last_opened:
+                    self._early.setdefault(run, []).append(message)
+            case ["open", *fields]:
+                self._open(Opening(*fields))
+            case ["release", request]:
+                self.feeds.pop(request, None)
+                for number in [number for number, run in self._runs.items() if run.request == request]:
+                    self._drop(number)
+
+    def advance(self) -> None:
+        """Run stages until each waits on an edge or an engine, or until it is time to look at the inbox."""
+        for _ in range(_RESUMES_PER_ADVANCE):
+            if not self._ready:
+                break
+            actor = next(iter(self._ready))
+            del self._ready[actor]
+            if actor.stopped:
+                continue
+            if not actor.wanted:
+                self._finish(actor)
+            elif actor.job is None:
+                self._resume(actor, None)
+
+    def step(self) -> None:
+        """Run one batch, on the engine whose job is due first."""
+        if self._actor_of:
+            for job, result in min(self._actor_of, key=lambda job: job.due).engine.step():
+                if actor := self._actor_of.pop(job, None):
+                    actor.job = None
+                    self._resume(actor, result)
+
+    def held(self) -> dict[str, int]:
+        """What requests hold here. All zero when none is in flight. Credits live and die with their run."""
+        held = {"runs": len(self._runs), "feeds": len(self.feeds), "early_messages": len(self._early)}
+        for engine in self._engines:
+            for name, count in engine.held().items():
+                held[name] = held.get(name, 0) + count
+        return held
+
+    def _open(self, opening: Opening) -> None:
+        self._last_opened = opening.run
+        run = self._runs[opening.run] = _Run(opening.request)
+        try:
+            self._build(run, opening, self._model.walks([opening.task])[opening.walk])
+        except Exception as error:
+            self._fail(opening.run, f"Walk {opening.walk}", error)
+        for message in self._early.pop(opening.run, ()):
+            self.handle(message)
+
+    def _build(self, run: _Run, opening: Opening, walk: Walk) -> None:
+        def place_of(stage: Stage) -> str:
+            if isinstance(stage, Source):
+                return opening.sources[stage.name][0]
+            return self._placement[stage.node.name] if stage.node else FRONT
+
+        def far_end(stage: Stage, edge: int) -> FarEnd:
+            place = place_of(stage)
+            return FarEnd(lambda *action: self._post(place, ["edge", opening.run, edge, *action]))
+
+        here = {s: Actor(s, opening.run, self._ready.setdefault) for s in walk.stages if place_of(s) == self._place}
+        regions: dict[tuple[Stage, int], list[Inlet]] = {}
+        for number, edge in enumerate(walk.edges):
+            outlet = inlet = None
+            if writer := here.get(edge.writer):
+                run.ends[number] = outlet = Outlet(edge.stream.credit, writer.wake)
+                writer.ports[edge.stream.port].append(outlet)
+            if reader := here.get(edge.reader):
+                run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge), reader.wake)
+                reader.arguments[edge.slot] = inlet
+                inlet.writer = outlet or far_end(edge.writer, number)
+                regions.setdefault((edge.reader, edge.region), []).append(inlet)
+            if outlet:
+                outlet.reader = inlet or far_end(edge.reader, number)
+        for region in regions.values():
+            for inlet in region:
+                inlet.entangled = [other for other in region if other is not inlet]
+
+        params = self._model.tasks[opening.task].params.model_validate(opening.params)
+        for actor in here.values():
+            actor.routine = self._routine(actor, opening, params)
+            run.actors.add(actor)
+            actor.wake()
+
+    def _chunker(self, edge: Edge) -> Chunker | None:
+        policy = edge.stream.policy
+        if callable(policy):
+            assert edge.reader.node
+            policy = policy(self._components[edge.reader.node.name])
+        return Chunker(policy, edge.stream.unpacking) if policy else None
+
+    def _routine(self, actor: Actor, opening: Opening, params: Any) -> Routine:
+        match stage := actor.stage:
+            case Operation(node=node) if node:
+                method = getattr(self._components[node.name], stage.method)
+                return actors.run_operation(actor, method, Call(params, derive_seed(params.seed, node.name)))
+            case Gate():
+                return actors.run_gate(actor, stage)
+            case Source():
+                return actors.run_source(actor, self.feeds[opening.request][opening.sources[stage.name][1]])
+            case Shelf():
+                feed = self.feeds.setdefault(opening.request, {})[kept_key(opening.run, stage.name)] = Feed()
+                return actors.run_shelf(actor, feed)
+            case Sink() if self._run_sink:
+                return self._run_sink(actor, opening.request)
+        raise AssertionError(stage)
+
+    def _resume(self, actor: Actor, result: Any) -> None:
+        try:
+            request = actor.routine.throw(result) if isinstance(result, Exception) else actor.routine.send(result)
+            if request is not WAIT:
+                self._submit(actor, request)
+        except StopIteration:
+            self._finish(actor)
+        except Exception as error:
+            self._fail(actor.run, actor.stage.name, error)
+
+    def _submit(self, actor: Actor, job: Job) -> None:
+        if not isinstance(job, Job):
+            raise TypeError(f"an op may yield only an engine's job, not {type(job).__name__}")
+        job.rank = self._runs[actor.run].request
+        # A stage's first job stands between the request and its first output. The others wait, but only so long.
+        job.due = time.monotonic() - (0 if actor.jobs_run else _HEAD_START_SECONDS)
+        job.engine.submit(job)
+        actor.job, self._actor_of[job], self._engines[job.engine] = job, actor, None
+        actor.jobs_run += 1
+
+    def _stop(self, actor: Actor) -> None:
+        if actor.job:
+            del self._actor_of[actor.job]
+        actor.stop()
+
+    def _finish(self, actor: Actor) -> None:
+        self._stop(actor)
+        actor.end_streams()
+        run = self._runs[actor.run]
+        run.actors.remove(actor)
+        if not run.actors:
+            del self._runs[actor.run]
+
+    def _drop(self, number: int) -> None:
+        for actor in self._runs.pop(number).actors:
+            self._stop(actor)
+
+    def _fail(self, number: int, culprit: str, error: Exception) -> None:
+        """Its streams get no END, so no reader can take them for complete."""
+        request = self._runs[number].request
+        self._post(FRONT, ["failed", request, error_to_json(blame(culprit, error))])
+        error.__traceback__ = None  # its frames would hold the request's pages until the next collection
+        self._drop(number)
+
+
+def blame(culprit: str, error: Exception) -> StreamflowError:
+    """The error to tell the client. Any that is not the request's own fault is logged too."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("%s failed", culprit, exc_info=error)
+    cause = str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}"
+    return StreamflowError(f"{culprit} failed: {cause}")

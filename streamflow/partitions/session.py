@@ -1,0 +1,92 @@
+"""One request, as the code that serves a client sees it."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from ..chunk_policies.chunker import END
+from ..errors import RequestError, StreamflowError, suggest
+from ..model import Task
+from .edges import Feed
+
+_UNREAD_OUTPUTS = 4
+
+
+class Session:
+    """Inputs go in, and `async for` gives `(name, value)` outputs. Whoever opens one must see it end, or cancel it."""
+
+    def __init__(self, task: Task, inputs: Collection[str], changed: Callable[[], None]) -> None:
+        for name in inputs:
+            if name not in task.inputs:
+                raise RequestError(f"The task has no input {name!r}. {suggest(name, task.inputs)}", name)
+        self.task = task
+        self.feeds = {name: Feed() for name in inputs}
+        self.ended = False
+        self.error: StreamflowError | None = None
+        self._intakes = {name: task.inputs[name].intake(name) for name in inputs}
+        self._outputs: deque[tuple[str, Any]] = deque()
+        self._readable = asyncio.Event()
+        self._changed = changed
+
+    async def send(self, name: str, value: Any) -> None:
+        with self._blaming(name):
+            accept = self._intakes[name].accept
+            # Decoding and resampling take long enough to delay other requests' audio.
+            items = accept(value) if isinstance(value, str) else await asyncio.to_thread(accept, value)
+        self.feeds[name].extend(items)
+        self._changed()
+
+    async def end_input(self, name: str) -> None:
+        with self._blaming(name):
+            self.feeds[name].extend([*self._intakes.pop(name).finish(), END])
+        self._changed()
+
+    def cancel(self, error: StreamflowError | None = None) -> None:
+        """Stop every stage, and drop what is unread. With `error`, the reader gets that instead of a quiet end."""
+        self._outputs.clear()
+        self.end(error)
+
+    def end(self, error: StreamflowError | None = None) -> None:
+        if not self.ended:
+            self.ended, self.error = True, error
+            self._readable.set()
+            self._changed()
+
+    @property
+    def full(self) -> bool:
+        return len(self._outputs) >= _UNREAD_OUTPUTS
+
+    def emit(self, name: str, item: Any) -> None:
+        if not self.ended:
+            self._outputs.append((name, self.task.outputs[name].present(item)))
+            self._readable.set()
+
+    def poll(self) -> tuple[str, Any] | None:
+        if not self._outputs:
+            return None
+        if self.full:
+            self._changed()
+        return self._outputs.popleft()
+
+    def __aiter__(self) -> "Session":
+        return self
+
+    async def __anext__(self) -> tuple[str, Any]:
+        while (output := self.poll()) is None:
+            if self.ended:
+                raise self.error or StopAsyncIteration
+            self._readable.clear()
+            await self._readable.wait()
+        return output
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        if name not in self._intakes:
+            raise RequestError(f"The input {name!r} is not open: it has ended, or was not named at the start.", name)
+        try:
+            yield
+        except RequestError as error:
+            error.param = error.param or name
+            raise

@@ -1,0 +1,112 @@
+"""A worker process: it loads its nodes, warms them, and then steps until its supervisor is gone."""
+
+import contextlib
+import ctypes
+import gc
+import json
+import logging
+import os
+import select
+import shutil
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..errors import StreamflowError
+from ..model import Component, Setup
+from ..topology import Topology
+from ..transport.arena import map_arena
+from ..transport.link import RETRY_SECONDS, Link
+from ..transport.postbox import Postbox
+from .host import FRONT, Host
+
+
+def load_components(
+    topology: Topology, worker: str, checkpoints: dict[str, Path], report: Callable[[str], None]
+) -> dict[str, Component]:
+    device = torch.device(topology.workers[worker].device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+    components = {}
+    for name, node in topology.nodes.items():
+        if topology.placement[name] == worker:
+            report(f"loading {name}")
+            components[name] = node.component(Setup(topology.settings[name], device, checkpoints))
+            report(f"warming {name}")
+            for job in components[name].warm_up():
+                job.run_alone()
+    return components
+
+
+def serve(host: Host, postbox: Postbox, link: Link) -> None:
+    inbox = select.poll()
+    inbox.register(link, select.POLLIN)
+    flushed = link.flush()
+    while True:
+        if inbox.poll(0 if host.busy else None if flushed else RETRY_SECONDS * 1000):
+            for message in link.receive():
+                if message[0] == "audit":
+                    postbox.post(FRONT, ["held", postbox.name, host.held() | {"slots": len(postbox.slots)}])
+                else:
+                    host.handle(message)
+        host.advance()
+        flushed = link.flush()  # before the step, which is long, so that outputs leave at once
+        if host.busy:
+            host.step()
+            host.advance()
+            flushed = link.flush()
+
+
+def _exit_with_supervisor(lifeline: socket.socket, folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        lifeline.recv(1)
+    shutil.rmtree(folder, ignore_errors=True)  # a killed supervisor cannot do it
+    os._exit(0)
+
+
+def _return_freed_memory() -> None:
+    """Loading frees hundreds of megabytes that glibc would otherwise keep."""
+    gc.collect()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def main() -> None:
+    manifest_path, name, lifeline_descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    lifeline = socket.socket(fileno=lifeline_descriptor)
+    threading.Thread(target=_exit_with_supervisor, args=(lifeline, manifest_path.parent), daemon=True).start()
+    logging.basicConfig(format=f"worker {name}: %(message)s")
+    manifest = json.loads(manifest_path.read_bytes())
+    postbox = Postbox(name, {place: map_arena(descriptor) for place, descriptor in manifest["arenas"].items()})
+    link = Link(postbox, manifest["addresses"])
+
+    def tell(*message: Any) -> None:
+        postbox.post(FRONT, [message[0], name, *message[1:]])
+        link.flush()
+
+    with torch.inference_mode():
+        try:
+            topology = Topology.from_json(manifest["topology"])
+            checkpoints = {key: Path(path) for key, path in manifest["checkpoints"].items()}
+            components = load_components(topology, name, checkpoints, lambda doing: tell("state", doing))
+            _return_freed_memory()
+            gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
+            while not link.connected:
+                time.sleep(0.01)
+            tell("ready", {key: fact for component in components.values() for key, fact in component.facts().items()})
+        except Exception as error:
+            if not isinstance(error, StreamflowError):
+                logging.exception("could not start")
+            tell("crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}")
+            threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
+        serve(Host(name, topology.model, topology.placement, components, postbox.post), postbox, link)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""A topology with every default filled in and every name checked."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..graph import Node
+from ..model import Model, NodeSettings
+from ..model.registry import find_model
+
+
+class Worker(NamedTuple):
+    device: str
+    threads: int | None
+    partitions: dict[str, list[str]]
+    """The nodes of each."""
+
+
+@dataclass(frozen=True)
+class Topology:
+    model_name: str
+    tasks: list[str]
+    checkpoints: dict[str, str]
+    workers: dict[str, Worker]
+    settings: dict[str, NodeSettings]
+
+    @cached_property
+    def model(self) -> Model:
+        return find_model(self.model_name)
+
+    @cached_property
+    def nodes(self) -> dict[str, Node]:
+        """Those that the tasks use. No other is loaded."""
+        return self.model.nodes(self.tasks)
+
+    @cached_property
+    def placement(self) -> dict[str, str]:
+        """Each node's worker."""
+        return {
+            node: name
+            for name, worker in self.workers.items()
+            for nodes in worker.partitions.values()
+            for node in nodes
+        }
+
+    def to_json(self) -> list[Any]:
+        settings = {name: values.model_dump(mode="json") for name, values in self.settings.items()}
+        return [self.model_name, self.tasks, self.checkpoints, self.workers, settings]
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Topology":
+        model_name, tasks, checkpoints, workers, settings = fields
+        nodes = find_model(model_name).nodes(tasks)
+        return cls(
+            model_name,
+            tasks,
+            checkpoints,
+            {name: Worker(*worker) for name, worker in workers.items()},
+            {name: nodes[name].component.Settings.model_validate(values) for name, values in settings.items()},
+        )

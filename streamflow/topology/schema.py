@@ -1,0 +1,53 @@
+"""The keys of a topology file."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+FORMAT_VERSION = 1
+
+
+def parse_device(text: str) -> str:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", text.strip().lower())):
+        raise ValueError(f"{text!r} is not a device. Write cpu, cuda or cuda:N.")
+    return "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+
+class PartitionSection(_Section):
+    nodes: Names
+    device: Annotated[str, AfterValidator(parse_device)] = "cpu"
+    worker: Name | None = None
+
+
+class WorkerSection(_Section):
+    threads: int | None = Field(None, ge=1)
+
+
+class TopologyFile(_Section):
+    version: int = Field(1, ge=1)
+    model: Name
+    tasks: Names | None = None
+    checkpoints: dict[Name, Name] = {}
+    partitions: dict[Name, PartitionSection]
+    workers: dict[Name, WorkerSection] = {}
+    nodes: dict[Name, dict[str, Any]] = {}
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version > FORMAT_VERSION:
+            raise ValueError(f"This streamflow reads versions up to {FORMAT_VERSION}. Upgrade it to read {version}.")
+        return version

@@ -1,0 +1,1 @@
+"""Moving messages and tensors between the processes of one deployment."""

@@ -1,0 +1,1 @@
+"""The topology files that ship with streamflow."""
