@@ -1,8 +1,8 @@
 """Convolutions over time."""
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
+
+from ..kernels.convolution import pack_convolution
 
 
 class Conv1d:
@@ -22,20 +22,9 @@ class Conv1d:
         groups: int = 1,
         transposed: bool = False,
     ) -> None:
-        self._weight = weight[:, :, None].contiguous(memory_format=torch.channels_last)
-        self._bias = bias
         self.kernel, self.stride, self.padding, self.dilation = weight.shape[2], stride, padding, dilation
-        self._convolve = F.conv_transpose2d if transposed else F.conv2d
-        self._groups = groups
+        self._convolve = pack_convolution(weight[:, :, None], bias, stride, padding, dilation, groups, transposed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        image = self._convolve(
-            x.contiguous()[:, None].permute(0, 3, 1, 2),
-            self._weight,
-            self._bias,
-            stride=(1, self.stride),
-            padding=(0, self.padding),
-            dilation=(1, self.dilation),
-            groups=self._groups,
-        )
+        image = self._convolve(x.contiguous()[:, None].permute(0, 3, 1, 2))
         return image.squeeze(2).transpose(1, 2)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ..engines import AutoregressiveEngine, BatchedEngine, Job, KVCache, KVShape
 from ..kernels.cpu import has_native_bfloat16
@@ -19,6 +19,13 @@ class NodeSettings(BaseModel):
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     max_batch: int | None = Field(None, ge=1)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _is_no_flag(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
+        if isinstance(given, bool) and not isinstance(convert(given), bool):  # YAML's `yes` and `on` would pass for 1
+            raise ValueError("Expected a number, not a yes or no.")
+        return convert(given)
 
 
 class EngineSettings(NodeSettings):

@@ -21,6 +21,8 @@ class Session:
         for name in inputs:
             if name not in task.inputs:
                 raise RequestError(f"The task has no input {name!r}. {suggest(name, task.inputs)}", name)
+        if len(set(inputs)) < len(inputs):
+            raise RequestError("An input is named more than once. Give each either whole or as a stream.")
         self.task = task
         self.feeds = {name: Feed() for name in inputs}
         self.ended = False

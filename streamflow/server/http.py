@@ -13,6 +13,8 @@ from starlette.types import Receive, Scope, Send
 from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
 from ..partitions.session import Session
 
+_DEEPEST = 64
+
 
 def error_response(error: StreamflowError, status: int | None = None) -> JSONResponse:
     status = status or {RequestError: 400, UnavailableError: 503}.get(type(error), 500)
@@ -26,6 +28,12 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
         raise RequestError(f"Not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError(f"Expected a JSON object, not {type(value).__name__}.")
+    level: list[Any] = [value]
+    for _ in range(_DEEPEST):  # what reads it later is recursive
+        parts = (part for inner in level for part in (inner.values() if isinstance(inner, dict) else inner))
+        level = [part for part in parts if isinstance(part, dict | list)]
+    if level:
+        raise RequestError(f"The JSON is nested more than {_DEEPEST} deep.")
     return value
 
 

@@ -1,0 +1,59 @@
+"""Starting a server, and taking turns with its peers."""
+
+import contextlib
+import re
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_SETTLE_SECONDS = 0.4  # thread pools spin for a while after their last job
+
+
+@contextlib.contextmanager
+def server(topology: str, *flags: str) -> Iterator[tuple[str, int]]:
+    """Its URL and process id."""
+    command = [sys.executable, "-m", "streamflow", "up", topology, "--port", "0", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            log = ""
+            for line in process.stderr:
+                log += line
+                if found := re.search(r"Serving \S+ on (\S+)", line):
+                    threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+                    yield found[1], process.pid
+                    return
+            raise SystemExit(log)
+        finally:
+            process.terminate()
+
+
+def interleave(contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[Any]) -> dict[str, list[Any]]:
+    """Each case goes to every contender in turn, so that a noisy moment falls on all of them."""
+    results: dict[str, list[Any]] = {name: [] for name in contenders}
+    for case in cases:
+        for name, contender in contenders.items():
+            time.sleep(_SETTLE_SECONDS)
+            results[name].append(contender(case))
+    return results
+
+
+def row(work: str, ours: Sequence[float], peer_name: str, peer: Sequence[float], *, lower_wins: bool = False) -> None:
+    """Medians, then the median and range of the ratio over the cases."""
+    ratios = [b / a if lower_wins else a / b for a, b in zip(ours, peer, strict=True)]
+    cells = [work, f"{statistics.median(ours):.0f}", peer_name, f"{statistics.median(peer):.0f}"]
+    ratio = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+    print("| " + " | ".join([*cells, ratio]) + " |", flush=True)
+
+
+def peak_memory(pid: int) -> int:
+    """The sum of each process's peak resident size, in bytes. Shared libraries count once for each. Linux only."""
+    family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
+    statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in family]
+    return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 for status in statuses)

@@ -1,0 +1,73 @@
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "streamflow"]
+
+
+def eventually(condition, seconds=60):
+    """The condition's first true value, or its last false one."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return value
+
+
+def assert_nothing_held(pipeline):
+    def audit():
+        return pipeline._runner.wait_for(pipeline._runner.supervisor.audit())
+
+    eventually(lambda: not audit())
+    assert audit() == {}
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def run_command(*arguments, **options):
+    options = {"cwd": ROOT, "capture_output": True, "text": True} | options
+    return subprocess.run([*COMMAND, *map(str, arguments)], **options)
+
+
+class Server:
+    """`streamflow up` on a free port, in a process group of its own as under a shell."""
+
+    def __init__(self, *arguments, wait=True, env=None):
+        self._log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
+        command = [*COMMAND, "up", *map(str, arguments), "--port", "0"]
+        self.process = subprocess.Popen(command, cwd=ROOT, stderr=self._log, env=env, start_new_session=True)
+        self.url = self._await(r"listening on (\S+)")[1]
+        if wait:
+            self._await("Serving")
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def health(self):
+        return httpx.get(f"{self.url}/health", timeout=30)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.process.send_signal(signal.SIGTERM)
+        self.process.wait(30)
+
+    def _await(self, pattern):
+        eventually(lambda: re.search(pattern, self.log) or self.process.poll() is not None, seconds=500)
+        found = re.search(pattern, self.log)
+        assert found, self.log
+        return found

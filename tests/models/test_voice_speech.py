@@ -1,0 +1,166 @@
+"""The Talker and Code2Wav against the voices' own ONNX graphs in onnxruntime."""
+
+import json
+import warnings
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import soxr
+import torch
+from piper import PiperVoice, SynthesisConfig
+
+from streamflow import Audio, CheckpointError, RequestError
+from streamflow.chunk_policies.chunker import END
+from streamflow_models.voice.piper_voice import VoiceWeights
+from streamflow_models.voice.vits_audio import Flow, Vocoder
+from streamflow_models.voice.vits_text import TextModel
+
+from .voice_fixtures import SENTENCES, cluster_of, component, fetch
+
+CPU = torch.device("cpu")
+LONG = "The quick brown fox jumps over the lazy dog while the curious children watch from the old wooden bridge."
+
+
+def speaker_for(voice=None, guarded=True, **settings):
+    parts = {node: component(node, voice, **settings) for node in ("talker", "code2wav")}
+    return cluster_of("speak", guarded, **parts)
+
+
+def say(cluster, *pieces, **params):
+    return Audio.join(cluster.run("speak", {"text": list(pieces)}, **params)["audio"]).samples
+
+
+def piper_says(path, text, speaker=None):
+    quiet = SynthesisConfig(speaker_id=speaker, noise_scale=0, noise_w_scale=0, normalize_audio=False)
+    sentences = PiperVoice.load(path).synthesize(text, quiet)
+    return np.concatenate([soxr.resample(s.audio_float_array, s.sample_rate, 24000) for s in sentences])
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    return speaker_for()
+
+
+@pytest.mark.parametrize("text", ["Hi.", LONG, "Is it late? It is late."])
+def test_speech_without_noise_equals_pipers(cluster, text):
+    np.testing.assert_allclose(say(cluster, text, temperature=0), piper_says(fetch("piper"), text), atol=1e-3)
+
+
+def test_a_high_quality_voice_swaps_in():
+    voice, text = "en_GB-cori-high", "It has a larger decoder."
+    np.testing.assert_allclose(
+        say(speaker_for(voice), text, temperature=0), piper_says(fetch("piper", voice), text), atol=1e-3
+    )
+
+
+def test_with_the_same_noise_the_networks_equal_the_onnx_graph():
+    model = onnx.load(fetch("piper"))
+    draws = [node for node in model.graph.node if node.op_type == "RandomNormalLike"]
+    for name in [node.output[0] for node in draws]:
+        model.graph.output.append(onnx.ValueInfoProto(name=name))
+    piper = PiperVoice.load(fetch("piper"))
+    ids = np.array([piper.phonemes_to_ids(piper.phonemize(LONG)[0])])
+    onnxruntime.set_seed(0)
+    feeds = {"input": ids, "input_lengths": np.array([ids.shape[1]]), "scales": np.float32([0.667, 1, 0.8])}
+    outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    expected, duration_noise, frame_noise = map(torch.from_numpy, outputs)
+
+    weights, speaker = VoiceWeights(fetch("piper"), torch.float32, CPU), torch.zeros(1).long()
+    real = torch.ones(ids.shape, dtype=torch.bool)
+    mean, spread, frames = TextModel(weights)(torch.from_numpy(ids), real, duration_noise.mT * 0.8, speaker)
+    index = torch.repeat_interleave(frames[0].ceil().long())
+    z, real = mean[:, index] + spread[:, index] * frame_noise.mT * 0.667, torch.ones(1, len(index), dtype=torch.bool)
+    samples = Vocoder(weights, torch.float32)(Flow(weights)(z, real, speaker), real, speaker)
+    torch.testing.assert_close(samples.flatten(), expected.flatten(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("first", "largest"), [(1, 5), (24, 192), (37, 37)])
+def test_chunked_decoding_equals_whole_decoding(first, largest):
+    cluster, text = speaker_for(guarded=False, first_frames=first, max_frames=largest), SENTENCES[3]
+    talker, vocoder, priors = cluster.components["talker"], cluster.components["code2wav"].engine.forward, []
+    pace = talker.pace
+
+    def record(*arguments):
+        priors.append((yield from pace(*arguments)))
+        return priors[-1]
+
+    talker.pace = record
+    chunked = say(cluster, text, seed=1)
+    (z,), speaker = priors, torch.zeros(1).long()
+    real = torch.ones(1, len(z), dtype=torch.bool)
+    whole = vocoder(talker.flow_engine.forward(z[None], real, speaker), real, speaker)[0].numpy()
+    assert whole.std() > 0.02
+    np.testing.assert_allclose(chunked, soxr.resample(whole, 22050, 24000), atol=1e-5, rtol=0)
+
+
+def test_a_seed_fixes_the_audio_however_the_text_is_split_or_batched(cluster):
+    text = " ".join(SENTENCES[:2])
+    alone = say(cluster, text, seed=3)
+    assert np.array_equal(say(cluster, *text, seed=3), alone)
+    assert not np.array_equal(say(cluster, text, seed=4)[:9000], alone[:9000])
+
+    batching, sizes = speaker_for(max_batch=4), []
+    engine = batching.components["code2wav"].engine
+    forward, engine.forward = engine.forward, lambda z, *rest: sizes.append(len(z)) or forward(z, *rest)
+    together = batching.finish(*(batching.open("speak", {"text": [each]}, seed=3) for each in (text, LONG, text)))
+    assert max(sizes) > 1
+    np.testing.assert_allclose(Audio.join(together[2]["audio"]).samples, alone, atol=1e-5, rtol=0)
+
+
+def test_a_sentence_is_spoken_in_full_before_the_next_has_come(cluster):
+    session, heard = cluster.open("speak", {"text": None}, seed=1), []
+    cluster.send(session, "text", [SENTENCES[3] + " And th"])
+    while cluster.settle() or (output := session.poll()):
+        heard.append(output[1])
+    assert np.array_equal(Audio.join(heard).samples, say(cluster, SENTENCES[3], seed=1))
+    cluster.send(session, "text", ["en it sank.", END])
+    assert cluster.finish(session)[0]["audio"]
+    assert cluster.held() == {}
+
+
+def test_speed_and_awkward_text(cluster):
+    assert 0.5 < len(say(cluster, LONG, speed=2, seed=1)) / len(say(cluster, LONG, seed=1)) < 0.75
+    assert len(say(cluster, "one\0two", temperature=0)) == len(say(cluster, "one two", temperature=0))
+    assert len(say(cluster, "777" * 12, speed=4)) > 24000
+    with pytest.raises(RequestError, match="nothing that can be pronounced"):
+        say(cluster, "...")
+    with pytest.raises(RequestError, match=r"no voice 'aloy'\. Did you mean 'alloy'"):
+        say(cluster, "Hello", voice="aloy")
+
+
+def test_a_voice_with_several_speakers(tmp_path):
+    from piper.train.vits.models import SynthesizerTrn
+
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        decoder = ("2", (3, 5), ((1, 2), (2, 6)), (8, 4), 32, (16, 8))
+        model = SynthesizerTrn(256, 9, 8, 16, 16, 32, 2, 2, 3, 0.0, *decoder, n_speakers=3, gin_channels=8).eval()
+        model.dec.remove_weight_norm()
+        for name, weight in model.named_parameters():
+            weight.normal_(std=0.7 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1).add_("gamma" in name)
+        model.forward = lambda ids, lengths, scales, sid: model.infer(ids, lengths, sid, *scales.unbind())[0][:, None]
+        example = torch.randint(256, (1, 20)), torch.tensor([20]), torch.tensor([0.6, 1, 0.8]), torch.tensor([0])
+        names = {"input_names": ["input", "input_lengths", "scales", "sid"], "dynamic_axes": {"input": {1: "phonemes"}}}
+        torch.onnx.export(model, example, path := tmp_path / "trio.onnx", opset_version=15, dynamo=False, **names)
+    config = json.loads(fetch("piper").with_suffix(".onnx.json").read_text())
+    config |= {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bob": 1, "cy": 2}}
+    path.with_suffix(".onnx.json").write_text(json.dumps(config))
+
+    cluster = speaker_for(path)
+    ann, cy = (say(cluster, LONG, voice=voice, temperature=0) for voice in ("ann", "cy"))
+    assert np.abs(ann[:2000] - cy[:2000]).max() > 0.01
+    np.testing.assert_allclose(ann, piper_says(path, LONG, 0), atol=1e-4)
+    np.testing.assert_allclose(cy, piper_says(path, LONG, 2), atol=1e-4)
+
+    path.write_bytes(b"not a model")
+    with pytest.raises(CheckpointError, match="not an ONNX file"):
+        speaker_for(path)
+
+
+@pytest.mark.parametrize("node", ["talker", "code2wav"])
+def test_steps_are_device_neutral(node):
+    results = [job.run_alone() for job in component(node, device="meta").warm_up()]
+    assert results
+    assert all(result[0].is_meta for result in results)

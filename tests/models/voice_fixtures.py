@@ -1,0 +1,55 @@
+"""The voice model's real components in this process, with every step under the host-sync guard."""
+
+import functools
+from pathlib import Path
+
+import soxr
+import torch
+
+from streamflow.engines import Engine
+from streamflow.model import Model, Setup
+from streamflow_models.voice import MODEL
+from tests.runtime.cluster import Cluster
+from tests.sync_guard import guard
+
+PUBLISHED = {
+    "llm": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "whisper": "openai/whisper-base",
+    "piper": "en_US-ljspeech-medium",
+}
+
+SENTENCES = [
+    "The weather is lovely today, so we will walk to the market.",
+    "Please remind me to call my sister tomorrow morning.",
+    "What is the fastest way to get from London to Paris?",
+    "A small boat drifted slowly across the quiet lake.",
+    "Can you tell me a story about a dragon and a brave young girl?",
+    "The library closes early on Sunday, but it opens again on Monday.",
+    "I would like a cup of coffee and a piece of chocolate cake.",
+    "Scientists have discovered a new kind of frog in the forest.",
+    "Turn left at the next corner and follow the road to the bridge.",
+    "Music can change the way that people feel about their day.",
+]
+
+
+@functools.cache
+def fetch(kind, location=None):
+    return location if isinstance(location, Path) else MODEL.checkpoints[kind].fetch(location or PUBLISHED[kind])
+
+
+def component(node, location=None, device="cpu", **settings):
+    kind = MODEL.nodes(MODEL.tasks)[node].component
+    checkpoints = {name: fetch(name, location) for name in kind.checkpoints}
+    return kind(Setup(kind.Settings(**{"dtype": "float32"} | settings), torch.device(device), checkpoints))
+
+
+def cluster_of(task, guarded=True, **components):
+    for part in components.values():
+        for engine in vars(part).values():
+            if guarded and isinstance(engine, Engine):
+                guard(engine)
+    return Cluster(Model({task: MODEL.tasks[task]}, MODEL.checkpoints), components=components)
+
+
+def at_16k(audio):
+    return torch.from_numpy(soxr.resample(audio.samples, audio.rate, 16000))

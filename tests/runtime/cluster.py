@@ -1,0 +1,96 @@
+"""The real conductor, hosts and wire format in one process, with a seeded scheduler in place of sockets."""
+
+import random
+from collections import defaultdict, deque
+
+import numpy as np
+import torch
+
+from streamflow.chunk_policies.chunker import END
+from streamflow.model import Setup
+from streamflow.partitions.conductor import Conductor
+from streamflow.partitions.host import FRONT, Host
+from streamflow.transport.postbox import Postbox
+
+
+class Cluster:
+    def __init__(self, model, placement=None, components=None, seed=0):
+        nodes = model.nodes(model.tasks)
+        placement = placement or dict.fromkeys(nodes, "worker")
+        self.rng = random.Random(seed)
+        self.components = components or {
+            name: node.component(Setup(node.component.Settings(dtype="float32"), torch.device("cpu"), {}))
+            for name, node in nodes.items()
+        }
+        workers = sorted(set(placement.values()))
+        arenas = {place: np.zeros(1 << 15, np.uint8) for place in (FRONT, *workers)}
+        self.postboxes = {place: Postbox(place, arenas) for place in arenas}
+        self.conductor = Conductor(model, model.tasks, placement, self.postboxes[FRONT].post)
+        self.conductor.facts = {k: v for component in self.components.values() for k, v in component.facts().items()}
+        self.hosts = {
+            place: Host(place, model, placement, self.components, self.postboxes[place].post) for place in workers
+        }
+        self.links = defaultdict(deque)
+        self.frames_sent = 0
+
+    def open(self, task, inputs, **params):
+        """Each input is the list of its items. One that is None stays open, for `send`."""
+        session = self.conductor.open(task, params, list(inputs))
+        for name, items in inputs.items():
+            if items is not None:
+                self.send(session, name, [*items, END])
+        return session
+
+    def send(self, session, name, items):
+        session.feeds[name].extend(items)
+
+    def tick(self):
+        """One random thing that could happen next. False if nothing can."""
+        for sender, postbox in self.postboxes.items():
+            for receiver, frame in postbox.take_frames().items():
+                self.links[sender, receiver].append(frame)
+                self.frames_sent += 1
+        places = {FRONT: self.conductor, **self.hosts}
+        choices = [link for link, frames in self.links.items() if frames] + [p for p in places if places[p].busy]
+        if not choices:
+            return False
+        match self.rng.choice(choices):
+            case (_, receiver) as link:
+                for message in self.postboxes[receiver].open(self.links[link].popleft()):
+                    places[receiver].handle(message)
+            case place:
+                places[place].advance()
+                if place != FRONT:
+                    self.hosts[place].step()
+        return True
+
+    def settle(self):
+        while self.tick():
+            pass
+
+    def finish(self, *sessions):
+        """Read these to their end. Returns, for each, its outputs by name."""
+        outputs = [defaultdict(list) for _ in sessions]
+        while True:
+            moved = self.tick()
+            for session, received in zip(sessions, outputs, strict=True):
+                while output := session.poll():
+                    received[output[0]].append(output[1])
+                    moved = True
+            if all(session.ended for session in sessions):
+                return outputs
+            assert moved, "deadlock"
+
+    def run(self, task, inputs, **params):
+        session = self.open(task, inputs, **params)
+        (outputs,) = self.finish(session)
+        if session.error:
+            raise session.error
+        return outputs
+
+    def held(self):
+        self.settle()
+        counts = {place: host.held() for place, host in {FRONT: self.conductor.host, **self.hosts}.items()}
+        for place, postbox in self.postboxes.items():
+            counts[place]["slots"] = len(postbox.slots)
+        return {f"{place}.{what}": count for place, held in counts.items() for what, count in held.items() if count}

@@ -1,0 +1,38 @@
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from streamflow import Audio
+from tests.helpers import ROOT
+
+FOLDERS = {"streamflow": "streamflow", "models": "streamflow_models", "topologies": "streamflow_topologies"}
+
+
+def test_the_wheel_has_every_file_and_speaks_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    expected = {
+        f"{package}/{path.relative_to(source / folder)}"
+        for folder, package in FOLDERS.items()
+        for path in (source / folder).rglob("*")
+        if path.is_file()
+    }
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        wheel.extractall(site := tmp_path / "site")
+
+    program = f"import streamflow_models as m, streamflow.cli as c; assert m.__file__.startswith('{site}'); c.main()"
+    command = [sys.executable, "-c", program, "say", "Hello there.", "--out", "hello.wav"]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    assert Audio.read(tmp_path / "hello.wav").samples.std() > 0.02
+
+
+def test_a_client_program_does_not_import_torch():
+    program = "import sys, streamflow, streamflow.cli; print('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
