@@ -34,12 +34,13 @@ def load(tmp_path, monkeypatch):
         VOICE.encode("utf-16-be"),
         ("# café\n" + VOICE).encode("cp1252"),
         VOICE.replace("\n  ", "\n\t"),
+        VOICE.replace("\n  llm", "\n\tllm"),
         VOICE.replace("\n  ", "\n\xa0\xa0"),
         VOICE.replace("\n", " \t\n").rstrip(),
         f"---\n{VOICE}workers:\n...\n",
         VOICE.replace("model: voice", "model: \u201cvoice\u201d").replace("cpu}", "CPU}").replace("24,", '"24",'),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_ordinary_ways_of_saving_a_file_read_the_same(load, content):
     assert load(content) == load_topology("voice")

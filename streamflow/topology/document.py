@@ -31,7 +31,10 @@ class Document:
             lines = _decode(path.read_bytes()).splitlines()
         except OSError as error:
             raise TopologyError(f"Cannot read {path}: {error.strerror}.") from None
-        text = "\n".join(_untabbed(line.translate(_PASTED)) for line in lines)
+        lines = [line.translate(_PASTED).rstrip() for line in lines]
+        # YAML forbids tabs as indentation. Read one as the step that the file's other lines use.
+        step = min(filter(None, (len(line) - len(line.lstrip(" ")) for line in lines)), default=2)
+        text = "\n".join(line.expandtabs(step) for line in lines)
         try:
             self._index(yaml.compose(text, yaml.SafeLoader), ())
             self.data = _without_nulls(yaml.safe_load(text))
@@ -70,10 +73,6 @@ def _decode(data: bytes) -> str:
         return data.decode(encoding)
     except UnicodeDecodeError:
         return data.decode("cp1252", errors="replace")
-
-
-def _untabbed(line: str) -> str:
-    return line.expandtabs(8).rstrip()
 
 
 def _without_nulls(value: Any) -> Any:
