@@ -69,7 +69,7 @@ class Host:
         self._last_opened = -1
         self._early: dict[int, list[Message]] = {}
         self._ready: dict[Actor, None] = {}
-        self._engines: dict[Engine[Any], None] = {}
+        self._engines: dict[Engine[Any], float] = {}  # each with the earliest time at which its jobs count as due
         self._actor_of: dict[Job, Actor] = {}
 
     @property
@@ -105,12 +105,18 @@ class Host:
                 self._resume(actor, None)
 
     def step(self) -> None:
-        """Run one batch, on the engine whose job is due first."""
-        if self._actor_of:
-            for job, result in min(self._actor_of, key=lambda job: job.due).engine.step():
-                if actor := self._actor_of.pop(job, None):
-                    actor.job = None
-                    self._resume(actor, result)
+        """Run one batch, on the engine whose turn it is."""
+        if not self._actor_of:
+            return
+        engine = min(self._actor_of, key=lambda job: max(job.due, self._engines[job.engine])).engine
+        started = time.monotonic()
+        finished = engine.step()
+        # It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones.
+        self._engines[engine] = 2 * time.monotonic() - started - _HEAD_START_SECONDS
+        for job, result in finished:
+            if actor := self._actor_of.pop(job, None):
+                actor.job = None
+                self._resume(actor, result)
 
     def held(self) -> dict[str, int]:
         """What requests hold here. All zero when none is in flight. Credits live and die with their run."""
@@ -204,7 +210,8 @@ class Host:
         # A stage's first job stands between the request and its first output. The others wait, but only so long.
         job.due = time.monotonic() - (0 if actor.jobs_run else _HEAD_START_SECONDS)
         job.engine.submit(job)
-        actor.job, self._actor_of[job], self._engines[job.engine] = job, actor, None
+        self._engines.setdefault(job.engine, 0.0)
+        actor.job, self._actor_of[job] = job, actor
         actor.jobs_run += 1
 
     def _stop(self, actor: Actor) -> None:
