@@ -19,7 +19,7 @@ NEW_TOKENS = 64
 # With the chat template and a numbered system message, 64 tokens.
 PROMPT = (
     "Explain to a curious child, in simple words and with a few examples from daily life, how the water in the "
-    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again."
+    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again in the end."
 )
 THIRTY_WORDS = (
     "The quick brown fox jumps over the lazy dog while the curious children watch from the old wooden bridge that "

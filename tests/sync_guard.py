@@ -1,10 +1,13 @@
 """Catches, on a CPU, what would stop a step from being captured as a CUDA graph."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from streamflow.kernels import native
 
 aten = torch.ops.aten
 
@@ -33,7 +36,8 @@ class _Function(TorchFunctionMode):
 
 @contextlib.contextmanager
 def no_host_sync():
-    with torch.no_grad(), _Function(), _Dispatch():  # inference mode would hide some of it
+    """Runs the torch kernels, as a GPU would, and not the C ones. Inference mode would hide some syncs."""
+    with mock.patch.object(native, "kernels", None), torch.no_grad(), _Function(), _Dispatch():
         yield
 
 

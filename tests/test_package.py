@@ -10,11 +10,11 @@ from tests.helpers import ROOT
 FOLDERS = {"streamflow": "streamflow", "models": "streamflow_models", "topologies": "streamflow_topologies"}
 
 
-def test_the_wheel_has_every_file_and_speaks_outside_the_checkout(tmp_path):
+def test_a_wheel_built_with_no_compiler_has_every_file_and_speaks_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for name in ("pyproject.toml", "README.md", "setup.py"):
         shutil.copy(ROOT / name, source)
     expected = {
         f"{package}/{path.relative_to(source / folder)}"
@@ -22,9 +22,11 @@ def test_the_wheel_has_every_file_and_speaks_outside_the_checkout(tmp_path):
         for path in (source / folder).rglob("*")
         if path.is_file()
     }
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source], check=True)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, source]
+    subprocess.run(build, env=os.environ | {"CC": "false"}, check=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info" not in name} == expected
+        assert expected <= set(wheel.namelist())
+        assert {name.split("/")[0] for name in wheel.namelist() if ".dist-info" not in name} == set(FOLDERS.values())
         wheel.extractall(site := tmp_path / "site")
 
     program = f"import streamflow_models as m, streamflow.cli as c; assert m.__file__.startswith('{site}'); c.main()"

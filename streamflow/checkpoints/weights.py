@@ -37,8 +37,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return self._prefix + name in self._file_of
 
-    def take(self, name: str, *shape: int, narrow: bool = False) -> Tensor:
-        """The tensor, on the device and in the dtype. With `narrow`, it keeps a smaller stored dtype."""
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor, on the device and in the dtype."""
         name = self._prefix + name
         if self._folder is None:
             stored = torch.empty(shape, dtype=self.dtype, device="meta")
@@ -53,8 +53,7 @@ class Weights:
         if not stored.is_floating_point() or stored.dtype.itemsize < 2:
             raise CheckpointError(f"{self._folder}: {name} is {stored.dtype}. Quantised checkpoints are not supported.")
         self._taken[name] = stored.numel()
-        dtype = stored.dtype if narrow and stored.dtype.itemsize < self.dtype.itemsize else self.dtype
-        return stored.to(self.device, dtype, copy=True)  # a copy, so that the mapped file can be let go
+        return stored.to(self.device, self.dtype, copy=True)  # a copy, so that the mapped file can be let go
 
     @property
     def bytes_taken(self) -> int:

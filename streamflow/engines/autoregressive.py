@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import RequestError, StreamflowError
-from ..kernels.attention import AttentionPlan, Span, shape_class
+from ..kernels.attention import AttentionPlan, Span, shape_class, store_entries
 from .base import UNFINISHED, Engine, Job
 from .kv_cache import KVCache, KVContext
 from .sampling import NO_TOKEN, Sampler, Sampling
@@ -55,7 +55,7 @@ class TokenStep:
 
         With `window`, a row sees only that many entries, itself included.
         """
-        self._cache.layer_slots[layer].index_copy_(0, self._slots, torch.stack((key, value), 1))
+        store_entries(self._cache.layer_slots[layer], self._slots, key, value)
         return self._own.run(query, self._cache.layer_pages[layer], window, scale)
 
     def cross_attend(self, layer: int, query: Tensor, scale: float | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Attention over paged keys and values, in plain torch.
+"""Attention over paged keys and values.
 
 A plan is built on the host, once for all layers. Running it reads nothing back from the device.
 """
@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from . import native
 
 BLANK_PAGE = 0
 """Always zero. It pads page lists, since a masked NaN in someone else's page would still poison the sum."""
@@ -31,35 +33,64 @@ def shape_class(queries: int, length: int) -> tuple[int, int]:
     return queries, max(length, _SHORT_CONTEXT).bit_length()
 
 
+def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
+    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads, size]."""
+    key_stride, value_stride = native.row_stride(key), native.row_stride(value)
+    rows, heads, size = key.shape
+    fits = value.shape == key.shape and slots.shape[2:] == (heads, size) and indices.numel() == rows
+    if key_stride and value_stride and fits and native.takes(slots):
+        sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
+        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size)
+    else:
+        slots.index_copy_(0, indices, torch.stack((key, value), 1))
+
+
 class _Group:
     def __init__(self, spans: list[Span], page_size: int, device: torch.device) -> None:
         self.count, self.queries = len(spans), spans[0].queries
         used = [list(span.pages[: -(-span.length // page_size)]) for span in spans]
-        width = max(map(len, used))
-        self.pages = torch.tensor([p for pages in used for p in pages + [BLANK_PAGE] * (width - len(pages))]).to(device)
-        lengths = torch.tensor([span.length for span in spans]).to(device).view(-1, 1, 1, 1)
-        causal = torch.tensor([span.causal for span in spans]).to(device).view(-1, 1, 1, 1)
-        keys = torch.arange(width * page_size, device=device)
-        own_entry = lengths + torch.arange(-self.queries, 0, device=device).view(-1, 1)
-        self._distance = own_entry - keys  # [spans, 1, queries, keys]
-        self._visible = torch.where(causal, self._distance >= 0, keys < lengths)
+        self._pages_each = max(map(len, used))
+        padded = [page for pages in used for page in pages + [BLANK_PAGE] * (self._pages_each - len(pages))]
+        self._pages = torch.tensor(padded).to(device)
+        self._lengths = torch.tensor([span.length for span in spans]).to(device)
+        self._causal = torch.tensor([span.causal for span in spans]).to(device)
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
+        (rows, heads, size), (_, page_size, _, kv_heads, stored_size) = query.shape, stored.shape
+        single = self.queries == 1
+        if (
+            single
+            and (rows, size) == (self.count, stored_size)
+            and native.takes(stored)
+            and (stride := native.row_stride(query))
+        ):
+            out = torch.empty(rows, heads * size)
+            pages = self._pages.data_ptr(), self._pages_each, self._lengths.data_ptr()
+            sizes = rows, heads, size, kv_heads, page_size, window or 0, scale or size**-0.5
+            native.kernels.attend(out.data_ptr(), query.data_ptr(), stride, stored.data_ptr(), *pages, *sizes)
+            return out
+
         if window not in self._biases:
-            visible = self._visible if window is None else self._visible & (self._distance < window)
-            self._biases[window] = torch.where(visible, 0.0, -torch.inf).to(query.dtype)
+            self._biases[window] = self._bias(self._pages_each * page_size, window).to(query.dtype)
         bias = self._biases[window]
-        (_, heads, size), kv_heads = query.shape, stored.shape[3]
-        gathered = stored.index_select(0, self.pages).view(self.count, -1, 2, kv_heads, size)
+        gathered = stored.index_select(0, self._pages).view(self.count, -1, 2, kv_heads, size)
         key, value = gathered.permute(2, 0, 3, 1, 4).unbind()
-        if self.queries == 1:
+        if single:
             # The heads that share a key become its queries, so each key is read once.
             folded = query.view(self.count, kv_heads, -1, size)
-            return F.scaled_dot_product_attention(folded, key, value, bias, scale=scale).reshape(self.count, -1)
+            return F.scaled_dot_product_attention(folded, key, value, bias, scale=scale).reshape(rows, -1)
         query = query.view(self.count, self.queries, heads, size).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=heads != kv_heads)
-        return mixed.transpose(1, 2).reshape(self.count * self.queries, -1)
+        return mixed.transpose(1, 2).reshape(rows, -1)
+
+    def _bias(self, entries: int, window: int | None) -> Tensor:
+        """[spans, 1, queries, entries]"""
+        lengths, device = self._lengths.view(-1, 1, 1, 1), self._lengths.device
+        keys = torch.arange(entries, device=device)
+        own_entry = lengths + torch.arange(-self.queries, 0, device=device).view(-1, 1)
+        visible = keys < torch.where(self._causal.view(-1, 1, 1, 1), own_entry + 1, lengths)
+        return torch.where(visible if window is None else visible & (keys > own_entry - window), 0.0, -torch.inf)
 
 
 class AttentionPlan:

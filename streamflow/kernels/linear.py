@@ -27,16 +27,17 @@ def pack_linear(weight: Tensor, bias: Tensor | None = None) -> Product:
     return lambda x: F.linear(x, weight, bias)
 
 
-def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """Float32 arithmetic on 16-bit weights. Decoding is bound by memory traffic, and this halves it.
+def fits_in_half(weight: Tensor) -> bool:
+    """Whether a float32 weight on the CPU was 16 bits wide to begin with, as most published ones were."""
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return False
+    return all((rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING for rows in weight.split(4096))
 
-    Only for weights that were 16 bits wide to begin with, which most published ones were.
-    """
-    if weight.dtype != torch.float32:
+
+def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """Float32 arithmetic on 16-bit weights. Decoding is bound by memory traffic, and this halves it."""
+    if not fits_in_half(weight):
         return None
-    for rows in weight.split(4096):
-        if not (rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING:
-            return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     multiply = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: multiply(x, packed)

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..checkpoints import Weights
-from ..kernels.linear import pack_linear
+from ..kernels.linear import fits_in_half, pack_linear
+from ..kernels.rowwise import rms_norm
 
 
 class Linear:
@@ -33,7 +34,8 @@ class Linear:
 
 class Embedding:
     def __init__(self, weights: Weights, rows: int, width: int) -> None:
-        self._table = weights.take("weight", rows, width, narrow=True)
+        table = weights.take("weight", rows, width)
+        self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
@@ -46,11 +48,10 @@ class Embedding:
 class RMSNorm:
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
         self._weight = weights.take("weight", width)
-        self._shape = (width,)
         self._eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.rms_norm(x, self._shape, self._weight, self._eps)
+        return rms_norm(x, self._weight, self._eps)
 
 
 class LayerNorm:

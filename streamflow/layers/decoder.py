@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..checkpoints import Weights
 from ..engines import KVShape, TokenStep
+from ..kernels.rowwise import gated_silu
 from .basic import Linear, RMSNorm
 from .rotary import Rotary
 
@@ -62,8 +62,7 @@ class _GatedMLP:
         self._down = Linear.load(weights, config.mlp_width, {"down_proj": config.width}, config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        gate, up = self._gate_up(x).chunk(2, -1)
-        return self._down(F.silu(gate).mul_(up))
+        return self._down(gated_silu(self._gate_up(x)))
 
 
 class _Block:

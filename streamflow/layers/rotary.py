@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..kernels.rowwise import rotate_halves
+
 
 class Rotary:
     """The half-split rotation for one step's rows, shared by its layers."""
@@ -12,8 +14,7 @@ class Rotary:
         cos, sin = angles.cos()[:, None] * scale, angles.sin()[:, None] * scale
         self._cos = torch.cat((cos, cos), -1).to(dtype)
         self._sin = torch.cat((-sin, sin), -1).to(dtype)
-        self._half = angles.shape[-1]
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[rows, heads, head_size]"""
-        return torch.addcmul(heads * self._cos, heads.roll(self._half, -1), self._sin)
+        return rotate_halves(heads, self._cos, self._sin)

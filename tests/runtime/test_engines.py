@@ -32,11 +32,12 @@ def dense(before, ids, causal):
     return torch.cat(outputs, 1)
 
 
-def engine_with(tokens=256, step=forward, **options):
+def engine_with(tokens=256, step=forward, guarded=True, **options):
     cache = KVCache(SHAPE, tokens, torch.float32, CPU, page_size=4)
     for layer in cache.layer_pages:
         layer[1:] = torch.nan  # what an earlier request, or the allocator, may have left
-    return guard(AutoregressiveEngine(step, cache, row_outputs=["rows"], **options))
+    engine = AutoregressiveEngine(step, cache, row_outputs=["rows"], **options)
+    return guard(engine) if guarded else engine
 
 
 def submitted(job, rank=0):
@@ -45,10 +46,12 @@ def submitted(job, rank=0):
     return job
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attention(seed):
+@pytest.mark.parametrize("guarded", [True, False], ids=["torch kernels", "C kernels"])
+@pytest.mark.parametrize("seed", range(15))
+def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attention(seed, guarded):
     rng = random.Random(seed)
-    engine = engine_with(rng.choice([40, 64, 400]), max_batch=rng.randint(1, 6), prefill_tokens=rng.randint(1, 12))
+    limits = {"max_batch": rng.randint(1, 6), "prefill_tokens": rng.randint(1, 12)}
+    engine = engine_with(rng.choice([40, 64, 400]), guarded=guarded, **limits)
     contexts, pending, checked = [], {}, 0
 
     def act():

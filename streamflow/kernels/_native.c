@@ -1,0 +1,148 @@
+/* Float32 CPU kernels for the small operations between a decoder's matrix products.
+ *
+ * In torch each is several operators, whose dispatch costs a small model as much as reading its weights.
+ * Each row is computed alone, so results do not depend on the batch or the thread count.
+ * Arguments are addresses and sizes that native.py and its callers have checked.
+ */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+typedef Py_ssize_t size;
+enum { WORTH_THREADS = 16384, LARGEST_PAGE = 64 };
+
+/* Unlike libm's, it vectorises. Within 2e-7 relative; NaN stays NaN. */
+static inline float exponential(float x) {
+    x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
+    union { float value; uint32_t bits; } rounded = {x * 1.44269504f + 12582912.0f}, power;
+    float n = rounded.value - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
+    power.bits = (rounded.bits + 127) << 23;
+    return (1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * series)))) * power.value;
+}
+
+static inline float dot(const float *a, const float *b, size count) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size i = 0; i < count; i++) sum += a[i] * b[i];
+    return sum;
+}
+
+VECTORISED static void normalise_row(float *restrict out, const float *x, const float *weight, size width, float eps) {
+    float scale = 1 / sqrtf(dot(x, x, width) / width + eps);
+    for (size i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
+VECTORISED static void gate_row(float *restrict out, const float *x, size width) {
+    for (size i = 0; i < width; i++) out[i] = x[i] / (1 + exponential(-x[i])) * x[width + i];
+}
+
+VECTORISED static void rotate_head(float *restrict out, const float *x, const float *cos, const float *sin, size half) {
+    for (size i = 0; i < half; i++) {
+        out[i] = x[i] * cos[i] + x[half + i] * sin[i];
+        out[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i];
+    }
+}
+
+/* One query head against entries first to length, a page at a time, with a running softmax. */
+VECTORISED static void attend_head(float *restrict out, const float *query, const float *keys, const int64_t *pages,
+                                   size first, size length, size page_size, size kv_width, size head_size, float scale) {
+    float largest = -INFINITY, total = 0, shares[LARGEST_PAGE];
+    memset(out, 0, head_size * sizeof(float));
+    for (size entry = first, count; entry < length; entry += count) {
+        count = page_size - entry % page_size;
+        count = count < length - entry ? count : length - entry;
+        const float *key = keys + (pages[entry / page_size] * page_size + entry % page_size) * 2 * kv_width;
+        float before = largest;
+        for (size n = 0; n < count; n++) {
+            shares[n] = dot(query, key + n * 2 * kv_width, head_size) * scale;
+            largest = shares[n] > largest ? shares[n] : largest;
+        }
+        for (size n = 0; n < count; n++) shares[n] = exponential(shares[n] - largest);
+        float decay = exponential(before - largest);
+        total *= decay;
+        for (size i = 0; i < head_size; i++) out[i] *= decay;
+        for (size n = 0; n < count; n++) {
+            const float *value = key + (2 * n + 1) * kv_width;
+            total += shares[n];
+            for (size i = 0; i < head_size; i++) out[i] += shares[n] * value[i];
+        }
+    }
+    for (size i = 0; i < head_size; i++) out[i] /= total;
+}
+
+static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
+    size out, x, weight, rows, width;
+    float eps;
+    if (!PyArg_ParseTuple(arguments, "nnnnnf", &out, &x, &weight, &rows, &width, &eps)) return NULL;
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+    for (size row = 0; row < rows; row++)
+        normalise_row((float *)out + row * width, (float *)x + row * width, (float *)weight, width, eps);
+    Py_RETURN_NONE;
+}
+
+static PyObject *gated_silu(PyObject *module, PyObject *arguments) {
+    size out, x, rows, width;
+    if (!PyArg_ParseTuple(arguments, "nnnn", &out, &x, &rows, &width)) return NULL;
+#pragma omp parallel for if (rows * width > WORTH_THREADS / 4)
+    for (size row = 0; row < rows; row++) gate_row((float *)out + row * width, (float *)x + row * 2 * width, width);
+    Py_RETURN_NONE;
+}
+
+static PyObject *rotate(PyObject *module, PyObject *arguments) {
+    size out, x, stride, cos, sin, rows, heads, head_size;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnn", &out, &x, &stride, &cos, &sin, &rows, &heads, &head_size)) return NULL;
+#pragma omp parallel for if (rows * heads * head_size > WORTH_THREADS)
+    for (size row = 0; row < rows; row++)
+        for (size head = 0; head < heads; head++)
+            rotate_head((float *)out + (row * heads + head) * head_size, (float *)x + row * stride + head * head_size,
+                        (float *)cos + row * head_size, (float *)sin + row * head_size, head_size / 2);
+    Py_RETURN_NONE;
+}
+
+static PyObject *store(PyObject *module, PyObject *arguments) {
+    size stored, slots, key, key_stride, value, value_stride, rows, width;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnn", &stored, &slots, &key, &key_stride, &value, &value_stride, &rows, &width))
+        return NULL;
+    for (size row = 0; row < rows; row++) {
+        float *entry = (float *)stored + ((int64_t *)slots)[row] * 2 * width;
+        memcpy(entry, (float *)key + row * key_stride, width * sizeof(float));
+        memcpy(entry + width, (float *)value + row * value_stride, width * sizeof(float));
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *attend(PyObject *module, PyObject *arguments) {
+    size out, query, stride, stored, pages, pages_each, lengths, rows, heads, head_size, kv_heads, page_size, window;
+    float scale;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnf", &out, &query, &stride, &stored, &pages, &pages_each, &lengths,
+                          &rows, &heads, &head_size, &kv_heads, &page_size, &window, &scale))
+        return NULL;
+    if (page_size > LARGEST_PAGE || heads % kv_heads)
+        return PyErr_Format(PyExc_ValueError, "cannot attend with pages of %zd and %zd/%zd heads", page_size, heads, kv_heads);
+#pragma omp parallel for
+    for (size index = 0; index < rows * heads; index++) {
+        size row = index / heads, head = index % heads, length = ((int64_t *)lengths)[row];
+        attend_head((float *)out + index * head_size, (float *)query + row * stride + head * head_size,
+                    (float *)stored + head / (heads / kv_heads) * head_size, (int64_t *)pages + row * pages_each,
+                    window && length > window ? length - window : 0, length, page_size, kv_heads * head_size, head_size,
+                    scale);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"rms_norm", rms_norm, METH_VARARGS}, {"gated_silu", gated_silu, METH_VARARGS}, {"rotate", rotate, METH_VARARGS},
+    {"store", store, METH_VARARGS},       {"attend", attend, METH_VARARGS},         {NULL},
+};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }

@@ -1,0 +1,38 @@
+"""Norms, activations and rotations, which treat each row alone."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from . import native
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    width = x.shape[-1]
+    if not (native.takes(x) and native.takes(weight) and weight.numel() == width):
+        return torch.rms_norm(x, (width,), weight, eps)
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    native.kernels.rms_norm(out.data_ptr(), x.data_ptr(), weight.data_ptr(), x.numel() // width, width, eps)
+    return out
+
+
+def gated_silu(gate_up: Tensor) -> Tensor:
+    """[rows, 2 * width] -> silu(first half) * second half."""
+    rows, both = gate_up.shape
+    if not (native.takes(gate_up) and gate_up.is_contiguous()):
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+    out = torch.empty(rows, both // 2)
+    native.kernels.gated_silu(out.data_ptr(), gate_up.data_ptr(), rows, both // 2)
+    return out
+
+
+def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous [rows, 1, size]."""
+    rows, count, size = heads.shape
+    if not ((stride := native.row_stride(heads)) and native.takes(cos) and cos.numel() == rows * size):
+        return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin)
+    out = torch.empty(rows, count, size)
+    native.kernels.rotate(out.data_ptr(), heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), rows, count, size)
+    return out
