@@ -25,4 +25,5 @@ lint: setup
 	$(BIN)/lint-imports --no-logo
 
 bench: setup
-	$(BIN)/python -m bench.voice $(ARGS)
+	$(BIN)/python -m bench.voice
+	$(BIN)/python -m bench.qwen3_omni

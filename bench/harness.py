@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
+from streamflow import Client
+from streamflow.cli.display import PlaybackMeter
+from streamflow.kernels.cpu import has_native_bfloat16
+
+HEADER = "| Work | streamflow | Beside | Peer | Ratio (range) |\n|---|---|---|---|---|"
+FASTEST_DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
 _SETTLE_SECONDS = 0.4  # thread pools spin for a while after their last job
 
 
@@ -34,6 +41,14 @@ def server(topology: str, *flags: str) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
+def listen(client: Client, task: str, inputs: dict[str, object], **params: object) -> PlaybackMeter:
+    meter = PlaybackMeter()
+    for name, value in client.stream(task, inputs, **params):
+        if name == "audio":
+            meter.add(value)
+    return meter
+
+
 def interleave(contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[Any]) -> dict[str, list[Any]]:
     """Each case goes to every contender in turn, so that a noisy moment falls on all of them."""
     results: dict[str, list[Any]] = {name: [] for name in contenders}
@@ -47,9 +62,13 @@ def interleave(contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[A
 def row(work: str, ours: Sequence[float], peer_name: str, peer: Sequence[float], *, lower_wins: bool = False) -> None:
     """Medians, then the median and range of the ratio over the cases."""
     ratios = [b / a if lower_wins else a / b for a, b in zip(ours, peer, strict=True)]
-    cells = [work, f"{statistics.median(ours):.0f}", peer_name, f"{statistics.median(peer):.0f}"]
+    cells = [work, _rounded(statistics.median(ours)), peer_name, _rounded(statistics.median(peer))]
     ratio = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
     print("| " + " | ".join([*cells, ratio]) + " |", flush=True)
+
+
+def _rounded(figure: float) -> str:
+    return f"{figure:.0f}" if figure >= 10 else f"{figure:.2f}"
 
 
 def peak_memory(pid: int) -> int:

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from streamflow import Audio, Client
-from streamflow.cli.display import PlaybackMeter
 from streamflow_models.voice.params import ConverseParams
 
 from . import voice_peers as peers
-from .harness import interleave, peak_memory, row, server
+from .harness import HEADER, interleave, listen, peak_memory, row, server
 
 NEW_TOKENS = 64
 # With the chat template and a numbered system message, 64 tokens.
@@ -60,14 +59,6 @@ def token_rates(client: Client, prompts: list[tuple[str, str]]) -> tuple[float, 
     ended, prefilled = time.perf_counter(), max(each[0] for each in times)
     later = sum(moment > prefilled for each in times for moment in each)
     return len(prompts) * NEW_TOKENS / (ended - started), later / (max(each[-1] for each in times) - prefilled)
-
-
-def listen(client: Client, task: str, inputs: dict[str, object], **params: object) -> PlaybackMeter:
-    meter = PlaybackMeter()
-    for name, value in client.stream(task, inputs, **params):
-        if name == "audio":
-            meter.add(value)
-    return meter
 
 
 def bench_llm(client: Client, runs: int) -> None:
@@ -127,7 +118,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{torch.get_num_threads()} threads; the script runs in {peers.FASTEST_DTYPE}; ", end="")
     print(f"prompts have {peers.encode(fresh_prompts(1))['input_ids'].shape[1]} tokens\n")
-    print("| Work | streamflow | Beside | Peer | Ratio (range) |\n|---|---|---|---|---|")
+    print(HEADER)
     with server(arguments.topology) as (url, pid):
         for name in arguments.only:
             BENCHES[name](Client(url), arguments.runs)

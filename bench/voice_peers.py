@@ -10,11 +10,11 @@ import transformers
 from piper import PiperVoice
 
 from streamflow import Audio
-from streamflow.kernels.cpu import has_native_bfloat16
 from streamflow.topology import load_topology
 
+from .harness import FASTEST_DTYPE
+
 TOPOLOGY = load_topology("voice")
-FASTEST_DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -16,7 +16,7 @@ from .errors import RequestError
 Samples = NDArray[np.float32]
 
 # Playlist and concatenation formats are left out: they would make the decoder open other files and URLs.
-_CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,mpeg,amr,asf"
+CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,mpeg,mpegts,amr,asf,avi,gif"
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _RATES = range(4000, 384001)
 
@@ -80,7 +80,7 @@ class Audio:
 
     @classmethod
     def _decode(cls, data: bytes, name: str, max_seconds: float) -> "Audio":
-        with av.open(io.BytesIO(data), "r", options={"format_whitelist": _CONTAINERS}) as container:
+        with av.open(io.BytesIO(data), "r", options={"format_whitelist": CONTAINERS}) as container:
             if not container.streams.audio:
                 raise RequestError(f"{name} has no audio track.")
             to_float = av.AudioResampler(format="flt")

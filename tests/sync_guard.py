@@ -7,6 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from streamflow.engines import Engine
 from streamflow.kernels import native
 
 aten = torch.ops.aten
@@ -45,3 +46,10 @@ def guard(engine):
     """From now on, a sync in one of this engine's steps is an error."""
     engine.forward = no_host_sync()(engine.forward)
     return engine
+
+
+def guard_all(components):
+    for component in components.values():
+        for engine in vars(component).values():
+            if isinstance(engine, Engine):
+                guard(engine)

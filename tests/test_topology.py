@@ -60,7 +60,11 @@ def test_ordinary_ways_of_saving_a_file_read_the_same(load, content):
         ("en_US-ljspeech-medium", "ljspeech", "8: checkpoints.piper: 'ljspeech' is neither a file nor a Piper voice"),
         ("[talker]", "[taker]", "13: partitions.talker.nodes: There is no node 'taker'. Did you mean 'talker'?"),
         ("[talker]", "[talker, thinker]", "13: partitions.talker.nodes: Node 'thinker' is already in partition"),
-        ("  thinker: {", "  # thinker: {", "10: partitions: Node 'thinker' is in no partition."),
+        (
+            "  thinker: {",
+            "  # thinker: {",
+            "10: partitions: Node 'thinker' is in no partition. Add it to one, or do without it: `tasks: [transcribe, ",
+        ),
         ("[talker], device: cpu", "[talker], device: gpu", "13: partitions.talker.device: 'gpu' is not a device."),
         ("[talker], device", "[talker], devise", "13: partitions.talker.devise: Unknown key. Did you mean 'device'?"),
         ("[talker], device: cpu", "[talker], device: cuda, worker: cpu", "13: partitions.talker.device: Worker 'cpu'"),
@@ -125,4 +129,4 @@ def test_plan_gives_placement_graph_and_memory():
     assert re.search(r"thinker: weights (538 MB, KV cache 377|269 MB, KV cache 189) MB", plan)
     diagram = run_command("plan", "voice_gpu", "--mermaid").stdout
     assert diagram.startswith("flowchart LR\n")
-    assert diagram.count("subgraph") == diagram.count("  end\n") == 4
+    assert diagram.count("subgraph") == diagram.count("  end\n") == 5

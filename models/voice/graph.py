@@ -7,11 +7,13 @@ from streamflow import RequestError
 from streamflow.checkpoints import TransformersFolder
 from streamflow.chunk_policies import Gather
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
-from streamflow.model import AudioKind, Kind, Model, Request, Task, TextKind
+from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
+from ..common.conversation import Choices, gather, read_messages, write_reply
+from ..common.params import check_voice
 from .code2wav import OUTPUT_RATE, Code2Wav
-from .listener import INPUT_RATE, Listener
-from .params import ChatParams, ConverseParams, SpeakParams, TranscribeParams, check_language, check_voice
+from .listener import INPUT_RATE, AudioParts, Listener
+from .params import ConverseParams, ReplyParams, SpeakParams, TranscribeParams, check_language
 from .piper_voice import PiperVoices
 from .talker import Talker
 from .thinker import Thinker
@@ -22,14 +24,9 @@ talker = Node("talker", Talker)
 code2wav = Node("code2wav", Code2Wav)
 
 
-def _reply(message: Stream) -> dict[str, Stream]:
-    def token(ids: Stream, context: Stream) -> Turn:
-        ids, context, word, stop = thinker.think(ids, context)
-        return Turn(carry=(ids, context), emit=word, stop=stop)
-
-    prompt, limit = thinker.prompt(message.chunked(Gather()))
-    last, context, words = Loop(token, limit=limit)(prompt, None)
-    return {"text": thinker.spell(words), "usage": thinker.count(words.chunked(Gather()), prompt, last, context)}
+def _reply(messages: Stream) -> dict[str, Stream]:
+    reply = write_reply(thinker, *thinker.prompt(messages))
+    return {"text": reply.text, "usage": reply.usage}
 
 
 def _speech(clauses: Stream) -> Stream:
@@ -52,8 +49,8 @@ def transcribe(audio: Stream, hurried: Stream) -> dict[str, Stream]:
 
 
 @Walk
-def chat(message: Stream) -> dict[str, Stream]:
-    return _reply(message)
+def chat(messages: Stream) -> dict[str, Stream]:
+    return _reply(messages)
 
 
 @Walk
@@ -63,30 +60,42 @@ def speak(text: Stream) -> dict[str, Stream]:
 
 
 @Walk
-def converse(message: Stream) -> dict[str, Stream]:
-    reply = _reply(message)
+def converse(messages: Stream) -> dict[str, Stream]:
+    reply = _reply(messages)
     return reply | {"audio": _speech(talker.pronounce(reply["text"].flattened().chunked(Talker.hurried_clauses)))}
 
 
-Choices = Generator[Visit, dict[str, Any], None]
-
-
-def _listen(request: Request, hurried: bool) -> Generator[Visit, dict[str, Any], str]:
+def _listen(request: Request, audio: Any, hurried: bool) -> Generator[Visit, dict[str, Any], str]:
     check_language(request)
-    heard = yield transcribe(audio=request.input("audio"), hurried=hurried)
+    heard = yield transcribe(audio=audio, hurried=hurried)
     if hurried and any(heard["garbled"]):  # Whisper was trained on full windows, and a short one can make it loop
-        heard = yield transcribe(audio=request.input("audio"), hurried=False)
-    transcript = "".join(heard["passages"]).strip()
-    request.emit("transcript", transcript)
-    return transcript
+        heard = yield transcribe(audio=audio, hurried=False)
+    return "".join(heard["passages"]).strip()
+
+
+def _answer(request: Request, walk: Walk) -> Choices:
+    messages = yield from read_messages(request, lambda samples: samples)
+    written = []
+    for message in messages:
+        parts, transcripts = [], []
+        for part in message["content"]:
+            if not isinstance(part, str):
+                transcripts.append((yield from _listen(request, part, hurried=True)))
+                part = f" {transcripts[-1]} "
+            parts.append(part)
+        written.append(message | {"content": ["".join(parts).strip()] if transcripts else parts})
+    if transcripts:  # those of the last message
+        request.emit("transcript", " ".join(transcripts))
+    if not transcripts or written[-1]["content"] != [""]:
+        yield walk(messages=written)
 
 
 def _transcribe_task(request: Request) -> Choices:
-    yield from _listen(request, hurried=False)
+    request.emit("transcript", (yield from _listen(request, request.input("audio"), hurried=False)))
 
 
 def _chat_task(request: Request) -> Choices:
-    yield chat(message=request.input("text"))
+    yield from _answer(request, chat)
 
 
 def _speak_task(request: Request) -> Choices:
@@ -98,15 +107,11 @@ def _speak_task(request: Request) -> Choices:
 
 def _converse_task(request: Request) -> Choices:
     check_voice(request)
-    if len(request.inputs) != 1:
-        raise RequestError("Give either the input 'audio' or the input 'text'.")
-    if "text" in request.inputs:
-        yield converse(message=request.input("text"))
-    elif transcript := (yield from _listen(request, hurried=True)):
-        yield converse(message=transcript)
+    yield from _answer(request, converse)
 
 
 TEXT, HEARD, SPOKEN = TextKind(), AudioKind(INPUT_RATE), AudioKind(OUTPUT_RATE)
+PROMPTS = {"messages": MessagesKind(AudioParts), "text": TEXT, "audio": HEARD}
 
 MODEL = Model(
     checkpoints={"llm": TransformersFolder(), "whisper": TransformersFolder(), "piper": PiperVoices()},
@@ -120,10 +125,10 @@ MODEL = Model(
         ),
         "chat": Task(
             choose=_chat_task,
-            walks=(chat,),
-            params=ChatParams,
-            inputs={"text": TEXT},
-            outputs={"text": TEXT, "usage": Kind()},
+            walks=(gather, transcribe, chat),
+            params=ReplyParams,
+            inputs=PROMPTS,
+            outputs={"transcript": TEXT, "text": TEXT, "usage": Kind()},
         ),
         "speak": Task(
             choose=_speak_task,
@@ -134,9 +139,9 @@ MODEL = Model(
         ),
         "converse": Task(
             choose=_converse_task,
-            walks=(transcribe, converse),
+            walks=(gather, transcribe, converse),
             params=ConverseParams,
-            inputs={"audio": HEARD, "text": TEXT},
+            inputs=PROMPTS,
             outputs={"transcript": TEXT, "text": TEXT, "audio": SPOKEN, "usage": Kind()},
         ),
     },

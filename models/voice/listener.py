@@ -3,18 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from streamflow import CheckpointError
-from streamflow.checkpoints import Weights, read_config, read_tokenizer
+from streamflow import CheckpointError, RequestError
+from streamflow.checkpoints import read_config, read_tokenizer
 from streamflow.engines import Buckets, Extended, Job, KVContext, TokenStep
 from streamflow.graph import Items, op
-from streamflow.model import Call, Component, EngineSettings, Memory, Setup
+from streamflow.model import AudioKind, Call, Component, EngineSettings, MediaPart, Memory, Setup
 
 from .whisper import Whisper
 
@@ -28,6 +28,23 @@ _STUTTER = re.compile(r"\b(\w+(?:\W+\w+)+)\W+\1\b|\b(\w+)(?:\W+\2\b){2}", re.IGN
 
 # Rows of the table that is added to the logits.
 _ANY_WORD, _FIRST_WORD, _LANGUAGE = range(3)
+
+
+class AudioParts:
+    """Reads the media in one request's messages."""
+
+    def __init__(self, facts: Mapping[str, Any]) -> None:
+        self._seconds = 0.0
+
+    def __call__(self, part: MediaPart) -> Tensor:
+        if part.kind != "audio":
+            raise RequestError(f"This model takes text and audio, and no {part.kind}.")
+        kind = AudioKind(INPUT_RATE)
+        samples = kind.read(part.data)
+        self._seconds += len(samples) / INPUT_RATE
+        if self._seconds > kind.max_seconds:
+            raise RequestError(f"The messages' audio is longer than the limit of {kind.max_seconds:g} seconds.")
+        return samples
 
 
 class ListenerSettings(EngineSettings):
@@ -55,7 +72,7 @@ class Listener(Component):
         self._most_tokens = config.max_target_positions
         self._windows = Buckets([*range(setup.settings.shortest_window_seconds, _WINDOW_SECONDS, 5), _WINDOW_SECONDS])
 
-        self._model = Whisper(Weights(folder, setup.dtype, setup.device), config)
+        self._model = Whisper(setup.weights("whisper"), config)
         self.encoder = setup.batched_engine(self._model.encode)
         self.decoder = setup.autoregressive_engine(self._next_token, self._model.kv_shape)
         bias = torch.zeros(3, config.vocab_size)
@@ -67,7 +84,7 @@ class Listener(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        weights = Weights(None, setup.dtype, setup.device)
+        weights = setup.weights("whisper")
         model = Whisper(weights, read_config(setup.checkpoints["whisper"], ("whisper",)))
         return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
 
@@ -77,7 +94,7 @@ class Listener(Component):
     def warm_up(self) -> Iterator[Job]:
         # One window: the others take so long that a first use adds little to them.
         yield self.encoder.run(self._mel(torch.zeros(INPUT_RATE), self._windows.fit(0)))
-        layers, heads, size = self._model.kv_shape
+        layers, heads, size, _ = self._model.kv_shape
         heard = KVContext.from_tensor(torch.zeros(layers, 16, 2, heads, size))
         yield self.decoder.extend(None, {"ids": [0]}, once={"rule": _ANY_WORD}, cross=heard)
 

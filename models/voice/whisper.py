@@ -10,46 +10,25 @@ from streamflow.checkpoints import Weights
 from streamflow.engines import KVShape, TokenStep
 from streamflow.layers import Conv1d, Embedding, LayerNorm, Linear
 
+from ..common.whisper_block import load_whisper_block
 
-class _Block:
-    """What encoder and decoder layers have in common."""
+
+class _DecoderBlock:
+    """An encoder block's parts, with cross-attention between its two halves."""
 
     def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
-        self._heads = heads
-        self._attention_norm = LayerNorm.load(weights.under("self_attn_layer_norm"), width)
-        projections = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-        self._qkv = Linear.load(weights.under("self_attn"), width, projections, bias=("q_proj", "v_proj"))
-        self._output = Linear.load(weights, width, {"self_attn.out_proj": width}, bias=True)
-        self._mlp_norm = LayerNorm.load(weights.under("final_layer_norm"), width)
-        self._up = Linear.load(weights, width, {"fc1": mlp_width}, bias=True)
-        self._down = Linear.load(weights, mlp_width, {"fc2": width}, bias=True)
-
-    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
-        return self._qkv(self._attention_norm(x)).unflatten(-1, (3, self._heads, -1)).unbind(-3)
-
-    def _mlp(self, x: Tensor) -> Tensor:
-        return self._down(F.gelu(self._up(self._mlp_norm(x)))).add_(x)
-
-
-class _EncoderBlock(_Block):
-    def __call__(self, x: Tensor) -> Tensor:
-        query, key, value = (part.transpose(1, 2) for part in self._project(x))
-        mixed = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-        return self._mlp(self._output(mixed).add_(x))
-
-
-class _DecoderBlock(_Block):
-    def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
-        super().__init__(weights, width, heads, mlp_width)
+        self._own = load_whisper_block(weights, width, heads, mlp_width)
         self._cross_norm = LayerNorm.load(weights.under("encoder_attn_layer_norm"), width)
         self._cross_query = Linear.load(weights, width, {"encoder_attn.q_proj": width}, bias=True)
         self._cross_output = Linear.load(weights, width, {"encoder_attn.out_proj": width}, bias=True)
 
     def __call__(self, x: Tensor, step: TokenStep, layer: int) -> Tensor:
-        query, key, value = self._project(x)
-        x = self._output(step.attend(layer, query, key, value)).add_(x)
-        query = self._cross_query(self._cross_norm(x)).unflatten(-1, (self._heads, -1))
-        return self._mlp(self._cross_output(step.cross_attend(layer, query)).add_(x))
+        own = self._own
+        query, key, value = own.qkv(own.attention_norm(x)).unflatten(-1, (3, own.heads, -1)).unbind(-3)
+        x = own.output(step.attend(layer, query, key, value)).add_(x)
+        query = self._cross_query(self._cross_norm(x)).unflatten(-1, (own.heads, -1))
+        x = self._cross_output(step.cross_attend(layer, query)).add_(x)
+        return own.mlp(own.mlp_norm(x)).add_(x)
 
 
 class Whisper:
@@ -70,7 +49,7 @@ class Whisper:
         ]
         self._frame_positions = encoder.take("embed_positions.weight", config.max_source_positions, width)
         self._encoder_blocks = [
-            _EncoderBlock(
+            load_whisper_block(
                 encoder.under(f"layers.{layer}"), width, config.encoder_attention_heads, config.encoder_ffn_dim
             )
             for layer in range(config.encoder_layers)
@@ -101,7 +80,7 @@ class Whisper:
         x = x + self._frame_positions[: x.shape[1]]
         for block in self._encoder_blocks:
             x = block(x)
-        layers, heads, size = self.kv_shape
+        layers, heads, size, _ = self.kv_shape
         entries: Tensor = torch.unflatten(self._cross_entries(self._encoder_norm(x)), -1, (layers, 2, heads, size))
         return entries.transpose(1, 2)
 

@@ -30,13 +30,16 @@ class Pipeline(Requester):
         device: str | None = None,
         checkpoint: str | None = None,
         tasks: Sequence[str] | None = None,
+        random_weights: bool = False,
         progress: Callable[[str], None] = lambda doing: None,
     ) -> None:
         # Imported here so that a program which only uses `Client` does not wait for torch.
         from ..partitions.supervisor import Supervisor
         from ..topology import load_topology
 
-        resolved = load_topology(topology, device=device, checkpoint=checkpoint, tasks=tasks)
+        resolved = load_topology(
+            topology, device=device, checkpoint=checkpoint, tasks=tasks, random_weights=random_weights
+        )
         self._runner = _Runner(Supervisor(resolved, progress))
         self._finalizer = weakref.finalize(self, self._runner.stop)
         try:

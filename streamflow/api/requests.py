@@ -82,7 +82,7 @@ class Requester(ABC):
     def stream(self, task: str, inputs: Mapping[str, Any], **params: Any) -> Response:
         """Start a request. An input that is an iterator is sent piece by piece, while outputs already come back.
 
-        Audio goes in as `Audio`, as a file's bytes or as a `pathlib.Path`.
+        A file goes in as its bytes or as a `pathlib.Path`, and audio also as `Audio`.
         """
         streamed = {name: value for name, value in inputs.items() if isinstance(value, Iterator)}
         whole = {name: _loaded(name, value) for name, value in inputs.items() if name not in streamed}
@@ -97,6 +97,10 @@ class Requester(ABC):
 
 
 def _loaded(name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_loaded(name, part) for part in value]
+    if isinstance(value, dict):
+        return {key: _loaded(name, part) for key, part in value.items()}
     try:
         return Path(value).read_bytes() if isinstance(value, os.PathLike) else value
     except OSError as error:

@@ -1,7 +1,16 @@
 """Finding checkpoints, and reading their tensors strictly."""
 
-from .configs import read_config, read_tokenizer
+from .configs import has_tokenizer, read_config, read_json, read_tokenizer
 from .formats import CheckpointFormat, TransformersFolder, hub_errors
 from .weights import Weights
 
-__all__ = ["CheckpointFormat", "TransformersFolder", "Weights", "hub_errors", "read_config", "read_tokenizer"]
+__all__ = [
+    "CheckpointFormat",
+    "TransformersFolder",
+    "Weights",
+    "has_tokenizer",
+    "hub_errors",
+    "read_config",
+    "read_json",
+    "read_tokenizer",
+]

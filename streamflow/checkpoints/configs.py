@@ -1,15 +1,42 @@
 """Configs and tokenizers, read by transformers. It is imported late, since that takes seconds."""
 
+import json
+import logging
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..errors import CheckpointError
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An optional file's keys; none if it is absent."""
+    try:
+        value = json.loads(path.read_bytes()) if path.is_file() else {}
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} is not a JSON object.")
+    return value
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    config = read_json(folder / "config.json")
+    dtypes = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+    return dtypes.get(config.get("dtype") or config.get("torch_dtype") or "", torch.float32)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
 
 
 def read_config(folder: Path, model_types: Collection[str]) -> Any:
     from transformers import AutoConfig, PreTrainedConfig
 
+    # It warns of RoPE keys that published configs have and that its own models read.
+    logging.getLogger("transformers.modeling_rope_utils").setLevel(logging.ERROR)
     try:
         stored, _ = PreTrainedConfig.get_config_dict(folder)
         if (model_type := stored.get("model_type")) not in model_types:
@@ -24,8 +51,7 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
 def read_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    # Given none of these, transformers builds an empty tokenizer without complaint.
-    if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+    if not has_tokenizer(folder):  # transformers would build an empty one without complaint
         raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt.")
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

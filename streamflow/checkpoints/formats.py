@@ -4,10 +4,11 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import tqdm, validate_repo_id
 
 from ..errors import CheckpointError
 
@@ -15,13 +16,16 @@ from ..errors import CheckpointError
 class CheckpointFormat(ABC):
     """How one kind of checkpoint is named and fetched. A location that is a local path arrives absolute."""
 
+    builds_without_weights = False
+    """Whether its components can be built with random weights, from what `fetch` gives without the real ones."""
+
     @abstractmethod
     def check(self, location: str) -> None:
         """Raise CheckpointError if the location cannot be right. Uses no network."""
 
     @abstractmethod
     def fetch(self, location: str, *, weights: bool = True) -> Path:
-        """Download what is missing. Without `weights`, only what is needed to estimate memory."""
+        """Download what is missing. Without `weights`, only the small files, from which memory can be estimated."""
 
 
 @contextlib.contextmanager
@@ -44,7 +48,9 @@ def hub_errors(location: str) -> Iterator[None]:
 class TransformersFolder(CheckpointFormat):
     """A folder or Hub repository with a config.json and safetensors weights."""
 
-    _FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model", "model.safetensors", "model-*.safetensors")
+    builds_without_weights = True
+    _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+    _WEIGHTS = ("model.safetensors", "model-*.safetensors")
 
     def check(self, location: str) -> None:
         if Path(location).is_absolute():
@@ -59,9 +65,15 @@ class TransformersFolder(CheckpointFormat):
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         if Path(location).is_absolute():
             return Path(location)
+        options: dict[str, Any] = {
+            "allow_patterns": [*self._SMALL_FILES, *(self._WEIGHTS if weights else ())],
+            "ignore_patterns": "*/*",
+            "tqdm_class": None if weights else _NoBar,
+        }
         with hub_errors(location):
-            if not weights:
-                return Path(huggingface_hub.hf_hub_download(location, "config.json")).parent
-            return Path(
-                huggingface_hub.snapshot_download(location, allow_patterns=list(self._FILES), ignore_patterns="*/*")
-            )
+            return Path(huggingface_hub.snapshot_download(location, **options))
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})

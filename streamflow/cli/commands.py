@@ -29,6 +29,7 @@ _REMEMBERED_MESSAGES = 16
 TopologyArgument = Annotated[str, typer.Argument(help="A topology file, or the name of a shipped one such as voice.")]
 Device = Annotated[str | None, typer.Option(help="Put every worker on this device: cpu, cuda or cuda:N.")]
 Checkpoint = Annotated[str | None, typer.Option(help="A folder or Hub id in place of the model's main checkpoint.")]
+RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Build from the config alone, for benchmarks.")]
 ApiKey = Annotated[str | None, typer.Option(envvar="STREAMFLOW_API_KEY", help="The key that requests must bear.")]
 Out = Annotated[Path | None, typer.Option(help="Write the speech to this WAV file instead of playing it.")]
 Play = Annotated[bool, typer.Option("--play", help="Play as well as writing --out, if there are speakers.")]
@@ -46,13 +47,14 @@ def up(
     device: Device = None,
     checkpoint: Checkpoint = None,
     api_key: ApiKey = None,
+    random_weights: RandomWeights = False,
 ) -> None:
     """Serve a topology over HTTP and WebSocket."""
     from ..partitions.supervisor import Supervisor
     from ..server.serve import listen, serve
     from ..topology import load_topology
 
-    resolved = load_topology(topology, device=device, checkpoint=checkpoint)
+    resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
     progress = StartupProgress()
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -116,15 +118,15 @@ def talk(
         raise StreamflowError(f"There is no microphone ({problem}). Pass a recording with --in FILE.")
     recordings = iter([Audio.read(question)]) if question else sound.recordings(console)
     out, aloud = _destination(out, play, "answer.wav")
-    history: list[dict[str, str]] = []
+    history: list[dict[str, Any]] = []
     with _requester(url, api_key, topology, "converse") as requester:
         for recording in recordings:
-            params: dict[str, Any] = {"voice": voice, "seed": seed, "history": history[-_REMEMBERED_MESSAGES:]}
-            said = play_reply(
-                functools.partial(requester.stream, "converse", {"audio": recording}, **params), out, aloud
-            )
-            if said.get("transcript"):
-                history.append({"role": "user", "content": said["transcript"]})
+            inputs = {"audio": recording} | ({"messages": history[-_REMEMBERED_MESSAGES:]} if history else {})
+            request = functools.partial(requester.stream, "converse", inputs, voice=voice, seed=seed)
+            said = play_reply(request, out, aloud)
+            # A model that listens without transcribing is played the recording again.
+            if heard := said.get("transcript", [{"type": "audio", "audio": recording}]):
+                history.append({"role": "user", "content": heard})
                 history.append({"role": "assistant", "content": said.get("text", "")})
             elif question:
                 raise RequestError(f"No speech was heard in {question}.")

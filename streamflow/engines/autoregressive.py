@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..errors import RequestError, StreamflowError
 from ..kernels.attention import AttentionPlan, Span, shape_class, store_entries
@@ -40,7 +41,8 @@ class TokenStep:
         self._own = AttentionPlan(spans, cache.page_size, cache.device)
         crossed = [Span(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
         self._cross = AttentionPlan(crossed, cache.page_size, cache.device)
-        self._sampler = Sampler([job.sampling for job in batch], [span.length for span in spans], cache.device)
+        lengths, settings = [span.length for span in spans], zip(*(job.sampling for job in batch), strict=True)
+        self._samplers = [Sampler(each, lengths, cache.device) for each in settings]
 
     def attend(
         self,
@@ -62,9 +64,21 @@ class TokenStep:
         """Attend to the whole of each request's `cross` context."""
         return self._cross.run(query, self._cache.layer_pages[layer], None, scale)
 
-    def sample(self, logits: Tensor, draw: int = 0) -> Tensor:
-        """[requests, vocabulary] -> [requests]. A step that samples several times gives each a different `draw`."""
-        return self._sampler.sample(logits, draw)
+    def record(self, values: Tensor) -> None:
+        """Keep [rows, record_width] beside the rows' entries, for `KVContext.records`."""
+        shape = self._cache.shape
+        layers = self._cache.layer_slots[shape.layers :]
+        padded = F.pad(values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width))
+        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).unbind(1)
+        for slots, part in zip(layers, parts, strict=True):
+            store_entries(slots, self._slots, *part.unbind(1))
+
+    def sample(self, logits: Tensor, draw: int = 0, sampler: int = 0) -> Tensor:
+        """[requests, vocabulary] -> [requests]. A step that samples several times gives each a different `draw`.
+
+        `sampler` picks among the settings of jobs that have several.
+        """
+        return self._samplers[sampler].sample(logits, draw)
 
 
 class Extended(NamedTuple):
@@ -74,9 +88,15 @@ class Extended(NamedTuple):
     @property
     def token(self) -> int:
         """The output named `token`, on the host."""
-        if (token := int(self.outputs["token"])) == NO_TOKEN:
-            raise StreamflowError("The model's logits are not finite.")
+        (token,) = self.tokens
         return token
+
+    @property
+    def tokens(self) -> list[int]:
+        """The same, for a step that samples several."""
+        if NO_TOKEN in (tokens := self.outputs["token"].flatten().tolist()):
+            raise StreamflowError("The model's logits are not finite.")
+        return tokens
 
 
 class AutoregressiveEngine(Engine[Extension]):
@@ -110,11 +130,12 @@ class AutoregressiveEngine(Engine[Extension]):
         causal: bool = True,
         keep: bool = True,
         cross: KVContext | None = None,
-        sampling: Sampling = _GREEDY,
+        sampling: Sampling | Sequence[Sampling] = _GREEDY,
     ) -> Job:
         """A job that appends rows to `context` (None is empty), and whose result is an `Extended`.
 
-        rows: lists or tensors of equal length, such as ids, embeddings and positions.
+        rows: lists or tensors of equal length, such as ids, embeddings and positions. A tensor may be left
+            out: it is zeros if another job in the batch has it, and otherwise `forward` does not get it.
         once: a number or tensor for the request as a whole. All jobs of an engine use the same names.
         keys: a number, string or bytes for each row that determines all its inputs. It lets requests share
             pages; shared rows are not computed, so row outputs leave them out.
@@ -137,7 +158,8 @@ class AutoregressiveEngine(Engine[Extension]):
         # These rows' entries depend on more than the keys before them, or are not wanted again.
         keys = keys if causal and keep and cross is None else None
         read = cache.claim(cross, in_place=True) if cross else None
-        return Extension(self, lineage, start, count, rows, once or {}, keys, causal, read, crossed, sampling)
+        samplers = [sampling] if isinstance(sampling, Sampling) else sampling
+        return Extension(self, lineage, start, count, rows, once or {}, keys, causal, read, crossed, samplers)
 
     def held(self) -> dict[str, int]:
         self.cache.collect()
@@ -150,10 +172,13 @@ class AutoregressiveEngine(Engine[Extension]):
     def _run(self, batch: list[Extension]) -> list[Any]:
         device = self.cache.device
         taken = [slice(job.done, job.done + job.next_rows) for job in batch]
-        inputs = {
-            name: _concatenate([job.rows[name][rows] for job, rows in zip(batch, taken, strict=True)], device)
-            for name in batch[0].rows
-        }
+        inputs = {}
+        for name, example in {name: values for job in batch for name, values in job.rows.items()}.items():
+            pieces = [
+                job.rows[name][rows] if name in job.rows else example.new_zeros(job.next_rows, *example.shape[1:])
+                for job, rows in zip(batch, taken, strict=True)
+            ]
+            inputs[name] = _concatenate(pieces, device)
         for name in batch[0].once:
             values = [job.once[name] for job in batch]
             inputs[name] = _concatenate([v[None] if isinstance(v, Tensor) else [v] for v in values], device)

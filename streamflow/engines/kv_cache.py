@@ -17,9 +17,16 @@ class KVShape(NamedTuple):
     layers: int
     heads: int
     head_size: int
+    record_width: int = 0
+    """How many more values a step records beside each entry, for whoever reads the context later."""
+
+    @property
+    def stored_layers(self) -> int:
+        """Records are kept as further layers, so they are shared, forked, preempted and sent with the entries."""
+        return self.layers + -(-self.record_width // (2 * self.heads * self.head_size))
 
     def bytes_for(self, tokens: int, dtype: torch.dtype) -> int:
-        return 2 * self.layers * self.heads * self.head_size * tokens * dtype.itemsize
+        return 2 * self.stored_layers * self.heads * self.head_size * tokens * dtype.itemsize
 
 
 class Lineage:
@@ -64,13 +71,17 @@ class KVContext:
         lineage.length = lineage.claimed = entries.shape[1]
         return cls(lineage, lineage.length)
 
-    def to_tensor(self) -> Tensor:
+    def to_tensor(self, first_layer: int = 0) -> Tensor:
         """[layers, length, 2, heads, head_size]"""
         lineage = self._lineage
         if lineage.gathered is not None:
-            return lineage.gathered[:, : self.length]
+            return lineage.gathered[first_layer:, : self.length]
         assert lineage.cache is not None
-        return lineage.cache.gather(lineage, self.length)
+        return lineage.cache.gather(lineage, self.length, first_layer)
+
+    def records(self, shape: KVShape) -> Tensor:
+        """What `step.record` was given for each entry, in whichever request computed it: [length, record_width]."""
+        return self.to_tensor(shape.layers).transpose(0, 1).flatten(1)[:, : shape.record_width]
 
     @property
     def keys(self) -> list[Any]:
@@ -88,12 +99,13 @@ class KVCache:
     def __init__(
         self, shape: KVShape, tokens: int, dtype: torch.dtype, device: torch.device, page_size: int = 16
     ) -> None:
+        self.shape = shape
         self.page_size = page_size
         self.page_count = self.pages_for(tokens)
         self.device = device
         self.table = PageTable(self.page_count)
         # Left unwritten, so that on a CPU a page costs memory only once it has been used.
-        size = (shape.layers, self.page_count + 1, page_size, 2, shape.heads, shape.head_size)
+        size = (shape.stored_layers, self.page_count + 1, page_size, 2, shape.heads, shape.head_size)
         self._store = torch.empty(size, dtype=dtype, device=device)
         self._store[:, BLANK_PAGE] = 0
         self.layer_pages = self._store.unbind()
@@ -195,8 +207,8 @@ class KVCache:
         size = self.page_size
         return [lineage.pages[entry // size] * size + entry % size for entry in range(start, stop)]
 
-    def gather(self, lineage: Lineage, length: int) -> Tensor:
-        return self._store.flatten(1, 2).index_select(1, self._index(self.slots(lineage, 0, length)))
+    def gather(self, lineage: Lineage, length: int, first_layer: int = 0) -> Tensor:
+        return self._store[first_layer:].flatten(1, 2).index_select(1, self._index(self.slots(lineage, 0, length)))
 
     def _must_copy_tail(self, lineage: Lineage, length: int) -> bool:
         index, filled = divmod(lineage.length, self.page_size)

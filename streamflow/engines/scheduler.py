@@ -23,7 +23,7 @@ class Extension(Job):
     causal: bool
     cross: Lineage | None
     cross_length: int
-    sampling: Sampling
+    sampling: Sequence[Sampling]
     row_outputs: list[dict[str, Any]] = field(default_factory=list)
     next_rows: int = 0
     """How many of the rows the coming step takes."""

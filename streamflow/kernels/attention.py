@@ -46,21 +46,27 @@ def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) ->
 
 
 class _Group:
-    def __init__(self, spans: list[Span], page_size: int, device: torch.device) -> None:
-        self.count, self.queries = len(spans), spans[0].queries
-        used = [list(span.pages[: -(-span.length // page_size)]) for span in spans]
-        self._pages_each = max(map(len, used))
-        padded = [page for pages in used for page in pages + [BLANK_PAGE] * (self._pages_each - len(pages))]
-        self._pages = torch.tensor(padded).to(device)
-        self._lengths = torch.tensor([span.length for span in spans]).to(device)
-        self._causal = torch.tensor([span.causal for span in spans]).to(device)
+    """Sequences with `queries` rows each. pages: [sequences, pages each]; the others: [sequences]."""
+
+    def __init__(self, queries: int, pages: Tensor, lengths: Tensor, causal: Tensor, first: Tensor | None) -> None:
+        self.queries, (self.count, self._pages_each) = queries, pages.shape
+        self._pages, self._lengths, self._causal, self._first = pages.flatten(), lengths, causal, first
         self._biases: dict[int | None, Tensor] = {}
+
+    @classmethod
+    def of(cls, spans: list[Span], page_size: int, device: torch.device) -> "_Group":
+        used = [list(span.pages[: -(-span.length // page_size)]) for span in spans]
+        most = max(map(len, used))
+        pages = torch.tensor([pages + [BLANK_PAGE] * (most - len(pages)) for pages in used]).to(device)
+        lengths = torch.tensor([span.length for span in spans]).to(device)
+        return cls(spans[0].queries, pages, lengths, torch.tensor([span.causal for span in spans]).to(device), None)
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
         (rows, heads, size), (_, page_size, _, kv_heads, stored_size) = query.shape, stored.shape
         single = self.queries == 1
         if (
             single
+            and self._first is None
             and (rows, size) == (self.count, stored_size)
             and native.takes(stored)
             and (stride := native.row_stride(query))
@@ -90,14 +96,24 @@ class _Group:
         keys = torch.arange(entries, device=device)
         own_entry = lengths + torch.arange(-self.queries, 0, device=device).view(-1, 1)
         visible = keys < torch.where(self._causal.view(-1, 1, 1, 1), own_entry + 1, lengths)
+        if self._first is not None:
+            visible &= keys >= self._first.view(-1, 1, 1, 1)
         return torch.where(visible if window is None else visible & (keys > own_entry - window), 0.0, -torch.inf)
 
 
 class AttentionPlan:
     def __init__(self, spans: Sequence[Span], page_size: int, device: torch.device) -> None:
         classes = itertools.groupby(spans, key=lambda span: shape_class(span.queries, span.length))
-        self._groups = [_Group(list(group), page_size, device) for _, group in classes]
+        self._groups = [_Group.of(list(group), page_size, device) for _, group in classes]
         self._rows = [group.count * group.queries for group in self._groups]
+
+    @classmethod
+    def of_whole_pages(cls, pages: Tensor, queries: int, length: int, first: Tensor | None) -> "AttentionPlan":
+        """Causal, with each sequence in one page and hidden before its `first` entry. A step may build this one."""
+        plan = cls((), 0, pages.device)
+        causal = torch.ones_like(pages, dtype=torch.bool)
+        plan._groups = [_Group(queries, pages[:, None], torch.full_like(pages, length), causal, first)]
+        return plan
 
     def run(self, query: Tensor, stored: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
         """query [rows, heads, size], stored [pages, page_size, 2, kv_heads, size] -> [rows, heads * size]."""

@@ -28,11 +28,15 @@ def gated_silu(gate_up: Tensor) -> Tensor:
     return out
 
 
+def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
+    return x.addcmul((x * frequency).sin_().square_(), gain)
+
+
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous [rows, 1, size]."""
     rows, count, size = heads.shape
     if not ((stride := native.row_stride(heads)) and native.takes(cos) and cos.numel() == rows * size):
-        return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin)
+        return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin).to(heads.dtype)
     out = torch.empty(rows, count, size)
     native.kernels.rotate(out.data_ptr(), heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), rows, count, size)
     return out

@@ -1,8 +1,26 @@
 """Layers that model families share. Each takes its tensors from a `Weights` as it is built, and is then a function."""
 
-from .basic import Embedding, LayerNorm, Linear, RMSNorm
+from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake
 from .convolution import Conv1d
 from .decoder import Decoder, DecoderConfig
-from .rotary import Rotary
+from .encoder import EncoderBlock
+from .feed_forward import ExpertsConfig
+from .local_attention import LocalAttention
+from .rotary import Rotary, rope_frequencies
 
-__all__ = ["Conv1d", "Decoder", "DecoderConfig", "Embedding", "LayerNorm", "Linear", "RMSNorm", "Rotary"]
+__all__ = [
+    "MLP",
+    "Conv1d",
+    "Decoder",
+    "DecoderConfig",
+    "Embedding",
+    "EncoderBlock",
+    "ExpertsConfig",
+    "LayerNorm",
+    "Linear",
+    "LocalAttention",
+    "RMSNorm",
+    "Rotary",
+    "Snake",
+    "rope_frequencies",
+]

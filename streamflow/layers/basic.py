@@ -1,6 +1,6 @@
 """Projections, embeddings and norms."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from ..checkpoints import Weights
 from ..kernels.linear import fits_in_half, pack_linear
-from ..kernels.rowwise import rms_norm
+from ..kernels.rowwise import rms_norm, snake
 
 
 class Linear:
@@ -21,7 +21,8 @@ class Linear:
     ) -> "Linear":
         """One product for all the named projections, with their outputs side by side. `bias` may name some of them."""
         biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
-        weight = torch.cat([weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        parts = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
+        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
         biases = [
             weights.take(f"{name}.bias", size) if name in biased else weight.new_zeros(size)
             for name, size in outputs.items()
@@ -30,6 +31,19 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
+
+
+class MLP:
+    """The two biased projections in `names`, with an activation between. `sizes` are input, inner and output."""
+
+    def __init__(
+        self, weights: Weights, names: Sequence[str], sizes: Sequence[int], activation: Callable[[Tensor], Tensor]
+    ) -> None:
+        self._up, self._down = (Linear.load(weights, sizes[i], {names[i]: sizes[i + 1]}, bias=True) for i in (0, 1))
+        self._activation = activation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._activation(self._up(x)))
 
 
 class Embedding:
@@ -52,6 +66,16 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(x, self._weight, self._eps)
+
+
+class Snake:
+    """The periodic activation of vocoders, x + sin(frequency * x)^2 / divisor, with channels last."""
+
+    def __init__(self, frequency: Tensor, divisor: Tensor) -> None:
+        self._frequency, self._gain = frequency, 1 / (divisor + 1e-9)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return snake(x, self._frequency, self._gain)
 
 
 class LayerNorm:

@@ -1,8 +1,10 @@
 """What a model family gives the runtime: components that hold weights, and tasks that choose Walks."""
 
 from ..errors import suggest
-from .component import Call, Component, EngineSettings, Memory, NodeSettings, Setup
+from ..pictures import Video, read_image
+from .component import Call, Component, Dtype, EngineSettings, Memory, NodeSettings, Setup
 from .kinds import OPENAI_VOICES, AudioKind, Kind, TextKind
+from .messages import MediaPart, MessagesKind
 from .task import Model, Params, Request, Task
 
 __all__ = [
@@ -10,9 +12,12 @@ __all__ = [
     "AudioKind",
     "Call",
     "Component",
+    "Dtype",
     "EngineSettings",
     "Kind",
+    "MediaPart",
     "Memory",
+    "MessagesKind",
     "Model",
     "NodeSettings",
     "Params",
@@ -20,5 +25,7 @@ __all__ = [
     "Setup",
     "Task",
     "TextKind",
+    "Video",
+    "read_image",
     "suggest",
 ]

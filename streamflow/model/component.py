@@ -1,5 +1,6 @@
 """The code and weights behind a node."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,12 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from ..checkpoints import Weights
+from ..checkpoints.configs import stored_dtype
 from ..engines import AutoregressiveEngine, BatchedEngine, Job, KVCache, KVShape
 from ..kernels.cpu import has_native_bfloat16
+
+Dtype = Literal["auto", "checkpoint", "float32", "bfloat16", "float16"]
 
 
 class NodeSettings(BaseModel):
@@ -17,7 +22,7 @@ class NodeSettings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    dtype: Dtype = "auto"
     max_batch: int | None = Field(None, ge=1)
 
     @field_validator("*", mode="wrap")
@@ -42,9 +47,19 @@ class Setup:
     settings: Any
     device: torch.device
     checkpoints: Mapping[str, Path]
+    """Those that the component names, in its order."""
+    random_weights: bool = False
+    estimating: bool = False
+    """Whether this is for `Component.estimate`, before any weight has been downloaded."""
 
-    @property
+    def weights(self, checkpoint: str) -> Weights:
+        folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
+        return Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device)
+
+    @functools.cached_property
     def dtype(self) -> torch.dtype:
+        if self.settings.dtype == "checkpoint":
+            return next(map(stored_dtype, self.checkpoints.values()), torch.float32)
         if self.settings.dtype != "auto":
             return getattr(torch, self.settings.dtype)
         return torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32

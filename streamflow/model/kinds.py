@@ -1,5 +1,6 @@
 """The kinds of a task's inputs and outputs: how a client's values become items on an edge, and back."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Intake:
 class Kind:
     """Plain data, bytes and arrays, passed as they are."""
 
-    def intake(self, name: str) -> Intake:
+    def intake(self, name: str, facts: Mapping[str, Any]) -> Intake:
         return Intake()
 
     def present(self, item: Any) -> Any:
@@ -44,7 +45,7 @@ class TextKind(Kind):
 
     max_characters: int = 100_000
 
-    def intake(self, name: str) -> Intake:
+    def intake(self, name: str, facts: Mapping[str, Any]) -> Intake:
         return _TextIntake(name, self.max_characters)
 
 
@@ -55,11 +56,16 @@ class AudioKind(Kind):
     rate: int
     max_seconds: float = 600
 
-    def intake(self, name: str) -> Intake:
+    def intake(self, name: str, facts: Mapping[str, Any]) -> Intake:
         return _AudioIntake(name, self)
 
     def present(self, item: Any) -> Audio:
         return Audio(super().present(item), self.rate)
+
+    def read(self, value: Audio | bytes) -> torch.Tensor:
+        """The samples of a whole recording."""
+        intake = _AudioIntake("audio", self)
+        return torch.cat([*intake.accept(value), *intake.finish()])
 
 
 class _TextIntake(Intake):

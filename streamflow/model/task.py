@@ -61,6 +61,8 @@ class Model:
 
     tasks: Mapping[str, Task]
     checkpoints: Mapping[str, CheckpointFormat] = field(default_factory=dict)
+    published_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """For a Hub id, each node's weights as stored. With them a machine is found too small without any download."""
 
     def __post_init__(self) -> None:
         self.walks(self.tasks)

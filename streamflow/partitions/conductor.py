@@ -70,7 +70,7 @@ class Conductor:
             self._changed.add(number)
             self._notify()
 
-        session = Session(task, inputs, changed)
+        session = Session(task, inputs, self.facts, changed)
         request = Request(checked, {name: _Handle(FRONT, name) for name in inputs}, self.facts, session.emit)
         progress = self._requests[number] = _Progress(number, task_name, checked, session, task.choose(request))
         self.host.feeds[number] = dict(session.feeds)

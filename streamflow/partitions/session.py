@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from ..chunk_policies.chunker import END
@@ -17,7 +17,9 @@ _UNREAD_OUTPUTS = 4
 class Session:
     """Inputs go in, and `async for` gives `(name, value)` outputs. Whoever opens one must see it end, or cancel it."""
 
-    def __init__(self, task: Task, inputs: Collection[str], changed: Callable[[], None]) -> None:
+    def __init__(
+        self, task: Task, inputs: Collection[str], facts: Mapping[str, Any], changed: Callable[[], None]
+    ) -> None:
         for name in inputs:
             if name not in task.inputs:
                 raise RequestError(f"The task has no input {name!r}. {suggest(name, task.inputs)}", name)
@@ -27,7 +29,7 @@ class Session:
         self.feeds = {name: Feed() for name in inputs}
         self.ended = False
         self.error: StreamflowError | None = None
-        self._intakes = {name: task.inputs[name].intake(name) for name in inputs}
+        self._intakes = {name: task.inputs[name].intake(name, facts) for name in inputs}
         self._outputs: deque[tuple[str, Any]] = deque()
         self._readable = asyncio.Event()
         self._changed = changed

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -11,10 +12,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..errors import StreamflowError, TopologyError, UnavailableError
+from ..errors import StreamflowError, UnavailableError
+from ..model import Memory
 from ..topology import Topology
+from ..topology.memory import check_devices, check_memory, known_sizes
 from ..transport.arena import create_arena, map_arena
 from ..transport.link import RETRY_SECONDS, Link
 from ..transport.postbox import Postbox
@@ -35,6 +36,7 @@ class Supervisor:
         self._report = report
         self._workers: dict[str, WorkerProcess] = {}
         self._held: dict[str, dict[str, int]] = {}
+        self._needs: dict[str, Memory] = {}
         self._heard = asyncio.Event()
         self._pump_handle: asyncio.Handle | None = None
         self._cleanup = contextlib.ExitStack()
@@ -42,13 +44,18 @@ class Supervisor:
     async def start(self) -> None:
         """Returns when every worker is connected and warm. Call `stop` whatever the outcome."""
         self._loop = asyncio.get_running_loop()
-        _check_devices(self.topology)
-        checkpoints = {}
-        for name, location in self.topology.checkpoints.items():
-            self._report(f"fetching {location}")
-            checkpoints[name] = await _in_daemon_thread(self.topology.model.checkpoints[name].fetch, location)
+        await _in_daemon_thread(check_devices, self.topology)
+        check_memory(self.topology, known_sizes(self.topology))
+        configs = await self._fetch(weights=False)
         self._report("starting workers")
-        self._launch(checkpoints)
+        # They do the estimating, since it imports libraries that they need anyway and this process does not.
+        self._launch(configs)
+        await self._until(lambda: len(self._needs) == len(self.topology.nodes))
+        check_memory(self.topology, self._needs)
+        checkpoints = await self._fetch(weights=True)
+        for name in self._workers:
+            self._postbox.post(name, ["load", checkpoints])
+        self._pump_soon()
         await self._until(lambda: all(worker.state == "ready" for worker in self._workers.values()))
         self.ready = True
 
@@ -77,7 +84,7 @@ class Supervisor:
             {
                 "name": name,
                 "pid": self._workers[name].process.pid if name in self._workers else None,
-                "state": self._workers[name].state if name in self._workers else "downloading",
+                "state": self._workers[name].state if name in self._workers else "starting",
                 "partitions": list(worker.partitions),
             }
             for name, worker in self.topology.workers.items()
@@ -93,7 +100,15 @@ class Supervisor:
         places = self._held | {"front": self._conductor.host.held() | {"slots": len(self._postbox.slots)}}
         return {f"{place}.{what}": count for place, held in places.items() for what, count in held.items() if count}
 
-    def _launch(self, checkpoints: dict[str, Path]) -> None:
+    async def _fetch(self, *, weights: bool) -> dict[str, str]:
+        folders = {}
+        for name, location in self.topology.checkpoints.items():
+            if weights:
+                self._report(f"fetching {location}")
+            folders[name] = str(await _in_daemon_thread(functools.partial(self.topology.fetch, name, weights=weights)))
+        return folders
+
+    def _launch(self, configs: dict[str, str]) -> None:
         topology, cleanup = self.topology, self._cleanup
         parent = None if len(tempfile.gettempdir()) < _SOCKET_FOLDER_LIMIT else "/tmp"
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-", dir=parent)))
@@ -104,7 +119,7 @@ class Supervisor:
             cleanup.callback(os.close, descriptor)
         manifest = {
             "topology": topology.to_json(),
-            "checkpoints": {name: str(path) for name, path in checkpoints.items()},
+            "configs": configs,
             "addresses": addresses,
             "arenas": arenas,
         }
@@ -131,6 +146,9 @@ class Supervisor:
                 case ["state", name, doing]:
                     self._workers[name].state = doing.split()[0]
                     self._report(doing)
+                case ["needs", name, needs]:
+                    self._workers[name].state = "downloading"
+                    self._needs |= {node: Memory(*memory) for node, memory in needs.items()}
                 case ["ready", name, facts]:
                     self._workers[name].state = "ready"
                     self._conductor.facts |= facts
@@ -175,16 +193,6 @@ class Supervisor:
                 raise self.failure
             self._heard.clear()
             await self._heard.wait()
-
-
-def _check_devices(topology: Topology) -> None:
-    for name, worker in topology.workers.items():
-        device = torch.device(worker.device)
-        if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-            raise TopologyError(
-                f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. "
-                "Pass --device cpu to run it on the CPU."
-            )
 
 
 async def _in_daemon_thread(function: Callable[..., Any], *arguments: Any) -> Any:

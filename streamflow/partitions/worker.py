@@ -19,12 +19,20 @@ from typing import Any
 import torch
 
 from ..errors import StreamflowError
-from ..model import Component, Setup
+from ..model import Component
 from ..topology import Topology
 from ..transport.arena import map_arena
 from ..transport.link import RETRY_SECONDS, Link
 from ..transport.postbox import Postbox
 from .host import FRONT, Host
+
+
+def estimate_components(topology: Topology, worker: str, configs: dict[str, Path]) -> dict[str, list[int]]:
+    return {
+        name: list(node.component.estimate(topology.setup(name, configs, estimating=True)))
+        for name, node in topology.nodes.items()
+        if topology.placement[name] == worker
+    }
 
 
 def load_components(
@@ -37,7 +45,7 @@ def load_components(
     for name, node in topology.nodes.items():
         if topology.placement[name] == worker:
             report(f"loading {name}")
-            components[name] = node.component(Setup(topology.settings[name], device, checkpoints))
+            components[name] = node.component(topology.setup(name, checkpoints))
             report(f"warming {name}")
             for job in components[name].warm_up():
                 job.run_alone()
@@ -77,6 +85,10 @@ def _return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _as_paths(folders: dict[str, str]) -> dict[str, Path]:
+    return {name: Path(folder) for name, folder in folders.items()}
+
+
 def main() -> None:
     manifest_path, name, lifeline_descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     lifeline = socket.socket(fileno=lifeline_descriptor)
@@ -93,8 +105,10 @@ def main() -> None:
     with torch.inference_mode():
         try:
             topology = Topology.from_json(manifest["topology"])
-            checkpoints = {key: Path(path) for key, path in manifest["checkpoints"].items()}
-            components = load_components(topology, name, checkpoints, lambda doing: tell("state", doing))
+            tell("needs", estimate_components(topology, name, _as_paths(manifest["configs"])))
+            select.select([link], [], [])
+            ((_, checkpoints),) = link.receive()
+            components = load_components(topology, name, _as_paths(checkpoints), lambda doing: tell("state", doing))
             _return_freed_memory()
             gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
             while not link.connected:

@@ -10,13 +10,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import RequestError, StreamflowError
 from ..partitions.supervisor import Supervisor
-from . import speech, stream
+from . import chat, speech, stream
 from .http import error_response
 
 
 def create_app(supervisor: Supervisor, api_key: str | None = None) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
     app.state.supervisor = supervisor
+    app.state.transcripts = chat.Transcripts()
+    app.include_router(chat.router)
     app.include_router(speech.router)
     app.include_router(stream.router)
 

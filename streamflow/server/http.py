@@ -3,10 +3,11 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response
+from pydantic import BeforeValidator
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,9 @@ from ..errors import RequestError, StreamflowError, UnavailableError, error_to_j
 from ..partitions.session import Session
 
 _DEEPEST = 64
+
+VoiceName = Annotated[str | None, BeforeValidator(lambda v: v.get("id", v) if isinstance(v, dict) else v)]
+"""OpenAI's clients give a name, or an object with an id."""
 
 
 def error_response(error: StreamflowError, status: int | None = None) -> JSONResponse:

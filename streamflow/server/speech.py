@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
-from ..audio import wav_header
 from ..errors import RequestError, StreamflowError
 from ..model.validation import validate_request
 from ..partitions.session import Session
-from .http import SessionResponse, read_object
+from .audio_formats import MEDIA_TYPES, AudioWriter
+from .http import SessionResponse, VoiceName, read_object
 
 router = APIRouter()
 
@@ -21,18 +21,13 @@ class _Body(BaseModel):
     """Unknown fields, `model` among them, are ignored. The task checks the values of those that it is passed."""
 
     input: str
-    voice: str | None = None
-    response_format: Literal["wav", "pcm"] = "wav"
+    voice: VoiceName = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "wav"
     stream_format: Literal["audio"] = "audio"
     instructions: str = ""
     speed: Any = None
     seed: Any = None
     temperature: Any = None
-
-    @field_validator("voice", mode="before")
-    @classmethod
-    def _id_of_object(cls, voice: Any) -> Any:
-        return voice.get("id", voice) if isinstance(voice, dict) else voice
 
 
 @router.post("/v1/audio/speech")
@@ -41,26 +36,26 @@ async def speech(request: Request) -> SessionResponse:
     supervisor = request.app.state.supervisor
     if "speak" not in supervisor.topology.tasks:
         raise RequestError("The topology that is being served does not speak.")
+    task = supervisor.topology.model.tasks["speak"]
     params = body.model_dump(include={"voice", "speed", "seed", "temperature"})
     if body.instructions:
-        if "instructions" not in supervisor.topology.model.tasks["speak"].params.model_fields:
+        if "instructions" not in task.params.model_fields:
             raise RequestError("This model cannot follow `instructions`; leave them out.", "instructions")
         params["instructions"] = body.instructions
     try:
         session = await supervisor.open("speak", params, {"text": body.input})
     except RequestError as error:
         raise _in_route_terms(error) from None
-    media_type = f"audio/{body.response_format}"
-    return SessionResponse(session, _encode(session, body.response_format), media_type, _in_route_terms)
+    writer = AudioWriter(body.response_format, task.outputs["audio"].rate)
+    return SessionResponse(session, _encode(session, writer), MEDIA_TYPES[body.response_format], _in_route_terms)
 
 
 def _in_route_terms(error: StreamflowError) -> StreamflowError:
     return RequestError(str(error), "input") if error.param == "text" else error
 
 
-async def _encode(session: Session, audio_format: str) -> AsyncIterator[bytes]:
-    needs_header = audio_format == "wav"
+async def _encode(session: Session, writer: AudioWriter) -> AsyncIterator[bytes]:
     async for name, audio in session:
-        if name == "audio" and len(audio.samples):
-            yield (wav_header(audio.rate) if needs_header else b"") + audio.to_pcm16()
-            needs_header = False
+        if name == "audio" and (encoded := await writer.write(audio)):
+            yield encoded
+    yield writer.close()

@@ -25,6 +25,7 @@ def load_topology(
     device: str | None = None,
     checkpoint: str | None = None,
     tasks: Sequence[str] | None = None,
+    random_weights: bool = False,
 ) -> Topology:
     """`source` is a path or the name of a shipped topology. The other arguments override the file."""
     document = Document(_locate(os.fspath(source)))
@@ -41,7 +42,7 @@ def load_topology(
     served = list(tasks or served)
 
     all_nodes, nodes = model.nodes(model.tasks), model.nodes(served)
-    _check_placement(document, file, all_nodes, nodes)
+    _check_placement(document, file, model, served)
     _check_names(document, "nodes", file.nodes, "node", all_nodes)
     settings = {
         name: _validate(document, node.component.Settings, file.nodes.get(name, {}), ("nodes", name))
@@ -54,6 +55,7 @@ def load_topology(
         _checkpoints(document, file, model, nodes.values(), checkpoint),
         _workers(document, file, nodes, device),
         {name: settings[name] for name in nodes},
+        random_weights,
     )
 
 
@@ -82,7 +84,8 @@ def _check_names(document: Document, section: str, names: Collection[str], noun:
             raise document.error(key, f"There is no {noun} {name!r}. {suggest(name, known)}")
 
 
-def _check_placement(document: Document, file: TopologyFile, known: Collection[str], needed: Collection[str]) -> None:
+def _check_placement(document: Document, file: TopologyFile, model: Model, served: Collection[str]) -> None:
+    known = model.nodes(model.tasks)
     partition_of: dict[str, str] = {}
     for name, partition in file.partitions.items():
         for node in partition.nodes:
@@ -92,9 +95,10 @@ def _check_placement(document: Document, file: TopologyFile, known: Collection[s
             if node in partition_of:
                 raise document.error(key, f"Node {node!r} is already in partition {partition_of[node]!r}. Keep one.")
             partition_of[node] = name
-    for node in needed:
+    for node in model.nodes(served):
         if node not in partition_of:
-            advice = "Add it to one, or list under `tasks` only those that do without it."
+            possible = [task for task in served if set(model.nodes([task])) <= set(partition_of)]
+            advice = "Add it to one" + f", or do without it: `tasks: [{', '.join(possible)}]`" * bool(possible) + "."
             raise document.error(("partitions",), f"Node {node!r} is in no partition. {advice}")
 
 

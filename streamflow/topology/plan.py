@@ -1,14 +1,9 @@
 """What a topology will run, and where, in words."""
 
-import torch
-
 from ..errors import CheckpointError
 from ..graph.render import as_text
-from ..model import Memory, Setup
+from .memory import PROCESS_BYTES, estimate, in_words, known_sizes, totals
 from .resolved import Topology
-
-_PROCESS_BYTES = 400e6
-"""Roughly what Python, torch, tokenizers and one step's activations take in a process."""
 
 
 def describe(topology: Topology) -> str:
@@ -27,36 +22,16 @@ def describe(topology: Topology) -> str:
     return "\n".join([*lines, "", "Memory estimate", *(f"  {line}" for line in _memory(topology))])
 
 
-def estimate(topology: Topology, node: str) -> Memory:
-    """Fetches configs only."""
-    component = topology.nodes[node].component
-    checkpoints = {
-        name: topology.model.checkpoints[name].fetch(topology.checkpoints[name], weights=False)
-        for name in component.checkpoints
-    }
-    device = torch.device(topology.workers[topology.placement[node]].device)
-    return component.estimate(Setup(topology.settings[node], device, checkpoints))
-
-
 def _memory(topology: Topology) -> list[str]:
     processes = len(topology.workers) + 1
-    totals = {"cpu": processes * _PROCESS_BYTES}
-    lines, complete = [f"{processes} processes: {_size(totals['cpu'])}"], True
-    for node, worker in topology.placement.items():
+    lines, nodes = [f"{processes} processes: {in_words(processes * PROCESS_BYTES)}"], {}
+    for node in topology.placement:
         try:
-            memory = estimate(topology, node)
+            weights, cache = nodes[node] = estimate(topology, node)
+            lines.append(f"{node}: weights {in_words(weights)}" + f", KV cache {in_words(cache)}" * bool(cache))
         except CheckpointError as error:
             lines.append(f"{node}: unknown. {str(error).splitlines()[0]}")
-            complete = False
-            continue
-        device = topology.workers[worker].device
-        totals[device] = totals.get(device, 0) + sum(memory)
-        lines.append(
-            f"{node}: weights {_size(memory.weights)}" + f", KV cache {_size(memory.cache)}" * bool(memory.cache)
-        )
-    bound = "about" if complete else "at least"
-    return lines + [f"total on {device}: {bound} {_size(total)}" for device, total in totals.items()]
-
-
-def _size(count: float) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+    bound = "about" if len(nodes) == len(topology.nodes) and nodes != known_sizes(topology) else "at least"
+    return lines + [
+        f"total on {device}: {bound} {in_words(total)}" for device, total in totals(topology, nodes).items()
+    ]

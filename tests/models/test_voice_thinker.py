@@ -31,9 +31,10 @@ def reference_tokens(model, tokenizer, question, history=(), **options):
     return [token for token in reply if token != tokenizer.eos_token_id]
 
 
-def ask(cluster, questions, **params):
+def ask(cluster, questions, history=(), **params):
     params = {"temperature": 0, "max_tokens": NEW_TOKENS} | params
-    return cluster.finish(*(cluster.open("chat", {"text": [question]}, **params) for question in questions))
+    earlier = {"messages": [message | {"content": [message["content"]]} for message in history]} if history else {}
+    return cluster.finish(*(cluster.open("chat", {"text": [question]} | earlier, **params) for question in questions))
 
 
 def tokens(replies):

@@ -6,11 +6,10 @@ from pathlib import Path
 import soxr
 import torch
 
-from streamflow.engines import Engine
 from streamflow.model import Model, Setup
 from streamflow_models.voice import MODEL
 from tests.runtime.cluster import Cluster
-from tests.sync_guard import guard
+from tests.sync_guard import guard_all
 
 PUBLISHED = {
     "llm": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -44,10 +43,8 @@ def component(node, location=None, device="cpu", **settings):
 
 
 def cluster_of(task, guarded=True, **components):
-    for part in components.values():
-        for engine in vars(part).values():
-            if guarded and isinstance(engine, Engine):
-                guard(engine)
+    if guarded:
+        guard_all(components)
     return Cluster(Model({task: MODEL.tasks[task]}, MODEL.checkpoints), components=components)
 
 

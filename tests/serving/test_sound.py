@@ -41,9 +41,9 @@ def test_talk_records_plays_and_remembers(monkeypatch, requests):
     monkeypatch.setitem(sys.modules, "sounddevice", devices)
     assert CliRunner().invoke(commands.app, ["talk", "--url", "stand-in"], input="\n" * 4).exit_code == 0
     assert np.array_equal(np.concatenate(played), np.tile(REPLY, 2))
-    (inputs, _), (_, params) = requests
+    (inputs, _), (later, _) = requests
     assert (inputs["audio"].rate, len(inputs["audio"].samples)) == (44100, 800)
-    assert [message["content"] for message in params["history"]] == ["Hi", "Hello"]
+    assert [message["content"] for message in later["messages"]] == ["Hi", "Hello"]
 
 
 def test_without_devices_say_writes_a_file_and_talk_asks_for_one(monkeypatch, requests, tmp_path):

@@ -1,5 +1,7 @@
 """The shipped topologies with their published weights, as users run them."""
 
+import base64
+import functools
 import os
 import signal
 import subprocess
@@ -16,6 +18,7 @@ from tests.helpers import COMMAND, Server, assert_nothing_held, eventually, run_
 
 QUESTION = "What is the capital of France?"
 STORY = {"text": "Tell me a long story about a lighthouse."}
+PHOTO = {"type": "image", "image": b"any"}
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +92,10 @@ def test_bad_requests_name_their_cause_while_another_carries_on(client):
         ("speak", {"text": iter([" ", ""])}, {}, "text", "blank"),
         ("converse", {"text": "Hi"}, {"voice": "hal"}, "voice", "no voice 'hal'. Choose from: en_US-ljspeech-medium"),
         ("converse", {"audio": b"RIFF and then nothing"}, {}, "audio", "not an audio file"),
-        ("converse", {}, {}, None, "either the input 'audio' or the input 'text'"),
-        ("chat", {"text": "word " * 9000}, {}, "text", "context of 8192 tokens"),
-        ("chat", {"text": "Hi"}, {"history": [{"role": "cat", "content": ""}]}, "history", "history.0.role"),
+        ("converse", {}, {}, None, "Give the input 'messages', 'text' or 'audio'"),
+        ("chat", {"text": "word " * 9000}, {}, "messages", "context of 8192 tokens"),
+        ("chat", {"messages": [{"role": "cat", "content": "Hi"}]}, {}, "messages[0].role", "no role 'cat'"),
+        ("chat", {"messages": [{"role": "user", "content": [PHOTO]}]}, {}, "messages[0].content[0]", "no image"),
     ]:
         with pytest.raises(RequestError, match=cause) as caught:
             client.run(task, inputs, **params)
@@ -110,6 +114,23 @@ def test_the_openai_client(server, client):
             with pytest.raises(openai.BadRequestError) as caught:
                 sdk.audio.speech.create(**request | {"voice": "alloy"} | changes)
             assert caught.value.param == param
+
+
+def test_chat_completions_hear_speak_and_remember(server, client, question):
+    recording = {"type": "input_audio", "input_audio": {"data": base64.b64encode(question).decode(), "format": "wav"}}
+    messages = [{"role": "user", "content": [recording]}]
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
+        create = functools.partial(sdk.chat.completions.create, model="gpt-audio", temperature=0, max_tokens=16)
+        aloud = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "mp3"}}
+        spoken = create(messages=messages, **aloud).choices[0].message.audio
+        assert "Paris" in spoken.transcript
+        assert "Paris" in client.run("transcribe", {"audio": base64.b64decode(spoken.data)})["transcript"]
+
+        messages.append({"role": "assistant", "audio": {"id": spoken.id}})
+        messages.append({"role": "user", "content": "Which city did you just name?"})
+        assert "Paris" in "".join(
+            chunk.choices[0].delta.content or "" for chunk in create(messages=messages, stream=True)
+        )
 
 
 def test_say_and_talk_use_a_server(server, tmp_path):

@@ -1,0 +1,60 @@
+"""From a request's inputs to its messages, and from a prompt to the reply's tokens."""
+
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from streamflow import RequestError
+from streamflow.chunk_policies import Fixed, Gather
+from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
+from streamflow.model import Request
+
+Message = dict[str, Any]
+Choices = Generator[Visit, dict[str, Any], None]
+
+
+@Walk
+def gather(pieces: Stream) -> dict[str, Stream]:
+    """Shows a task one of its inputs, so that it can choose Walks by the content. No node runs."""
+    return {"pieces": pieces}
+
+
+def read_messages(
+    request: Request, audio_part: Callable[[Tensor], Any]
+) -> Generator[Visit, dict[str, Any], list[Message]]:
+    """The input `messages`, then `text` or `audio` as one more from the user."""
+    if not request.inputs or {"text", "audio"} <= set(request.inputs):
+        raise RequestError("Give the input 'messages', 'text' or 'audio'. Only 'messages' can go with another.")
+    given = {}
+    for name, handle in request.inputs.items():
+        given[name] = (yield gather(pieces=handle))["pieces"]
+    messages: list[Message] = given.get("messages", [])
+    if "text" in given:
+        messages.append({"role": "user", "content": given["text"]})
+    if "audio" in given:
+        messages.append({"role": "user", "content": [audio_part(torch.cat(given["audio"]))]})
+    if request.params.system and not any(message["role"] == "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": [request.params.system]})
+    return messages
+
+
+class Reply(NamedTuple):
+    tokens: Stream
+    contexts: Stream
+    """The writer's context after each step."""
+    text: Stream
+    usage: Stream
+
+
+def write_reply(writer: Node, prompt: Stream, limit: Stream) -> Reply:
+    """`writer` is a `Writer`, and `prompt` holds the rows for its first step."""
+
+    def token(rows: Stream, context: Stream) -> Turn:
+        rows, context, word, stop = writer.think(rows, context)
+        return Turn(carry=(rows, context), emit=(word, context), stop=stop)
+
+    last, context, tokens, contexts = Loop(token, limit=limit)(prompt, None)
+    text = writer.spell(tokens.chunked(Fixed(1, endless=True)))
+    return Reply(tokens, contexts, text, writer.count(tokens.chunked(Gather()), last, context))

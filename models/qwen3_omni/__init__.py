@@ -1,0 +1,5 @@
+"""Qwen3-Omni: text, audio, images and video in; text and speech out."""
+
+from .graph import MODEL
+
+__all__ = ["MODEL"]

@@ -1,0 +1,98 @@
+"""Laying out a prompt's text and media as rows."""
+
+import hashlib
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .media import Media
+from .positions import counting, following, grid
+
+
+class Prompt:
+    def __init__(
+        self, config: Any, encoded: list[Any], heard: Mapping[bytes, Tensor], seen: Mapping[bytes, Tensor]
+    ) -> None:
+        """`encoded` has ids and, among them, media. `heard` and `seen` have the encoders' rows for those, by key."""
+        self._config, self._thinker = config, config.thinker_config
+        self.ids: list[int] = []
+        self._keys: list[Any] = []
+        self._digest = hashlib.blake2b(digest_size=16)
+        self._positions: list[Tensor] = []
+        self._media: list[tuple[Tensor, Tensor]] = []  # the indices of some rows, and their planes
+        for is_text, run in itertools.groupby(encoded, key=lambda item: isinstance(item, int)):
+            if is_text:
+                self._add_text(list(run))
+            else:
+                for media in run:
+                    self._add_media(media, heard.get(media["key"]), seen.get(media["key"]))
+
+    def rows(self) -> dict[str, Any]:
+        """For the Thinker."""
+        rows = {"ids": self.ids, "keys": self._keys, "positions": torch.cat(self._positions).float()}
+        if self._media:
+            example = max((planes for _, planes in self._media), key=lambda planes: planes.shape[1])
+            dense = example.new_zeros(len(self.ids), *example.shape[1:])
+            for indices, planes in self._media:
+                dense[indices, : planes.shape[1]] = planes.to(dense)
+            rows |= {"is_media": self._is_media(), "media": dense[:, 0]}
+            rows |= {"deepstack": dense[:, 1:]} if dense.shape[1] > 1 else {}
+        return rows
+
+    def user_turns(self) -> dict[str, Any]:
+        """For the Talker, which reads only these, and then the `header` of the reply."""
+        config, role, in_user_turn = self._config, None, []
+        for token, after in itertools.pairwise([*self.ids, None]):
+            if token == config.im_start_token_id:
+                role, last_start = after, len(in_user_turn)
+            in_user_turn.append(role == config.user_token_id)
+        kept = torch.tensor(in_user_turn)
+        indices, is_media = kept.nonzero()[:, 0], self._is_media()
+        # The rows left out are all text, so each of them had moved the later ones on by one.
+        positions = (torch.cat(self._positions) - (~kept).cumsum(0)[:, None])[kept]
+        return {
+            "ids": [self.ids[index] for index in indices.tolist()],
+            "keys": [self._keys[index] for index in indices.tolist()],
+            "positions": positions.float(),
+            "is_media": is_media[kept],
+            "media_rows": (is_media & kept).nonzero()[:, 0],
+            "header": self.ids[last_start : last_start + 3],
+        }
+
+    def _is_media(self) -> Tensor:
+        mask = torch.zeros(len(self.ids), dtype=torch.bool)
+        for indices, _ in self._media:
+            mask[indices] = True
+        return mask
+
+    def _add(self, ids: list[int], keys: list[Any], offsets: Tensor) -> None:
+        self.ids += ids
+        self._keys += keys
+        self._positions.append(offsets + (following(self._positions[-1]) if self._positions else 0))
+
+    def _add_text(self, ids: list[int]) -> None:
+        self._digest.update(repr(ids).encode())
+        self._add(ids, ids, counting(len(ids)))
+
+    def _add_media(self, media: Media, sound: Tensor | None, sight: Tensor | None) -> None:
+        config, tracks = self._thinker, []
+        if sight is not None:
+            offsets = grid(*sight.shape[:3], media["seconds"] * config.position_id_per_seconds)
+            tracks.append(("vision", getattr(config, f"{media['kind']}_token_id"), offsets, sight.flatten(0, 2)))
+        if sound is not None:
+            tracks.append(("audio", config.audio_token_id, counting(len(sound)), sound[:, None]))
+        names, placeholders, each_offsets, each_planes = zip(*tracks, strict=True)
+        counts = [len(planes) for planes in each_planes]
+        self._add_text([getattr(config, f"{name}_start_token_id") for name in names])
+
+        offsets = torch.cat(each_offsets)
+        order = offsets[:, 0].argsort(stable=True)  # a video's frames and its sound are interleaved by time
+        self._media += zip((order.argsort() + len(self.ids)).split(counts), each_planes, strict=True)
+        # The Talker reads these rows' hidden states, which depend on turns that it is not shown. So the key does too.
+        self._digest.update(media["key"])
+        ids = torch.tensor(placeholders).repeat_interleave(torch.tensor(counts))[order].tolist()
+        self._add(ids, [self._digest.digest()] * len(ids), offsets[order])
+        self._add_text([getattr(config, f"{name}_end_token_id") for name in reversed(names)])

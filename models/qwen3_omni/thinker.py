@@ -1,0 +1,115 @@
+"""The node that reads the prompt and writes the reply."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from streamflow.checkpoints import Weights
+from streamflow.engines import Job, KVContext, Sampling, TokenStep
+from streamflow.graph import Items, op
+from streamflow.layers import Decoder, Embedding, Linear
+from streamflow.model import Call, Dtype, Memory, Setup
+
+from ..common.conversation import Message
+from ..common.writer import Rows, Writer, WriterSettings
+from .checkpoint import CHECKPOINT, load_part, load_template, omni_config, sparse_decoder
+from .positions import ThreeAxisRope, counting, following
+from .prompt import Prompt
+
+
+class LanguageModel:
+    def __init__(self, weights: Weights, config: Any) -> None:
+        text = config.thinker_config.text_config
+        shape = sparse_decoder(text)
+        # The Talker wants one layer's states for media. Kept in the cache, they are there for a reused prefix too.
+        self._recorded_layer = config.talker_config.accept_hidden_layer - 1 if config.enable_audio_output else None
+        self.kv_shape = shape.kv_shape._replace(record_width=shape.width * config.enable_audio_output)
+        self._rope = ThreeAxisRope(text, weights.device)
+        self._embed = Embedding(weights.under("thinker.model.embed_tokens"), text.vocab_size, shape.width)
+        self._decoder = Decoder(weights.under("thinker.model"), shape)
+        self._head = Linear.load(weights, shape.width, {"thinker.lm_head": text.vocab_size})
+
+    def __call__(
+        self,
+        step: TokenStep,
+        ids: Tensor,
+        positions: Tensor,
+        is_media: Tensor | None = None,
+        media: Tensor | None = None,
+        deepstack: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        def after_layer(layer: int, x: Tensor) -> Tensor:
+            if layer == self._recorded_layer and media is not None:
+                step.record(x)
+            if deepstack is not None and layer < deepstack.shape[1]:
+                x = x + deepstack[:, layer].to(x.dtype)
+            return x
+
+        x = self._embed(ids)
+        if is_media is not None and media is not None:
+            x = torch.where(is_media[:, None], media.to(x.dtype), x)
+        x = self._decoder(x, step, self._rope(positions), after_layer)
+        logits = self._head(x.index_select(0, step.last_rows))
+        return {"token": step.sample(logits), "logits": logits}
+
+
+class ThinkerSettings(WriterSettings):
+    dtype: Dtype = "checkpoint"
+    kv_cache_tokens: int = Field(32768, ge=32)
+
+
+class Thinker(Writer):
+    Settings = ThinkerSettings
+    checkpoints = (CHECKPOINT,)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._config = omni_config(setup)
+        self.template = load_template(setup, self._config)
+        model, _ = load_part(setup, "thinker", LanguageModel)
+        self.engine = setup.autoregressive_engine(model, model.kv_shape)
+        longest = self._config.thinker_config.text_config.max_position_embeddings
+        self.context_size = min(longest, setup.settings.kv_cache_tokens)
+        self.stop_ids = {self._config.im_end_token_id}
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        model, weights = load_part(setup, "thinker", LanguageModel)
+        return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
+
+    def facts(self) -> dict[str, Any]:
+        return {"context_size": self.context_size}
+
+    def warm_up(self) -> Iterator[Job]:
+        for count in (24, 1):
+            rows = {"ids": [0] * count, "positions": counting(count).float()}
+            yield self.engine.extend(None, rows, sampling=Sampling(temperature=1, top_k=8))
+
+    def next_rows(self, rows: Rows, token: int) -> Rows:
+        return {"ids": [token], "positions": [[following(rows["positions"])] * 3]}
+
+    @op(outputs=3)
+    def prompt(
+        self, call: Call, messages: list[Message], heard: dict[bytes, Tensor], seen: dict[bytes, Tensor]
+    ) -> tuple[Rows, int, dict[str, Any]]:
+        """The prompt, the most tokens that the reply may have, and the part of the prompt that the Talker reads."""
+        prompt = Prompt(self._config, self.encode(messages), heard, seen)
+        limit = self.token_limit(call, len(prompt.ids))
+        return prompt.rows(), limit, prompt.user_turns()
+
+    @op()
+    def brief(self, call: Call, turns: dict[str, Any], context: KVContext) -> dict[str, Any]:
+        """The user's turns, with the hidden states of their media."""
+        call.finish()
+        if not len(turns["media_rows"]):
+            return turns
+        records = context.records(self.engine.cache.shape)
+        return turns | {"hidden": records[turns["media_rows"].to(records.device)]}
+
+    @op()
+    def dictate(self, call: Call, token: int, limit: int) -> int | Items:
+        """As in the reference, the last token sampled is not spoken, even if the limit and not a stop made it last."""
+        return Items() if 0 < call.index == limit - 1 else token

@@ -1,0 +1,148 @@
+"""The node that turns images and video frames into rows for the Thinker."""
+
+import functools
+import math
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow.checkpoints import Weights, read_json
+from streamflow.engines import Job
+from streamflow.layers import MLP, EncoderBlock, LayerNorm, Linear, Rotary, rope_frequencies
+from streamflow.model import Memory, Setup
+
+from .checkpoint import folder_of, load_part
+from .encoder import Encoder, EncoderSettings
+
+_NORM_EPS = 1e-6
+_ROPE_THETA = 10000.0
+_PIXELS_PER_JOB = 1 << 21  # a video is encoded in short steps, between which speech goes on
+
+
+class _Merger:
+    """Joins each square of neighbouring patches into a row."""
+
+    def __init__(self, weights: Weights, config: Any, norm_joined: bool) -> None:
+        self._joined = config.hidden_size * config.spatial_merge_size**2
+        self._normed = self._joined if norm_joined else config.hidden_size
+        self._norm = LayerNorm.load(weights.under("ln_q"), self._normed, _NORM_EPS)
+        self._mlp = MLP(weights, ("mlp.0", "mlp.2"), (self._joined, self._joined, config.out_hidden_size), F.gelu)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._mlp(self._norm(x.view(-1, self._normed)).view(-1, self._joined))
+
+
+def _load_block(weights: Weights, config: Any) -> EncoderBlock:
+    width, activation = config.hidden_size, functools.partial(F.gelu, approximate="tanh")
+    return EncoderBlock(
+        config.num_heads,
+        LayerNorm.load(weights.under("norm1"), width, _NORM_EPS),
+        Linear.load(weights, width, {"attn.qkv": 3 * width}, bias=True),
+        Linear.load(weights, width, {"attn.proj": width}, bias=True),
+        LayerNorm.load(weights.under("norm2"), width, _NORM_EPS),
+        MLP(weights.under("mlp"), ("linear_fc1", "linear_fc2"), (width, config.intermediate_size, width), activation),
+    )
+
+
+class VisionTower:
+    """Attention stays within a group of frames, so groups are independent."""
+
+    def __init__(self, weights: Weights, config: Any) -> None:
+        weights, config = weights.under("thinker.visual"), config.thinker_config.vision_config
+        self.patch, self.merge, self.group = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
+        width, side = config.hidden_size, math.isqrt(config.num_position_embeddings)
+        kernel = weights.take("patch_embed.proj.weight", width, 3, self.group, self.patch, self.patch)
+        self._embed = Linear(kernel.flatten(1), weights.take("patch_embed.proj.bias", width))
+        self._places = weights.take("pos_embed.weight", side * side, width).T.reshape(1, width, side, side)
+        self._frequencies = rope_frequencies(_ROPE_THETA, width // config.num_heads // 2, weights.device)
+        self._blocks = [_load_block(weights.under(f"blocks.{layer}"), config) for layer in range(config.depth)]
+        self._merger = _Merger(weights.under("merger"), config, norm_joined=False)
+        self._deepstack = {
+            layer: _Merger(weights.under(f"merger_list.{index}"), config, norm_joined=True)
+            for index, layer in enumerate(config.deepstack_visual_indexes)
+        }
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Normalised [batch, groups, frames, height, width, 3] -> [batch, groups, down, across, planes, width].
+
+        Plane 0 takes the place of the embedding. The others are DeepStack's, added after the Thinker's first layers.
+        """
+        batch, groups, _, height, width, _ = pixels.shape
+        down, across = height // self.patch, width // self.patch
+        patches = pixels.view(-1, self.group, down, self.patch, across, self.patch, 3).permute(0, 2, 4, 6, 1, 3, 5)
+        places = F.interpolate(self._places.float(), (down, across), mode="bilinear", align_corners=True)
+        x = self._embed(patches.flatten(3).to(self._places.dtype))
+        x = self._by_squares(x + places.permute(0, 2, 3, 1).to(x.dtype))
+        axes = (torch.arange(size, device=x.device) for size in (down, across))
+        coordinates = self._by_squares(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None])[0]
+        rotary = Rotary((coordinates[:, :, None] * self._frequencies).flatten(1).repeat(len(x), 1))
+        planes = []
+        for layer, block in enumerate(self._blocks):
+            x = block(x, rotary=rotary)
+            if layer in self._deepstack:
+                planes.append(self._deepstack[layer](x))
+        rows = torch.stack([self._merger(x), *planes], 1)
+        return rows.view(batch, groups, down // self.merge, across // self.merge, *rows.shape[1:])
+
+    def _by_squares(self, grid: Tensor) -> Tensor:
+        """[n, down, across, values] -> [n, patches, values], with those that will be merged next to each other."""
+        count, down, across, values = grid.shape
+        squares = grid.reshape(count, down // self.merge, self.merge, across // self.merge, self.merge, values)
+        return squares.transpose(2, 3).reshape(count, -1, values)
+
+
+class VisionSettings(EncoderSettings):
+    max_image_tokens: int | None = Field(None, ge=4)
+    max_video_tokens: int = Field(16384, ge=4)
+    video_fps: float = Field(2.0, gt=0, le=60)
+
+
+class VisionEncoder(Encoder):
+    Settings = VisionSettings
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._tower, _ = load_part(setup, "vision_encoder", VisionTower)
+        self._side = self._tower.patch * self._tower.merge
+        folder = folder_of(setup)
+        self._processor = read_json(folder / "processor_config.json").get("image_processor") or read_json(
+            folder / "preprocessor_config.json"
+        )
+        self._mean, self._std = (
+            torch.tensor(self._processor.get(name, 0.5)).to(setup.device) for name in ("image_mean", "image_std")
+        )
+        self.engine = setup.batched_engine(lambda pixels: self._tower((pixels / 255 - self._mean) / self._std))
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        _, weights = load_part(setup, "vision_encoder", VisionTower)
+        return Memory(weights.bytes_taken, setup.settings.cache_megabytes << 20)
+
+    def facts(self) -> dict[str, Any]:
+        size = self._processor.get("size") or {}
+        least = self._processor.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+        most = self._processor.get("max_pixels") or size.get("longest_edge") or 3584 * 3584
+        most = min(most, (self.settings.max_image_tokens or most) * self._side**2)
+        return {
+            "image_pixels": [min(least, most), most],
+            "pixels_per_side": self._side,
+            "frames_per_group": self._tower.group,
+            "video_tokens": self.settings.max_video_tokens,
+            "video_fps": self.settings.video_fps,
+        }
+
+    def warm_up(self) -> Iterator[Job]:
+        yield self.engine.run(torch.zeros(1, self._tower.group, 2 * self._side, 2 * self._side, 3, dtype=torch.uint8))
+
+    def rows_of(self, data: Tensor) -> Generator[Job, Any, Tensor]:
+        """uint8 [frames, height, width, 3] -> [groups, down, across, planes, width]. An image fills a group."""
+        size = data.shape[1:]
+        groups = data.expand(max(len(data), self._tower.group), *size).unflatten(0, (-1, self._tower.group))
+        encoded = []
+        for some in groups.split(max(_PIXELS_PER_JOB // groups[0, ..., 0].numel(), 1)):
+            encoded.append((yield self.engine.run(some)))
+        return torch.cat(encoded)

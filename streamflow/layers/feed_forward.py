@@ -1,0 +1,58 @@
+"""The gated MLP, and mixtures of them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..checkpoints import Weights
+from ..kernels.experts import pack_experts
+from ..kernels.rowwise import gated_silu
+from .basic import Linear
+
+
+class GatedMLP:
+    def __init__(self, weights: Weights, width: int, inner: int, bias: bool = False) -> None:
+        self._gate_up = Linear.load(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
+        self._down = Linear.load(weights, inner, {"down_proj": width}, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(gated_silu(self._gate_up(x)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsConfig:
+    count: int
+    chosen: int
+    inner: int
+    renormalise: bool
+    """Whether the chosen experts' shares are scaled to sum to one."""
+    shared_inner: int = 0
+    """The size of one more expert, which every row uses through a sigmoid gate."""
+
+
+class Experts:
+    def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
+        self._config = config
+        count, inner = config.count, config.inner
+        gate_up = [f"experts.{index}.{name}_proj.weight" for index in range(count) for name in ("gate", "up")]
+        down = [f"experts.{index}.down_proj.weight" for index in range(count)]
+        self._mix = pack_experts(
+            weights.stack(gate_up, inner, width).view(count, 2 * inner, width), weights.stack(down, width, inner)
+        )
+        self._router = Linear.load(weights, width, {"gate": count})
+        if config.shared_inner:
+            self._shared = GatedMLP(weights.under("shared_expert"), width, config.shared_inner)
+            self._shared_gate = Linear.load(weights, width, {"shared_expert_gate": 1})
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scores = self._router(x)
+        if self._config.renormalise:
+            scores, chosen = scores.topk(self._config.chosen)
+            shares = scores.softmax(-1, dtype=torch.float32)
+        else:
+            shares, chosen = scores.softmax(-1, dtype=torch.float32).topk(self._config.chosen)
+        mixed = self._mix(x, chosen, shares)
+        if self._config.shared_inner:
+            mixed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid_())
+        return mixed

@@ -1,0 +1,25 @@
+"""Attention for short sequences that need no pages: a loop inside one step, or a window carried as state."""
+
+import torch
+from torch import Tensor
+
+from ..kernels.attention import AttentionPlan, store_entries
+
+
+class LocalAttention:
+    """One pass of a `Decoder` over `count` new rows of every sequence, laid end to end.
+
+    `entries` is [layers, sequences, capacity, 2, kv_heads, head_size], finite throughout. The rows are written to it
+    from index `start`, and see what is before them, back to each sequence's index in `first` if that is given.
+    """
+
+    def __init__(self, entries: Tensor, start: int, count: int, first: Tensor | None = None) -> None:
+        _, sequences, capacity, *_ = entries.shape
+        self._pages, self._slots = entries.unbind(), entries.flatten(1, 2).unbind()
+        pages = torch.arange(sequences, device=entries.device)
+        self._written = (pages[:, None] * capacity + torch.arange(start, start + count, device=pages.device)).flatten()
+        self._plan = AttentionPlan.of_whole_pages(pages, count, start + count, first)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None = None) -> Tensor:
+        store_entries(self._slots[layer], self._written, key, value)
+        return self._plan.run(query, self._pages[layer], window)

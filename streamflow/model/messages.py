@@ -1,0 +1,136 @@
+"""A conversation as an input: OpenAI's messages, with text and media parts."""
+
+import base64
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..audio import Audio
+from ..errors import RequestError, suggest
+from .kinds import Intake, Kind
+from .validation import require_unicode
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# A part holds its data under the key that is its type.
+_MEDIA_OF_TYPE = {
+    **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
+    **dict.fromkeys(("image_url", "image"), "image"),
+    **dict.fromkeys(("video_url", "video"), "video"),
+}
+_MOST_CHARACTERS = 1_000_000
+_MOST_PARTS = 4096
+
+
+class MediaPart(NamedTuple):
+    kind: str
+    """audio, image or video."""
+    data: Any
+    """A file's bytes, or `Audio`."""
+    options: Mapping[str, Any]
+    """The fields that came beside the data."""
+
+
+MediaReader = Callable[[MediaPart], Any]
+
+
+@dataclass(frozen=True)
+class MessagesKind(Kind):
+    """On edges, an item `{"role": ..., "content": [...]}` for each message. A part is a string, or else media.
+
+    `reader` is called with the components' facts once for each request, and gives the function that decodes its media.
+    That runs on a thread of the front process, so that it delays no worker. Its errors are made to name the part.
+    """
+
+    reader: Callable[[Mapping[str, Any]], MediaReader]
+
+    def intake(self, name: str, facts: Mapping[str, Any]) -> Intake:
+        return _MessagesIntake(name, self.reader(facts))
+
+
+class _MessagesIntake(Intake):
+    def __init__(self, name: str, read: MediaReader) -> None:
+        self._name, self._read = name, read
+        self._messages = self._parts = self._characters = 0
+        self._blank = True
+
+    def accept(self, value: Any) -> list[Any]:
+        if not isinstance(value, list):
+            raise RequestError(f"Input {self._name!r} must be a list of messages, not {type(value).__name__}.")
+        first, self._messages = self._messages, self._messages + len(value)
+        return [self._message(f"{self._name}[{index}]", message) for index, message in enumerate(value, first)]
+
+    def finish(self) -> list[Any]:
+        if self._blank:
+            raise RequestError("The messages are blank." if self._messages else "There are no messages.")
+        return []
+
+    def _message(self, where: str, message: Any) -> dict[str, Any]:
+        with _naming(where):
+            if not isinstance(message, dict):
+                raise RequestError(f"Expected a role and a content, not {type(message).__name__}.")
+            if message.get("tool_calls") or message.get("role") in ("tool", "function"):
+                raise RequestError("Tool calls are not supported.")
+        with _naming(f"{where}.role"):
+            if (role := _ROLES.get(str(message.get("role")))) is None:
+                raise RequestError(f"There is no role {message.get('role')!r:.80}. {suggest('', _ROLES)}")
+        content, parts = message.get("content"), []
+        if isinstance(content, list) and content:
+            places = {f"{where}.content[{index}]": part for index, part in enumerate(content)}
+        else:
+            places = {f"{where}.content": "" if role == "assistant" and not content else content}
+        for place, part in places.items():
+            with _naming(place):
+                parts.append(self._part(role, part))
+        return {"role": role, "content": parts}
+
+    def _part(self, role: str, part: Any) -> Any:
+        self._parts += 1
+        if self._parts > _MOST_PARTS:
+            raise RequestError(f"The messages have more than the limit of {_MOST_PARTS} parts.")
+        if not isinstance(part, dict):
+            return self._text(part)
+        if (part_type := str(part.get("type"))) == "text":
+            return self._text(part.get("text"))
+        if part_type not in _MEDIA_OF_TYPE:
+            raise RequestError(
+                f"No part has the type {part_type!r:.80}. {suggest(part_type, ['text', *_MEDIA_OF_TYPE])}"
+            )
+        if role != "user":
+            raise RequestError("Only a user's message may hold media.")
+        kind, given = _MEDIA_OF_TYPE[part_type], part.get(part_type)
+        options = part | given if isinstance(given, dict) else part
+        source = given.get("url") or given.get("data") if isinstance(given, dict) else given
+        if not isinstance(source, (str, bytes, Audio) if kind == "audio" else (str, bytes)):
+            raise RequestError(f"The part has no {kind} under {part_type!r}.")
+        self._blank = False
+        return self._read(MediaPart(kind, _decoded(source) if isinstance(source, str) else source, options))
+
+    def _text(self, text: Any) -> str:
+        if not isinstance(text, str):
+            raise RequestError(f"Expected text, not {text!r:.80}.")
+        self._characters += len(text)
+        if self._characters > _MOST_CHARACTERS:
+            raise RequestError(f"The messages are longer than the limit of {_MOST_CHARACTERS:,} characters.")
+        require_unicode(text)
+        self._blank = self._blank and not text.strip()
+        return text
+
+
+@contextlib.contextmanager
+def _naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{where}: {error}", where) from None
+
+
+def _decoded(source: str) -> bytes:
+    if source[:5].lower() == "data:":
+        source = source.partition(",")[2]
+    elif "://" in source[:16]:
+        raise RequestError("URLs are not fetched. Send the file itself, as a base64 data: URL.")
+    try:
+        return base64.b64decode("".join(source.split()) + "==", altchars=b"-_")
+    except ValueError:
+        raise RequestError("The data is not valid base64.") from None

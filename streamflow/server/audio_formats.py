@@ -1,0 +1,88 @@
+"""Writing audio as it comes, in the formats that OpenAI's routes offer."""
+
+import asyncio
+import fractions
+from typing import Any
+
+import av
+import numpy as np
+
+from ..audio import Audio, wav_header
+
+MEDIA_TYPES = {
+    "wav": "audio/wav",
+    "pcm": "audio/pcm",
+    "mp3": "audio/mpeg",
+    "opus": "audio/ogg",
+    "aac": "audio/aac",
+    "flac": "audio/flac",
+}
+# The container, its options and the codec. Ogg would otherwise hold back a second of sound for each page.
+_COMPRESSED: dict[str, tuple[str, dict[str, str], str]] = {
+    "mp3": ("mp3", {}, "libmp3lame"),
+    "opus": ("ogg", {"page_duration": "20000"}, "libopus"),
+    "aac": ("adts", {}, "aac"),
+    "flac": ("flac", {}, "flac"),
+}
+_BITS_PER_SECOND = 64_000
+_FLAC_SAMPLE_COUNT = slice(22, 26)
+
+
+class _Pipe:
+    """It cannot seek, so a muxer never goes back over bytes that have been sent."""
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def write(self, data: bytes) -> int:
+        self.pending += data
+        return len(data)
+
+
+class AudioWriter:
+    """The bytes from `write` and then `close` join up to one mono file."""
+
+    def __init__(self, audio_format: str, rate: int) -> None:
+        self._format, self._rate = audio_format, rate
+        self._pipe = _Pipe()
+        self._samples = 0
+        self._container: Any = None
+        if audio_format == "wav":
+            self._pipe.write(wav_header(rate))
+        elif audio_format in _COMPRESSED:
+            muxer, options, codec = _COMPRESSED[audio_format]
+            self._container = av.open(self._pipe, "w", muxer, container_options=options | {"flush_packets": "1"})
+            self._stream = self._container.add_stream(codec, rate, layout="mono", bit_rate=_BITS_PER_SECOND)
+
+    async def write(self, audio: Audio) -> bytes:
+        pcm = audio.to_pcm16()
+        if self._container is None:
+            self._pipe.write(pcm)
+        elif pcm:
+            await asyncio.to_thread(self._compress, pcm)
+        self._samples += len(audio.samples)
+        return self._take()
+
+    def close(self) -> bytes:
+        if self._container is not None:
+            self._container.start_encoding()
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+        return self._take()
+
+    def sealed(self, whole: bytes) -> bytes:
+        """The joined bytes, with the length that their header could not yet give."""
+        if self._format == "wav":
+            return (header := wav_header(self._rate, 2 * self._samples)) + whole[len(header) :]
+        if self._format == "flac":
+            return whole[: _FLAC_SAMPLE_COUNT.start] + self._samples.to_bytes(4) + whole[_FLAC_SAMPLE_COUNT.stop :]
+        return whole
+
+    def _compress(self, pcm: bytes) -> None:
+        frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
+        frame.sample_rate, frame.pts, frame.time_base = self._rate, self._samples, fractions.Fraction(1, self._rate)
+        self._container.mux(self._stream.encode(frame))
+
+    def _take(self) -> bytes:
+        pending, self._pipe.pending = self._pipe.pending, bytearray()
+        return bytes(pending)

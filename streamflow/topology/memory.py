@@ -1,0 +1,88 @@
+"""How much memory a topology needs, and whether this machine has it."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from ..errors import CheckpointError, TopologyError
+from ..model import Memory
+from .resolved import Topology
+
+PROCESS_BYTES = 400e6
+"""Roughly what Python, torch, tokenizers and one step's activations take in a process."""
+
+_ALTERNATIVE = " `streamflow up voice` runs a small speech model on any CPU, in 2.5 GB."
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def in_words(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def estimate(topology: Topology, node: str) -> Memory:
+    """Fetches no weights."""
+    component = topology.nodes[node].component
+    try:
+        folders = {name: topology.fetch(name, weights=False) for name in component.checkpoints}
+    except CheckpointError:
+        if node in (known := known_sizes(topology)):
+            return known[node]
+        raise
+    return component.estimate(topology.setup(node, folders, estimating=True))
+
+
+def known_sizes(topology: Topology) -> dict[str, Memory]:
+    return {
+        node: Memory(size)
+        for location in topology.checkpoints.values()
+        for node, size in topology.model.published_bytes.get(location, {}).items()
+        if node in topology.nodes
+    }
+
+
+def totals(topology: Topology, nodes: Mapping[str, Memory], cpu_caches: bool = True) -> dict[str, float]:
+    """Bytes on each device."""
+    needs = {"cpu": (len(topology.workers) + 1) * PROCESS_BYTES}
+    for node, memory in nodes.items():
+        device = topology.workers[topology.placement[node]].device
+        needs[device] = needs.get(device, 0) + memory.weights + memory.cache * (cpu_caches or device != "cpu")
+    return needs
+
+
+def capacity(device: str) -> int:
+    """All of it, not what is free: only a certain failure should stop a start."""
+    if device != "cpu":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+def check_memory(topology: Topology, nodes: Mapping[str, Memory]) -> None:
+    # A CPU's KV cache takes memory only as it fills.
+    for device, needed in totals(topology, nodes, cpu_caches=False).items():
+        if needed > (available := capacity(device)):
+            owner = "this machine" if device == "cpu" else device
+            raise TopologyError(
+                f"{topology.model_name} needs at least {in_words(needed)} of memory on {device}, and {owner} has "
+                f"{in_words(available)}. `streamflow plan` shows what takes it.{_ALTERNATIVE}"
+            )
+
+
+def check_devices(topology: Topology) -> None:
+    for name, worker in topology.workers.items():
+        device = torch.device(worker.device)
+        if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+            size = ""
+            with contextlib.suppress(CheckpointError):
+                needed = sum(sum(estimate(topology, node)) for node in topology.nodes)
+                size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
+            raise TopologyError(
+                f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. {size}"
+                f"--device cpu runs it on the CPU, where this machine has {in_words(capacity('cpu'))}.{_ALTERNATIVE}"
+            )
