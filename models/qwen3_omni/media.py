@@ -41,7 +41,8 @@ class MediaReader:
         if part.kind == "video":
             return self._video(part.data, part.options.get("use_audio") or False)
         image = read_image(part.data)
-        size = self._fit(image, *self._facts["image_pixels"], groups=1)
+        least, most = self._facts["image_pixels"]
+        size = self._fit(image, least, most, groups=1)
         return _keyed(kind="image", frames=_pixels(image, size)[None], seconds=0.0)
 
     def _samples(self, data: Any) -> Tensor:
@@ -74,10 +75,10 @@ class MediaReader:
                 f"It is {sides[0]}x{sides[1]}; one side may be at most {_WIDEST_ASPECT} times the other."
             )
         across, down = (round(side / unit) for side in sides)
+        if across * down * unit**2 < least:
+            across, down = (math.ceil(side * math.sqrt(least / area) / unit) for side in sides)
         if across * down * unit**2 > most:
             across, down = (max(math.floor(side / math.sqrt(area / most) / unit), 1) for side in sides)
-        elif across * down * unit**2 < least:
-            across, down = (math.ceil(side * math.sqrt(least / area) / unit) for side in sides)
         self._spend(groups * across * down)
         return across * unit, down * unit
 

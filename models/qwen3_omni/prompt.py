@@ -44,7 +44,8 @@ class Prompt:
 
     def user_turns(self) -> dict[str, Any]:
         """For the Talker, which reads only these, and then the `header` of the reply."""
-        config, role, in_user_turn = self._config, None, []
+        config, role = self._config, None
+        in_user_turn: list[bool] = []
         for token, after in itertools.pairwise([*self.ids, None]):
             if token == config.im_start_token_id:
                 role, last_start = after, len(in_user_turn)
@@ -80,7 +81,8 @@ class Prompt:
     def _add_media(self, media: Media, sound: Tensor | None, sight: Tensor | None) -> None:
         config, tracks = self._thinker, []
         if sight is not None:
-            offsets = grid(*sight.shape[:3], media["seconds"] * config.position_id_per_seconds)
+            groups, down, across = sight.shape[:3]
+            offsets = grid(groups, down, across, media["seconds"] * config.position_id_per_seconds)
             tracks.append(("vision", getattr(config, f"{media['kind']}_token_id"), offsets, sight.flatten(0, 2)))
         if sound is not None:
             tracks.append(("audio", config.audio_token_id, counting(len(sound)), sound[:, None]))

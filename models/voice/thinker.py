@@ -38,7 +38,8 @@ class Thinker(Writer):
         self.context_size = min(config.max_position_embeddings, setup.settings.kv_cache_tokens)
         generation = read_json(folder / "generation_config.json")
         stops = [config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")]
-        self.stop_ids = {token for stop in stops for token in (stop if isinstance(stop, list) else [stop])}
+        listed = [stop if isinstance(stop, list) else [stop] for stop in stops if stop is not None]
+        self.stop_ids = {token for tokens in listed for token in tokens}
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:

@@ -89,12 +89,7 @@ def _as_paths(folders: dict[str, str]) -> dict[str, Path]:
     return {name: Path(folder) for name, folder in folders.items()}
 
 
-def main() -> None:
-    manifest_path, name, lifeline_descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-    lifeline = socket.socket(fileno=lifeline_descriptor)
-    threading.Thread(target=_exit_with_supervisor, args=(lifeline, manifest_path.parent), daemon=True).start()
-    logging.basicConfig(format=f"worker {name}: %(message)s")
-    manifest = json.loads(manifest_path.read_bytes())
+def _run(name: str, manifest: dict[str, Any]) -> None:
     postbox = Postbox(name, {place: map_arena(descriptor) for place, descriptor in manifest["arenas"].items()})
     link = Link(postbox, manifest["addresses"])
 
@@ -120,6 +115,19 @@ def main() -> None:
             tell("crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}")
             threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
         serve(Host(name, topology.model, topology.placement, components, postbox.post), postbox, link)
+
+
+def main() -> None:
+    manifest_path, name, lifeline_descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
+    lifeline = socket.socket(fileno=lifeline_descriptor)
+    watcher = threading.Thread(target=_exit_with_supervisor, args=(lifeline, manifest_path.parent), daemon=True)
+    watcher.start()
+    logging.basicConfig(format=f"worker {name}: %(message)s")
+    try:
+        _run(name, json.loads(manifest_path.read_bytes()))
+    finally:
+        if select.select([lifeline], [], [], 0)[0]:  # an error that follows from the supervisor's end is no news
+            watcher.join()
 
 
 if __name__ == "__main__":

@@ -91,8 +91,10 @@ def test_whisper_in_transformers_understands_our_speech(clips, reference):
 
 
 def hurried_cluster(listener):
-    transcribe = MODEL.tasks["transcribe"]
-    task = Task(**vars(transcribe) | {"choose": lambda request: graph._listen(request, hurried=True)})
+    def choose(request):
+        request.emit("transcript", (yield from graph._listen(request, request.input("audio"), hurried=True)))
+
+    task = Task(**vars(MODEL.tasks["transcribe"]) | {"choose": choose})
     return Cluster(Model({"listen": task}, MODEL.checkpoints), components={"listener": listener})
 
 

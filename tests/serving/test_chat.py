@@ -1,0 +1,180 @@
+"""The chat route, on a model that recites the messages that it is sent."""
+
+import base64
+import functools
+
+import httpx
+import numpy as np
+import openai
+import pytest
+import torch
+
+from streamflow import Audio
+from streamflow.chunk_policies import Gather
+from streamflow.graph import Items, Node, Walk, op
+from streamflow.model import AudioKind, Component, Kind, MessagesKind, Model, TextKind
+from streamflow_models.common.params import ChatParams
+from tests.helpers import Server
+
+from .parrot import SpeakParams, task
+
+
+class Reciter(Component):
+    @op()
+    def recite(self, call, message):
+        if message["content"] == ["fail"]:
+            raise ValueError("a lapse of memory")
+        return Items([f"{message['role']}: {part}. " for part in message["content"]])
+
+    @op()
+    def hum(self, call, text):
+        """A quarter of a second at 440 Hz."""
+        return Items() if "hush" in text else torch.sin(torch.arange(6000) * 2 * torch.pi * 440 / 24000) / 2
+
+    @op()
+    def count(self, call, pieces):
+        counts = {"prompt_tokens": 7, "cached_tokens": 3, "completion_tokens": len(pieces)}
+        return counts | {"finish_reason": "length" if call.params.max_tokens == len(pieces) else "stop"}
+
+
+class ConverseParams(ChatParams, SpeakParams):
+    pass
+
+
+reciter = Node("reciter", Reciter)
+
+
+def recite(messages):
+    text = reciter.recite(messages)
+    return {"text": text, "usage": reciter.count(text.chunked(Gather()))}
+
+
+@Walk
+def converse(messages):
+    outputs = recite(messages)
+    return outputs | {"audio": reciter.hum(outputs["text"])}
+
+
+INPUTS = {"messages": MessagesKind(lambda facts: lambda part: f"{part.kind} {part.data.hex()}")}
+OUTPUTS = {"text": TextKind(), "usage": Kind()}
+MODEL = Model(
+    {
+        "chat": task(Walk(recite), INPUTS, OUTPUTS, ChatParams),
+        "converse": task(converse, INPUTS, OUTPUTS | {"audio": AudioKind(24000)}, ConverseParams),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    topology = tmp_path_factory.mktemp("topology") / "reciter.yaml"
+    topology.write_text("model: tests.serving.test_chat:MODEL\npartitions: {all: {nodes: [reciter]}}")
+    with Server(topology) as server:
+        yield server
+
+
+@pytest.fixture
+def create(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk:
+        yield functools.partial(sdk.chat.completions.create, model="mine")
+
+
+def said(*contents):
+    return [{"role": "user", "content": content} for content in contents]
+
+
+def aloud(audio_format):
+    return {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": audio_format}}
+
+
+def test_whole_and_streamed_replies_agree(create):
+    messages = [{"role": "developer", "content": "Be brief"}, *said([{"type": "text", "text": "Hi"}])]
+    whole = create(messages=messages, max_completion_tokens=2, n=1, frequency_penalty=0, user="anyone", seed=None)
+    assert (whole.model, whole.choices[0].finish_reason) == ("mine", "length")
+    assert whole.choices[0].message.content == "system: Be brief. user: Hi. "
+    assert (whole.usage.total_tokens, whole.usage.prompt_tokens_details.cached_tokens) == (9, 3)
+
+    *chunks, last = create(messages=messages, stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None, None, None, "stop"]
+    assert not any("audio" in chunk.choices[0].delta.to_dict() for chunk in chunks)
+    assert (last.choices, last.usage, last.id) == ([], whole.usage, chunks[0].id)
+
+
+@pytest.mark.parametrize(
+    ("part", "read"),
+    [
+        ({"type": "input_audio", "input_audio": {"data": "+/8=", "format": "mp3"}}, "audio fbff"),
+        ({"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,-_8"}}, "audio fbff"),
+        ({"type": "image_url", "image_url": {"url": "DATA:;base64,AAEC\r\nAw==", "detail": "low"}}, "image 00010203"),
+        ({"type": "video_url", "video_url": "data:video/mp4;base64,AAEC"}, "video 000102"),
+    ],
+)
+def test_the_forms_of_a_media_part(create, part, read):
+    assert create(messages=said([part])).choices[0].message.content == f"user: {read}. "
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("audio_format", ["wav", "pcm16", "mp3", "opus", "aac", "flac"])
+def test_every_audio_format_decodes(create, audio_format, stream):
+    reply = create(messages=said(*"abcd"), stream=stream, **aloud(audio_format))
+    audios = [chunk.choices[0].delta.audio for chunk in reply] if stream else [reply.choices[0].message.audio]
+    pieces = [base64.b64decode(audio.data) for audio in audios if audio and audio.data]
+    assert len(pieces) >= (4 if stream else 1)
+    heard = Audio.from_pcm16(b"".join(pieces), 24000) if audio_format == "pcm16" else Audio.read(b"".join(pieces))
+    assert 1 <= heard.seconds < (1.1 if audio_format in ("mp3", "aac") else 1.001)
+    assert np.abs(np.fft.rfft(heard.samples, heard.rate)).argmax() == 440
+    assert heard.samples.std() == pytest.approx(0.354, abs=0.03)
+
+    assert create(messages=said("hush"), **aloud(audio_format)).choices[0].message.audio.transcript == "user: hush. "
+
+
+def test_a_spoken_reply_is_recalled_by_its_id(create):
+    audio = create(messages=said("Hi"), **aloud("wav")).choices[0].message.audio
+    reply = create(messages=[{"role": "assistant", "content": None, "audio": {"id": audio.id}}])
+    assert reply.choices[0].message.content == "assistant: user: Hi. . "
+
+
+def test_a_stream_that_fails_does_not_end_as_though_complete(create):
+    with pytest.raises(openai.APIError, match=r"reciter\.recite failed: ValueError: a lapse of memory"):
+        list(create(messages=said(*"x" * 200, "fail"), stream=True))
+    with pytest.raises(openai.InternalServerError, match="a lapse of memory"):
+        create(messages=said("fail"), stream=True)
+
+
+def image(url):
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "param", "cause"),
+    [
+        ({"messages": None}, "messages", "required"),
+        ({"messages": []}, "messages", "no messages"),
+        ({"messages": said(" ", "\n")}, "messages", "blank"),
+        ({"messages": ["Hi"]}, "messages[0]", "Expected a role and a content"),
+        ({"messages": said("Hi", None)}, "messages[1].content", "Expected text"),
+        ({"messages": said("x" * 600_000, "x" * 600_000)}, "messages[1].content", "limit of 1,000,000 characters"),
+        ({"messages": said(["x"] * 5000)}, "messages[0].content[4096]", "limit of 4096 parts"),
+        ({"messages": said([{"type": "txet"}])}, "messages[0].content[0]", "Did you mean 'text'"),
+        ({"messages": said([{"type": "image_url"}])}, "messages[0].content[0]", "has no image"),
+        ({"messages": said([image("https://example.invalid/a.png")])}, "messages[0].content[0]", "not fetched"),
+        ({"messages": said([image("file:///a.png")])}, "messages[0].content[0]", "not fetched"),
+        ({"messages": said([image("data:;base64,A")])}, "messages[0].content[0]", "not valid base64"),
+        ({"messages": [{"role": "system", "content": [image("AAAA")]}]}, "messages[0].content[0]", "Only a user's"),
+        ({"messages": [{"role": "tool", "content": "3"}]}, "messages[0]", "not supported"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages[0].audio.id", "No recent reply"),
+        ({"n": 2}, "n", "not supported"),
+        ({"stop": "\n"}, "stop", "not supported"),
+        ({"temperature": -1}, "temperature", "greater than or equal to 0"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens", "greater than or equal to 1"),
+        ({"modalities": ["smell"]}, "modalities", "'text' or 'audio'"),
+        (aloud("ogg"), "audio", "audio.format: Input should be"),
+    ],
+)
+def test_a_bad_request_gets_openais_error_body(server, changes, param, cause):
+    response = httpx.post(f"{server.url}/v1/chat/completions", json={"messages": said("Hi")} | changes)
+    error = response.json()["error"]
+    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert cause in error["message"]
