@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt setup.py streamflow/kernels/_native.c
+.venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard streamflow/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e '.[voice,dev]'
 	touch $@

@@ -4,8 +4,9 @@ from setuptools import Extension, setup
 
 NATIVE_KERNELS = Extension(
     "streamflow.kernels._native",
-    ["streamflow/kernels/_native.c"],
-    extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math"],
+    ["streamflow/kernels/_native.c", "streamflow/kernels/_products.c"],
+    depends=["streamflow/kernels/_native.h"],
+    extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
     extra_link_args=["-fopenmp"],
     py_limited_api=True,
     optional=True,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..kernels.rowwise import top_k
+
 NO_TOKEN = -1
 """What is sampled from logits that are not finite."""
 
@@ -79,7 +81,7 @@ class Sampler:
         ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
         if self._truncates:
             ranks = ids[:, : self._candidates]
-            scores, ids = scores.topk(ranks.shape[1])
+            scores, ids = top_k(scores, ranks.shape[1])
             scores = scores.masked_fill(ranks >= self._top_k, -torch.inf)
             shares = scores.softmax(-1)
             scores = scores.masked_fill((shares.cumsum(-1) - shares >= self._top_p) & (ranks > 0), -torch.inf)

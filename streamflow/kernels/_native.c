@@ -2,13 +2,10 @@
  *
  * In torch each is several operators, whose dispatch costs a small model as much as reading its weights.
  * Each row is computed alone, so results do not depend on the batch or the thread count.
- * Arguments are addresses and sizes that native.py and its callers have checked.
  */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "_native.h"
+
 #include <math.h>
-#include <stdint.h>
-#include <string.h>
 
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
@@ -16,8 +13,7 @@
 #define VECTORISED
 #endif
 
-typedef Py_ssize_t size;
-enum { WORTH_THREADS = 16384, LARGEST_PAGE = 64 };
+enum { LARGEST_PAGE = 64 };
 
 /* Unlike libm's, it vectorises. Within 2e-7 relative; NaN stays NaN. */
 static inline float exponential(float x) {
@@ -27,6 +23,16 @@ static inline float exponential(float x) {
     float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
     power.bits = (rounded.bits + 127) << 23;
     return (1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * series)))) * power.value;
+}
+
+/* Within 4e-7 up to 10,000 radians. Its period is pi, which is taken off in three parts so that little is rounded. */
+static inline float sine_squared(float x) {
+    float n = x * 0.318309886f + 12582912.0f - 12582912.0f;
+    float r = x - n * 3.140625f - n * 9.67502594e-4f - n * 1.50995799e-7f;
+    r = r < -2 ? -2 : r > 2 ? 2 : r; /* only where x is too large to have a phase */
+    float square = r * r, series = -1.0f / 5040 + square * (1.0f / 362880 - square * (1.0f / 39916800));
+    float sine = r + r * square * (-1.0f / 6 + square * (1.0f / 120 + square * series));
+    return sine * sine;
 }
 
 static inline float dot(const float *a, const float *b, size count) {
@@ -41,14 +47,28 @@ VECTORISED static void normalise_row(float *restrict out, const float *x, const 
     for (size i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
-VECTORISED static void gate_row(float *restrict out, const float *x, size width) {
+VECTORISED void gate_row(float *restrict out, const float *x, size width) {
     for (size i = 0; i < width; i++) out[i] = x[i] / (1 + exponential(-x[i])) * x[width + i];
+}
+
+VECTORISED static void snake_row(float *restrict out, const float *x, const float *frequency, const float *gain, size width) {
+    for (size i = 0; i < width; i++) out[i] = x[i] + sine_squared(x[i] * frequency[i]) * gain[i];
 }
 
 VECTORISED static void rotate_head(float *restrict out, const float *x, const float *cos, const float *sin, size half) {
     for (size i = 0; i < half; i++) {
         out[i] = x[i] * cos[i] + x[half + i] * sin[i];
         out[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i];
+    }
+}
+
+/* By insertion, which for a small count few of the values need. */
+static void largest_of_row(float *restrict kept, int64_t *restrict indices, const float *x, size width, size count) {
+    for (size i = 0; i < width; i++) {
+        if (i >= count && !(x[i] > kept[count - 1])) continue;
+        size place = i < count ? i : count - 1;
+        for (; place && kept[place - 1] < x[i]; place--) kept[place] = kept[place - 1], indices[place] = indices[place - 1];
+        kept[place] = x[i], indices[place] = i;
     }
 }
 
@@ -97,6 +117,24 @@ static PyObject *gated_silu(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *snake(PyObject *module, PyObject *arguments) {
+    size out, x, frequency, gain, rows, width;
+    if (!PyArg_ParseTuple(arguments, "nnnnnn", &out, &x, &frequency, &gain, &rows, &width)) return NULL;
+#pragma omp parallel for if (rows * width > WORTH_THREADS / 4)
+    for (size row = 0; row < rows; row++)
+        snake_row((float *)out + row * width, (float *)x + row * width, (float *)frequency, (float *)gain, width);
+    Py_RETURN_NONE;
+}
+
+static PyObject *top_k(PyObject *module, PyObject *arguments) {
+    size kept, indices, x, rows, width, count;
+    if (!PyArg_ParseTuple(arguments, "nnnnnn", &kept, &indices, &x, &rows, &width, &count)) return NULL;
+#pragma omp parallel for if (rows > 1 && rows * width > WORTH_THREADS / 4)
+    for (size row = 0; row < rows; row++)
+        largest_of_row((float *)kept + row * count, (int64_t *)indices + row * count, (float *)x + row * width, width, count);
+    Py_RETURN_NONE;
+}
+
 static PyObject *rotate(PyObject *module, PyObject *arguments) {
     size out, x, stride, cos, sin, rows, heads, head_size;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnn", &out, &x, &stride, &cos, &sin, &rows, &heads, &head_size)) return NULL;
@@ -139,9 +177,13 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+#define EXPORT(function) {#function, function, METH_VARARGS}
 static PyMethodDef functions[] = {
-    {"rms_norm", rms_norm, METH_VARARGS}, {"gated_silu", gated_silu, METH_VARARGS}, {"rotate", rotate, METH_VARARGS},
-    {"store", store, METH_VARARGS},       {"attend", attend, METH_VARARGS},         {NULL},
+    EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate), EXPORT(store), EXPORT(attend),
+#if defined(__x86_64__)
+    EXPORT(product), EXPORT(mix),
+#endif
+    {NULL},
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
 

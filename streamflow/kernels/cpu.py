@@ -7,3 +7,8 @@ def has_native_bfloat16() -> bool:
     """Without native instructions bfloat16 is emulated, and several times slower than float32."""
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return bool(probe and probe())
+
+
+def widest_vectors() -> str:
+    """Such as AVX2 or AVX512. The variable ATEN_CPU_CAPABILITY lowers it."""
+    return torch.backends.cpu.get_cpu_capability()

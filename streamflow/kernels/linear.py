@@ -10,16 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import native
+from .cpu import widest_vectors
+
 Product = Callable[[Tensor], Tensor]
 
 _HALF_SUBNORMAL_ROUNDING = 2.0**-25
 _TYPICAL_ROWS = 16
+_PANEL = 16
 
 
 def pack_linear(weight: Tensor, bias: Tensor | None = None) -> Product:
     """`x -> x @ weight.T + bias`, in the weight's dtype."""
     if weight.device.type == "cpu":
-        for pack in (_half_storage, _onednn):
+        for pack in (_half_panels, _half_storage, _onednn):
             with contextlib.suppress(RuntimeError, AttributeError):
                 if product := pack(weight, bias):
                     product(weight[:1])
@@ -32,6 +36,35 @@ def fits_in_half(weight: Tensor) -> bool:
     if not (weight.is_cpu and weight.dtype == torch.float32):
         return False
     return all((rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING for rows in weight.split(4096))
+
+
+def to_panels(weight: Tensor) -> Tensor:
+    """[..., outputs, depth] in the layout that the C products read."""
+    padded = F.pad(weight.half(), (0, 0, 0, -weight.shape[-2] % _PANEL))
+    return padded.unflatten(-2, (-1, _PANEL)).mT.contiguous()
+
+
+def from_panels(panels: Tensor, outputs: int) -> Tensor:
+    return panels.mT.flatten(-3, -2)[..., :outputs, :].float()
+
+
+def _half_panels(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """As `_half_storage`, with a fifth of its cost for each call. With wider vectors, that one has the faster sums."""
+    if not (widest_vectors() == "AVX2" and native.takes(weight) and fits_in_half(weight)):
+        return None
+    (outputs, depth), panels = weight.shape, to_panels(weight)
+    padded_bias = None if bias is None else F.pad(bias, (0, -outputs % _PANEL))
+
+    def multiply(x: Tensor) -> Tensor:
+        *leading, given = x.shape
+        if not (native.takes(x) and given == depth):
+            return F.linear(x, from_panels(panels, outputs), bias)
+        x, out = x.contiguous(), torch.empty(*leading, outputs)
+        constants = panels.data_ptr(), 0 if padded_bias is None else padded_bias.data_ptr()
+        native.kernels.product(out.data_ptr(), x.data_ptr(), *constants, x.numel() // depth, depth, outputs)
+        return out
+
+    return multiply
 
 
 def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:

@@ -1,10 +1,12 @@
-"""Norms, activations and rotations, which treat each row alone."""
+"""Norms, activations, rotations and selections, which treat each row alone."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from . import native
+
+_MOST_INSERTED = 128
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,7 +31,23 @@ def gated_silu(gate_up: Tensor) -> Tensor:
 
 
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
-    return x.addcmul((x * frequency).sin_().square_(), gain)
+    width = x.shape[-1]
+    if not (native.takes(x) and native.takes(gain) and frequency.numel() == gain.numel() == width):
+        return x.addcmul((x * frequency).sin_().square_(), gain)
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    native.kernels.snake(out.data_ptr(), x.data_ptr(), frequency.data_ptr(), gain.data_ptr(), x.numel() // width, width)
+    return out
+
+
+def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """[rows, width] -> each row's largest values, in falling order, and their indices."""
+    rows, width = x.shape
+    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, _MOST_INSERTED)):
+        return x.topk(count)
+    values, indices = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.int64)
+    native.kernels.top_k(values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count)
+    return values, indices
 
 
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

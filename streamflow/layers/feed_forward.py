@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..checkpoints import Weights
 from ..kernels.experts import pack_experts
-from ..kernels.rowwise import gated_silu
+from ..kernels.rowwise import gated_silu, top_k
 from .basic import Linear
 
 
@@ -48,10 +48,10 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         scores = self._router(x)
         if self._config.renormalise:
-            scores, chosen = scores.topk(self._config.chosen)
+            scores, chosen = top_k(scores, self._config.chosen)
             shares = scores.softmax(-1, dtype=torch.float32)
         else:
-            shares, chosen = scores.softmax(-1, dtype=torch.float32).topk(self._config.chosen)
+            shares, chosen = top_k(scores.softmax(-1, dtype=torch.float32), self._config.chosen)
         mixed = self._mix(x, chosen, shares)
         if self._config.shared_inner:
             mixed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid_())

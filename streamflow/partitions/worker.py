@@ -26,6 +26,8 @@ from ..transport.link import RETRY_SECONDS, Link
 from ..transport.postbox import Postbox
 from .host import FRONT, Host
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def estimate_components(topology: Topology, worker: str, configs: dict[str, Path]) -> dict[str, list[int]]:
     return {
@@ -78,11 +80,14 @@ def _exit_with_supervisor(lifeline: socket.socket, folder: Path) -> None:
     os._exit(0)
 
 
-def _return_freed_memory() -> None:
-    """Loading frees hundreds of megabytes that glibc would otherwise keep."""
+def _settle_memory() -> None:
+    """glibc would keep the hundreds of megabytes that loading frees, yet give back what each step is about to reuse."""
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def _as_paths(folders: dict[str, str]) -> dict[str, Path]:
@@ -104,7 +109,7 @@ def _run(name: str, manifest: dict[str, Any]) -> None:
             select.select([link], [], [])
             ((_, checkpoints),) = link.receive()
             components = load_components(topology, name, _as_paths(checkpoints), lambda doing: tell("state", doing))
-            _return_freed_memory()
+            _settle_memory()
             gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
             while not link.connected:
                 time.sleep(0.01)
