@@ -75,13 +75,23 @@ def save_checkpoint(folder: Path) -> None:
     model.talker.codec_head.weight[config.talker_config.codec_eos_token_id] = 0
     model.bfloat16().save_pretrained(folder)
     save_tokenizer(folder)
+
+
+def save_topology(folder: Path, split: bool) -> str:
+    """With a worker for each partition, or one for all."""
+    nodes = {"thinker": ["audio_encoder", "vision_encoder", "thinker"], "talker": ["talker"], "code2wav": ["code2wav"]}
     topology = {
         "model": "qwen3_omni",
         "checkpoints": {"omni": "."},
-        "partitions": {"all": {"nodes": ["audio_encoder", "vision_encoder", "thinker", "talker", "code2wav"]}},
-        "nodes": {"thinker": {"dtype": "auto"}, "talker": {"dtype": "auto", "max_new_tokens": FRAMES + 1}},
+        "partitions": {name: {"nodes": each, "worker": name if split else "all"} for name, each in nodes.items()},
+        "nodes": {
+            "thinker": {"dtype": "auto"},
+            "talker": {"dtype": "auto", "max_new_tokens": FRAMES + 1},
+            "code2wav": {"max_batch": 4},  # larger steps overflow a CPU's cache
+        },
     }
-    (folder / "topology.yaml").write_text(json.dumps(topology))
+    (path := folder / f"split_{split}.yaml").write_text(json.dumps(topology))
+    return str(path)
 
 
 def fresh_prompts(count: int) -> list[str]:
@@ -110,23 +120,27 @@ def generated(model: Any, tokenizer: Any, prompts: list[str]) -> tuple[float, fl
     return len(prompts) * SECONDS / taken, taken * 1000
 
 
+def rates(results: list[tuple[float, float]]) -> list[float]:
+    return [rate for rate, _ in results]
+
+
 def compare(folder: Path, runs: int) -> None:
     model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=FASTEST_DTYPE)
     peer = functools.partial(generated, model, transformers.AutoTokenizer.from_pretrained(folder))
     print(f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; {torch.get_num_threads()} threads\n")
-    with server(str(folder / "topology.yaml")) as (url, _):
-        contenders = {"ours": functools.partial(served, Client(url)), "peer": peer}
+    with server(save_topology(folder, False)) as (whole, _), server(save_topology(folder, True)) as (split, _):
+        ours = {"one worker": Client(whole), "three workers": Client(split)}
+        contenders = {name: functools.partial(served, client) for name, client in ours.items()} | {"peer": peer}
         interleave(contenders, [fresh_prompts(1)])
-        print(HEADER)
-        (ours, our_ms), (alone, peer_ms) = (
-            zip(*each, strict=True) for each in interleave(contenders, [fresh_prompts(1) for _ in range(runs)]).values()
-        )
-        row("Audio seconds a second at 1", ours, "generate", alone)
-        row("First audio of a 10 s reply, ms", our_ms, "generate", peer_ms, lower_wins=True)
-        results = interleave(contenders, [fresh_prompts(AT_ONCE) for _ in range(runs)])
-        ours, batched = ([rate for rate, _ in each] for each in results.values())
-        row(f"Audio seconds a second at {AT_ONCE}", ours, "generate, one at a time", alone)
-        row(f"Audio seconds a second at {AT_ONCE}", ours, "generate, as one batch", batched)
+        alone, many = (interleave(contenders, [fresh_prompts(count) for _ in range(runs)]) for count in (1, AT_ONCE))
+    print(HEADER)
+    for name in ours:
+        row(f"Audio seconds a second at 1, {name}", rates(alone[name]), "generate", rates(alone["peer"]))
+        for how, results in (("one at a time", alone), ("as one batch", many)):
+            work = f"Audio seconds a second at {AT_ONCE}, {name}"
+            row(work, rates(many[name]), f"generate, {how}", rates(results["peer"]))
+        our_ms, peer_ms = ([ms for _, ms in alone[each]] for each in (name, "peer"))
+        row(f"First audio of a 10 s reply, ms, {name}", our_ms, "generate", peer_ms, lower_wins=True)
 
 
 def main() -> None:

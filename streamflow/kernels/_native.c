@@ -7,16 +7,19 @@
 
 #include <math.h>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
+#if defined(__x86_64__) && defined(__GLIBC__) && __GNUC__ >= 12
+#define VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#elif defined(__x86_64__) && defined(__GLIBC__)
 #define VECTORISED __attribute__((target_clones("avx2", "default")))
 #else
 #define VECTORISED
 #endif
 
 enum { LARGEST_PAGE = 64 };
+typedef float Lanes __attribute__((vector_size(32), aligned(4), may_alias));
 
 /* Unlike libm's, it vectorises. Within 2e-7 relative; NaN stays NaN. */
-static inline float exponential(float x) {
+INLINE float exponential(float x) {
     x = x < -87.0f ? -87.0f : x > 88.0f ? 88.0f : x;
     union { float value; uint32_t bits; } rounded = {x * 1.44269504f + 12582912.0f}, power;
     float n = rounded.value - 12582912.0f, r = x - n * 0.693359375f + n * 2.12194440e-4f;
@@ -26,7 +29,7 @@ static inline float exponential(float x) {
 }
 
 /* Within 4e-7 up to 10,000 radians. Its period is pi, which is taken off in three parts so that little is rounded. */
-static inline float sine_squared(float x) {
+INLINE float sine_squared(float x) {
     float n = x * 0.318309886f + 12582912.0f - 12582912.0f;
     float r = x - n * 3.140625f - n * 9.67502594e-4f - n * 1.50995799e-7f;
     r = r < -2 ? -2 : r > 2 ? 2 : r; /* only where x is too large to have a phase */
@@ -35,10 +38,15 @@ static inline float sine_squared(float x) {
     return sine * sine;
 }
 
-static inline float dot(const float *a, const float *b, size count) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (size i = 0; i < count; i++) sum += a[i] * b[i];
+INLINE float dot(const float *a, const float *b, size count) {
+    Lanes sums = {0};
+    size i = 0;
+    for (; i + 8 <= count; i += 8) sums += *(const Lanes *)(a + i) * *(const Lanes *)(b + i);
+    typedef float Half __attribute__((vector_size(16)));
+    Half folded = (Half){sums[0], sums[1], sums[2], sums[3]} + (Half){sums[4], sums[5], sums[6], sums[7]};
+    folded += (Half){folded[2], folded[3], folded[2], folded[3]};
+    float sum = folded[0] + folded[1];
+    for (; i < count; i++) sum += a[i] * b[i];
     return sum;
 }
 
@@ -89,11 +97,19 @@ VECTORISED static void attend_head(float *restrict out, const float *query, cons
         for (size n = 0; n < count; n++) shares[n] = exponential(shares[n] - largest);
         float decay = exponential(before - largest);
         total *= decay;
-        for (size i = 0; i < head_size; i++) out[i] *= decay;
-        for (size n = 0; n < count; n++) {
-            const float *value = key + (2 * n + 1) * kv_width;
-            total += shares[n];
-            for (size i = 0; i < head_size; i++) out[i] += shares[n] * value[i];
+        for (size n = 0; n < count; n++) total += shares[n];
+        const float *value = key + kv_width;
+        size i = 0;
+        for (; i + 32 <= head_size; i += 32) { /* four vectors of sums stay in registers over the page */
+            Lanes sums[4], *kept = (Lanes *)(out + i);
+            for (int v = 0; v < 4; v++) sums[v] = kept[v] * decay;
+            for (size n = 0; n < count; n++)
+                for (int v = 0; v < 4; v++) sums[v] += shares[n] * ((const Lanes *)(value + n * 2 * kv_width + i))[v];
+            for (int v = 0; v < 4; v++) kept[v] = sums[v];
+        }
+        for (; i < head_size; i++) {
+            out[i] *= decay;
+            for (size n = 0; n < count; n++) out[i] += shares[n] * value[n * 2 * kv_width + i];
         }
     }
     for (size i = 0; i < head_size; i++) out[i] /= total;

@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#define INLINE static inline __attribute__((always_inline))
+
 typedef Py_ssize_t size;
 enum { WORTH_THREADS = 16384 };
 

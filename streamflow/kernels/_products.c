@@ -21,8 +21,7 @@ typedef struct {
 static size panels_for(size outputs) { return (outputs + PANEL - 1) / PANEL; }
 
 /* Inlined for each constant number of rows, so that the sums stay in registers. */
-AVX2 static inline __attribute__((always_inline)) void multiply_tile(const int rows, float **out, const float **x,
-                                                                     Matrix matrix, size panel) {
+AVX2 INLINE void multiply_tile(const int rows, float **out, const float **x, Matrix matrix, size panel) {
     const uint16_t *weights = matrix.panels + panel * matrix.depth * PANEL;
     size column = panel * PANEL, count = matrix.outputs - column;
     __m256 low[TILE], high[TILE];

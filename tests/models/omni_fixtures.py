@@ -250,9 +250,9 @@ CONVERSATIONS = {
 }
 
 
-def component(node, folder, device="cpu", **settings):
+def component(node, folder, device="cpu", random_weights=False, **settings):
     kind = MODEL.nodes(MODEL.tasks)[node].component
-    return kind(Setup(kind.Settings(**settings), torch.device(device), {"omni": folder}))
+    return kind(Setup(kind.Settings(**settings), torch.device(device), {"omni": folder}, random_weights))
 
 
 class Omni(Cluster):
