@@ -1,4 +1,4 @@
-"""The examples in the docs run."""
+"""The examples in the docs run, and their links work."""
 
 import re
 import runpy
@@ -25,3 +25,15 @@ def test_the_python_example(tmp_path, monkeypatch, capsys):
     (tmp_path / "example.py").write_text(example("docs/api.md", "python"))
     assert runpy.run_path("example.py")["speech"].seconds > 1
     assert "transcript Why is the sky blue?" in capsys.readouterr().out
+
+
+def test_every_link_leads_somewhere():
+    links = [
+        (page, *link)
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text())
+    ]
+    assert len(links) > 20
+    for page, name, anchor in links:
+        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
+        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)], page
