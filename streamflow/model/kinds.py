@@ -10,7 +10,7 @@ import torch
 
 from ..audio import Audio
 from ..errors import RequestError
-from .validation import require_unicode
+from .validation import require_portable
 
 OPENAI_VOICES = (
     *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
@@ -23,6 +23,7 @@ class Intake:
     """Checks and converts one request's input, piece by piece. What it lets through is held until the request ends."""
 
     def accept(self, value: Any) -> list[Any]:
+        require_portable(value)
         return [value]
 
     def finish(self) -> list[Any]:
@@ -77,7 +78,7 @@ class _TextIntake(Intake):
     def accept(self, value: Any) -> list[Any]:
         if not isinstance(value, str):
             raise RequestError(f"Input {self._name!r} must be a string, not {type(value).__name__}.")
-        require_unicode(value)
+        require_portable(value)
         self._length += len(value)
         if self._length > self._limit:
             raise RequestError(f"Input {self._name!r} is longer than the limit of {self._limit} characters.")

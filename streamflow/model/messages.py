@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..audio import Audio
 from ..errors import RequestError, suggest
 from .kinds import Intake, Kind
-from .validation import require_unicode
+from .validation import require_portable
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # A part holds its data under the key that is its type.
@@ -112,7 +112,7 @@ class _MessagesIntake(Intake):
         self._characters += len(text)
         if self._characters > _MOST_CHARACTERS:
             raise RequestError(f"The messages are longer than the limit of {_MOST_CHARACTERS:,} characters.")
-        require_unicode(text)
+        require_portable(text)
         self._blank = self._blank and not text.strip()
         return text
 

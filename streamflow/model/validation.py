@@ -34,7 +34,7 @@ def dotted(path: Path) -> str:
 
 def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
     """Nulls count as absent, as clients mean them."""
-    require_unicode(values)
+    require_portable(values)
     try:
         return schema.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
@@ -44,15 +44,17 @@ def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def require_unicode(value: Any) -> None:
-    """JSON can carry half of a surrogate pair, which no tokenizer or encoder accepts."""
+def require_portable(value: Any) -> None:
+    """JSON can carry half of a surrogate pair, or an integer of any size. Tokenizers and msgpack take neither."""
     if isinstance(value, Mapping):
         value = [*value, *value.values()]
     if isinstance(value, list):
         for part in value:
-            require_unicode(part)
+            require_portable(part)
     elif isinstance(value, str) and _SURROGATE.search(value):
         raise RequestError("The text is not valid Unicode: it has half of a surrogate pair.")
+    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise RequestError(f"The integer {str(value)[:80]} does not fit in 64 bits.")
 
 
 def _keys_at(schema: Any, path: Path) -> list[str]:

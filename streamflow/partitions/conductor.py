@@ -11,7 +11,7 @@ from ..errors import GraphError, RequestError, StreamflowError, error_from_json,
 from ..graph import Visit
 from ..graph.streams import Shelf
 from ..model import Model, Request
-from ..model.validation import validate_request
+from ..model.validation import require_portable, validate_request
 from ..transport.postbox import Message
 from .actors import WAIT, Actor, Routine
 from .edges import Feed
@@ -63,6 +63,7 @@ class Conductor:
             raise RequestError(f"No task {task_name!r} is served here. {suggest(task_name, self._tasks)}", "task")
         task, number = self._model.tasks[task_name], next(self._request_numbers)
         checked = validate_request(task.params, params)
+        require_portable(checked.model_dump())  # a string of digits has now become an integer
         if checked.seed is None:
             checked = checked.model_copy(update={"seed": secrets.randbits(63)})
 

@@ -169,6 +169,8 @@ def image(url):
         ({"stop": "\n"}, "stop", "not supported"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"max_completion_tokens": 0}, "max_completion_tokens", "greater than or equal to 1"),
+        ({"max_tokens": 10**30}, None, "does not fit in 64 bits"),
+        ({"max_tokens": "9" * 30}, None, "does not fit in 64 bits"),
         ({"modalities": ["smell"]}, "modalities", "'text' or 'audio'"),
         (aloud("ogg"), "audio", "audio.format: Input should be"),
     ],

@@ -121,6 +121,8 @@ def test_streamed_audio_is_resampled_without_seams(requester):
         ("speak", {"text": " \n"}, "blank"),
         ("speak", {"text": "x" * 101}, "limit of 100 characters"),
         ("speak", {"text": "half \ud83d"}, "not valid Unicode"),
+        ("echo", {"x": [{"n": 2**64}]}, "does not fit in 64 bits"),
+        ("echo", {"x": "half \ud83d"}, "not valid Unicode"),
         ("sing", {}, "No task 'sing'"),
     ],
 )
