@@ -49,7 +49,7 @@ def from_panels(panels: Tensor, outputs: int) -> Tensor:
 
 
 def _half_panels(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """As `_half_storage`, with a fifth of its cost for each call. With wider vectors, that one has the faster sums."""
+    """As `_half_storage`, but cheaper to call. It has only AVX2, so a CPU with wider vectors is left to that one."""
     if not (widest_vectors() == "AVX2" and native.takes(weight) and fits_in_half(weight)):
         return None
     (outputs, depth), panels = weight.shape, to_panels(weight)

@@ -12,18 +12,28 @@ import numpy as np
 import openai
 import psutil
 import pytest
+import yaml
 
 from streamflow import Audio, Client, Pipeline, RequestError
-from tests.helpers import COMMAND, Server, assert_nothing_held, eventually, run_command, running
+from tests.helpers import COMMAND, ROOT, Server, assert_nothing_held, eventually, run_command, running
 
 QUESTION = "What is the capital of France?"
 STORY = {"text": "Tell me a long story about a lighthouse."}
 PHOTO = {"type": "image", "image": b"any"}
 
 
+def in_float32(name, folder):
+    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the batch."""
+    topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
+    for node in ("listener", "thinker", "code2wav"):
+        topology["nodes"].setdefault(node, {})["dtype"] = "float32"
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology))
+    return path
+
+
 @pytest.fixture(scope="module")
-def server():
-    with Server("voice") as server:
+def server(tmp_path_factory):
+    with Server(in_float32("voice", tmp_path_factory.mktemp("topology"))) as server:
         yield server
 
 
@@ -65,7 +75,7 @@ def test_audio_leaves_before_the_text_has_all_come(client):
     assert Audio.join(heard).to_pcm16() == whole.to_pcm16()
 
 
-def test_a_seeded_request_sounds_the_same_alone_in_a_batch_and_split(client, question):
+def test_a_seeded_request_sounds_the_same_alone_in_a_batch_and_split(client, question, tmp_path):
     def reply(requester, seed):
         return requester.run("converse", {"audio": question}, seed=seed, temperature=1, max_tokens=24)[
             "audio"
@@ -76,7 +86,7 @@ def test_a_seeded_request_sounds_the_same_alone_in_a_batch_and_split(client, que
         together = list(pool.map(lambda seed: reply(client, seed), range(4)))
     assert together[0] == alone
     assert len(set(together)) == 4
-    with Pipeline("voice_split") as split:
+    with Pipeline(in_float32("voice_split", tmp_path)) as split:
         assert len({worker["pid"] for worker in split._runner.supervisor.health()}) == 4
         assert reply(split, 0) == alone
         with split.stream("converse", STORY, max_tokens=4000, ignore_eos=True) as cancelled:
