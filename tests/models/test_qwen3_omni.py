@@ -109,7 +109,7 @@ def test_only_the_nodes_that_a_request_needs_run(cluster, expected):
     assert nodes_run() == {"vision_encoder", "thinker"}
     cluster.ask(CONVERSATIONS["audio"])
     assert nodes_run() == {"audio_encoder", "thinker", "talker", "code2wav"}
-    cluster.run("speak", {"text": ["Hello."]})
+    cluster.run("speak", {"text": ["Hello."]}, temperature=0)
     assert nodes_run() == {"talker", "code2wav"}
 
 
@@ -218,7 +218,8 @@ def test_streamed_over_http(create, expected):
 
 
 def test_audio_leaves_before_the_thinker_has_finished(server):
-    with Client(server.url).stream("converse", {"text": "Hello"}, max_tokens=20_000, ignore_eos=True) as response:
+    params = {"max_tokens": 20_000, "ignore_eos": True, "temperature": 0}  # a sampled Talker may stop at once
+    with Client(server.url).stream("converse", {"text": "Hello"}, **params) as response:
         names = (name for name, _ in response)
         assert "audio" in names
         assert "text" in names
