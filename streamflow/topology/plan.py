@@ -2,6 +2,7 @@
 
 from ..errors import CheckpointError
 from ..graph.render import as_text
+from ..model import EngineSettings
 from .memory import PROCESS_BYTES, estimate, in_words, known_sizes, totals
 from .resolved import Topology
 
@@ -28,7 +29,8 @@ def _memory(topology: Topology) -> list[str]:
     for node in topology.placement:
         try:
             weights, cache = nodes[node] = estimate(topology, node)
-            lines.append(f"{node}: weights {in_words(weights)}" + f", KV cache {in_words(cache)}" * bool(cache))
+            kind = "KV cache" if isinstance(topology.settings[node], EngineSettings) else "cache"
+            lines.append(f"{node}: weights {in_words(weights)}" + f", {kind} {in_words(cache)}" * bool(cache))
         except CheckpointError as error:
             lines.append(f"{node}: unknown. {str(error).splitlines()[0]}")
     bound = "about" if len(nodes) == len(topology.nodes) and nodes != known_sizes(topology) else "at least"
