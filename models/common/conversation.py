@@ -11,6 +11,8 @@ from streamflow.chunk_policies import Fixed, Gather
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
 from streamflow.model import Request
 
+from .params import check_voice
+
 Message = dict[str, Any]
 Choices = Generator[Visit, dict[str, Any], None]
 
@@ -38,6 +40,13 @@ def read_messages(
     if request.params.system and not any(message["role"] == "system" for message in messages):
         messages.insert(0, {"role": "system", "content": [request.params.system]})
     return messages
+
+
+def read_aloud(request: Request, walk: Walk) -> Choices:
+    """`walk` speaks its input `text`, and has an item in its output `utterances` for each passage that it spoke."""
+    check_voice(request)
+    if not (yield walk(text=request.input("text")))["utterances"]:
+        raise RequestError("The text has nothing that can be pronounced.", "text")
 
 
 class Reply(NamedTuple):

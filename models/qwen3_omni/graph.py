@@ -2,13 +2,12 @@
 
 from typing import Any
 
-from streamflow import RequestError
 from streamflow.checkpoints import TransformersFolder
 from streamflow.chunk_policies import Clauses, Fixed
 from streamflow.graph import Keep, Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
-from ..common.conversation import Choices, gather, read_messages, write_reply
+from ..common.conversation import Choices, gather, read_aloud, read_messages, write_reply
 from ..common.params import ChatParams, check_voice
 from .audio_encoder import AudioEncoder
 from .checkpoint import CHECKPOINT
@@ -92,9 +91,7 @@ def _converse_task(request: Request) -> Choices:
 
 
 def _speak_task(request: Request) -> Choices:
-    check_voice(request)
-    if not (yield speak(text=request.input("text")))["utterances"]:
-        raise RequestError("The text has nothing that can be pronounced.", "text")
+    yield from read_aloud(request, speak)
 
 
 TEXT, SPOKEN = TextKind(), AudioKind(OUTPUT_RATE)

@@ -75,7 +75,7 @@ class Talker(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         model, weights = load_part(setup, "talker", SpeechModel)
-        return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
+        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
 
     def facts(self) -> dict[str, Any]:
         return {"voices": list(self._voices)}

@@ -78,7 +78,7 @@ class Thinker(Writer):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         model, weights = load_part(setup, "thinker", LanguageModel)
-        return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
+        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
 
     def facts(self) -> dict[str, Any]:
         return {"context_size": self.context_size}

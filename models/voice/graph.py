@@ -3,13 +3,12 @@
 from collections.abc import Generator
 from typing import Any
 
-from streamflow import RequestError
 from streamflow.checkpoints import TransformersFolder
 from streamflow.chunk_policies import Gather
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
-from ..common.conversation import Choices, gather, read_messages, write_reply
+from ..common.conversation import Choices, gather, read_aloud, read_messages, write_reply
 from ..common.params import check_voice
 from .code2wav import OUTPUT_RATE, Code2Wav
 from .listener import INPUT_RATE, AudioParts, Listener
@@ -99,10 +98,7 @@ def _chat_task(request: Request) -> Choices:
 
 
 def _speak_task(request: Request) -> Choices:
-    check_voice(request)
-    spoken = yield speak(text=request.input("text"))
-    if not spoken["utterances"]:
-        raise RequestError("The text has nothing that can be pronounced.", "text")
+    yield from read_aloud(request, speak)
 
 
 def _converse_task(request: Request) -> Choices:

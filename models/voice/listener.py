@@ -1,6 +1,5 @@
 """The node that turns speech into text."""
 
-import json
 import math
 import re
 from collections.abc import Generator, Iterator, Mapping
@@ -11,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from streamflow import CheckpointError, RequestError
-from streamflow.checkpoints import read_config, read_tokenizer
+from streamflow.checkpoints import read_config, read_json, read_tokenizer
 from streamflow.engines import Buckets, Extended, Job, KVContext, TokenStep
 from streamflow.graph import Items, op
 from streamflow.model import AudioKind, Call, Component, EngineSettings, MediaPart, Memory, Setup
@@ -62,10 +61,9 @@ class Listener(Component):
         super().__init__(setup)
         folder = setup.checkpoints["whisper"]
         config = read_config(folder, ("whisper",))
-        try:
-            self._rules = json.loads((folder / "generation_config.json").read_bytes())
-        except OSError:
-            raise CheckpointError(f"{folder} lacks generation_config.json, which gives Whisper's prompt.") from None
+        self._rules = read_json(folder / "generation_config.json")
+        if not self._rules:
+            raise CheckpointError(f"{folder} lacks generation_config.json, which gives Whisper's prompt.")
         self._languages = {tag.strip("<|>"): token for tag, token in self._rules.get("lang_to_id", {}).items()}
         self._tokenizer = read_tokenizer(folder)
         self._features = WhisperFeatureExtractor(feature_size=config.num_mel_bins)
@@ -86,7 +84,7 @@ class Listener(Component):
     def estimate(cls, setup: Setup) -> Memory:
         weights = setup.weights("whisper")
         model = Whisper(weights, read_config(setup.checkpoints["whisper"], ("whisper",)))
-        return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
+        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
 
     def facts(self) -> dict[str, Any]:
         return {"languages": list(self._languages) or ["en"]}

@@ -45,7 +45,7 @@ class Thinker(Writer):
     def estimate(cls, setup: Setup) -> Memory:
         weights = setup.weights("llm")
         model = CausalLM(weights, read_lm_config(setup.checkpoints["llm"]))
-        return Memory(weights.bytes_taken, model.kv_shape.bytes_for(setup.settings.kv_cache_tokens, setup.dtype))
+        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):

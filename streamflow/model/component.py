@@ -68,6 +68,10 @@ class Setup:
         # One such job keeps a CPU's cores busy, so batching there would only make the first of them late.
         return BatchedEngine(forward, self.device, self.settings.max_batch or (1 if self.device.type == "cpu" else 16))
 
+    def cache_bytes(self, shape: KVShape) -> int:
+        """What the cache of `autoregressive_engine` will take."""
+        return shape.bytes_for(self.settings.kv_cache_tokens, self.dtype)
+
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any
     ) -> AutoregressiveEngine:
