@@ -1,79 +1,152 @@
-"""A first check of a GPU: Qwen3-Omni's parity on a tiny checkpoint, then its speed at the size of a given config.
-
-Everything runs in this process, so it needs no network and no sockets. The weights are random.
-"""
+"""Everything that needs a GPU, offline: the parity tests, then each family at its real size with random weights."""
 
 import argparse
-import collections
+import math
+import multiprocessing
+import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 
-from streamflow_models.qwen3_omni import MODEL
-from tests.models.omni_fixtures import CONVERSATIONS, Omni, Reference
+from streamflow import Pipeline
+from streamflow.engines import AutoregressiveEngine
+from streamflow.partitions.loading import load_components, warm_up
+from streamflow.topology import load_topology
 
-NODES = MODEL.nodes(MODEL.tasks)
-FRAMES, NEW_TOKENS = 125, 32
+from .gpu_families import CONTEXT, FAMILIES
+
+ROOT = Path(__file__).parent.parent
+PARITY = ["tests/gpu", *(f"tests/kernels/test_{name}.py" for name in ("triton", "flashinfer", "ipc"))]
+REQUESTS_EACH, STEPS = 3, 30
 
 
-def matches_reference(device: str) -> bool:
-    """In float32, against transformers on the CPU."""
-    torch.backends.cudnn.allow_tf32 = False
+def seconds_each(work, device, repeats):
+    """Work is queued without waiting, as a worker does, so this is the slower of the host and the device."""
+    synchronize = torch.get_device_module(device).synchronize
+    for _ in range(3):
+        work()
+    synchronize()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronize()
+    return (time.perf_counter() - started) / repeats
+
+
+def bandwidth(device):
+    source, target = torch.ones(2, 1 << 29, dtype=torch.uint8, device=device)
+    return 2 * source.nbytes / seconds_each(lambda: target.copy_(source), device, 10)
+
+
+def bytes_read(step, setup, component, requests):
+    """The weights and KV entries that a step must read."""
+    type(component).estimate(setup)
+    tensors = {name: shape for source in setup._sources for name, shape in source.taken.items()}
+    values = sum(step.reads(name, setup, requests) * math.prod(shape) for name, shape in tensors.items())
+    if not isinstance(component.engine, AutoregressiveEngine):
+        return values * setup.dtype.itemsize
+    entries = component.engine.cache.shape._replace(record_width=0).bytes_for(requests * CONTEXT, setup.dtype)
+    return values * setup.dtype.itemsize + entries
+
+
+def stepper(engine, following):
+    """A function that runs one more step."""
+    results = []
+
+    def step():
+        jobs, finished = following(results), {}
+        for job in jobs:
+            engine.submit(job)
+        while engine.waiting:
+            finished |= engine.step()
+        results[:] = [finished[job] for job in jobs]
+        for failure in (result for result in results if isinstance(result, Exception)):
+            raise failure
+
+    step()
+    return step
+
+
+@torch.inference_mode()
+def time_steps(name, path, device):
+    family, topology = FAMILIES[name], load_topology(path, device=device, random_weights=True)
+    (worker,), folders = topology.workers, {each: topology.fetch(each, weights=False) for each in family.checkpoints}
+    speed = bandwidth(device)
+    components = load_components(topology, worker, folders, lambda doing: None)
+    print(f"\n## {name}\n\nMemory bandwidth, by a large copy: {speed / 1e9:.0f} GB/s\n")
+    print("| Step | Attention | Jobs | ms | Floor, ms | Replayed |\n|---|---|---|---|---|---|")
+    for node, step in family.steps.items():
+        component, runner = components[node], components[node].engine.runner
+        warm_up(component)
+        for count in sorted({min(count, component.settings.max_batch or 32) for count in step.counts or family.aims}):
+            with runner.lane.visit():
+                work = stepper(component.engine, step.jobs(component, count))
+                eager, seconds = runner.eager_steps, seconds_each(work, device, STEPS)
+            floor = bytes_read(step, topology.setup(node, folders, estimating=True), component, count) / speed
+            cells = node, runner.paths.kernels.attention, count, f"{seconds * 1e3:.2f}", f"{floor * 1e3:.2f}"
+            print("|", " | ".join(map(str, (*cells, runner.eager_steps == eager))), "|", flush=True)
+
+
+def time_requests(family, path, device):
+    def client(name, turns=REQUESTS_EACH):
+        timings = []
+        for turn in range(turns):
+            (task, inputs, params), started, first, made = family.request(f"{name}.{turn}"), time.perf_counter(), 0, 0
+            for output, value in pipeline.stream(task, inputs, **params):
+                if worth := family.worth(output, value):
+                    first, made = first or time.perf_counter() - started, made + worth
+            timings.append((first, made))
+        return timings
+
+    with Pipeline(path, device=device, random_weights=True) as pipeline:
+        client("warm-up", 1)
+        print(f"\n| Requests at once | {family.unit.capitalize()} | Aim | Median first output, ms |\n|---|---|---|---|")
+        for count, aim in family.aims.items():
+            started = time.perf_counter()
+            with ThreadPoolExecutor(count) as pool:
+                timings = np.concatenate(list(pool.map(client, [f"{count}.{n}" for n in range(count)])))
+            rate = timings[:, 1].sum() / (time.perf_counter() - started)
+            print(
+                f"| {count} | {rate:.1f} | {f'{aim:.1f}' if aim else ''} | {np.median(timings[:, 0]) * 1e3:.0f} |",
+                flush=True,
+            )
+
+
+def time_family(name, configs, device, attention):
+    family, topology = FAMILIES[name], yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
+    topology["checkpoints"] = {key: str(configs.resolve() / folder) for key, folder in family.checkpoints.items()}
+    for node in (node for partition in topology["partitions"].values() for node in partition["nodes"]):
+        topology["nodes"][node] = {**topology.setdefault("nodes", {}).get(node, {}), **family.settings.get(node, {})}
+        topology["nodes"][node]["attention"] = attention
     with tempfile.TemporaryDirectory() as folder:
-        reference = Reference(Path(folder))
-        cluster = Omni(reference.folder, **{node: {"device": device} for node in NODES})
-    print("| Conversation | Equal tokens | Equal codes | Waveform error |\n|---|---|---|---|")
-    errors = []
-    for (name, conversation), reply in zip(CONVERSATIONS.items(), cluster.ask(*CONVERSATIONS.values()), strict=True):
-        expected = reference.generate(conversation)
-        equal = reply["token_ids"] == expected.tokens, reply["codes"] == expected.codes
-        errors.append(np.abs(reply["samples"] - expected.samples).max() if all(equal) else np.inf)
-        print(f"| {name} | {equal[0]} | {equal[1]} | {errors[-1]:.1e} |")
-    torch.backends.cudnn.allow_tf32 = True
-    return all(error <= 1e-4 for error in errors)
+        (path := Path(folder) / "topology.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))
+        # In a process of its own, which gives the device back for the worker that follows.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(time_steps, name, path, device).result()
+        time_requests(family, path, device)
 
 
-def measure(config: Path, device: str, counts: list[int]) -> None:
-    settings = {node: {"device": device, "random_weights": True} for node in NODES}
-    settings["talker"]["max_new_tokens"] = FRAMES + 1
-    cluster, times = Omni(config, **settings), collections.defaultdict(list)
-
-    def timed(node, step):
-        def run():
-            started, finished = time.perf_counter(), step()
-            torch.get_device_module(device).synchronize()
-            times[node].append(time.perf_counter() - started)
-            return finished
-
-        return run
-
-    for node, component in cluster.components.items():
-        component.engine.step = timed(node, component.engine.step)
-    print("\n| Requests | Audio seconds a second | Median step, ms |\n|---|---|---|")
-    for run, count in enumerate([1, *counts]):
-        times.clear()
-        prompts = [[("user", f"{run}.{index}: tell me something.")] for index in range(count)]
-        started = time.perf_counter()
-        replies = cluster.ask(*prompts, temperature=None, max_tokens=NEW_TOKENS, ignore_eos=True)
-        rate = sum(len(reply["samples"]) for reply in replies) / 24000 / (time.perf_counter() - started)
-        steps = ", ".join(f"{node} {np.median(each) * 1000:.1f}" for node, each in times.items())
-        print(f"| {count if run else 'warm-up'} | {rate:.2f} | {steps} |", flush=True)
-
-
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path, help="a folder with a Qwen3-Omni config.json")
+    parser.add_argument("configs", type=Path, help="a folder that has a folder of configs for each checkpoint")
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     parser.add_argument("--device", default="cuda")
-    parser.add_argument("--requests", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--attention", default="auto", choices=["auto", "flashinfer", "triton", "torch"])
+    parser.add_argument("--only", choices=["parity", "speed"])
     arguments = parser.parse_args()
-    passed = matches_reference(arguments.device)
-    with torch.inference_mode():
-        measure(arguments.config, arguments.device, arguments.requests)
-    sys.exit(0 if passed else "The outputs differ from the reference.")
+    failed = False
+    if arguments.only != "speed":
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "on_gpu and not downloads", *PARITY]
+        failed = subprocess.run(command, cwd=ROOT).returncode
+    for name in arguments.families if arguments.only != "parity" else ():
+        time_family(name, arguments.configs, arguments.device, arguments.attention)
+    sys.exit("A parity test failed." if failed else 0)
 
 
 if __name__ == "__main__":

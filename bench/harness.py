@@ -63,7 +63,8 @@ def row(work: str, ours: Sequence[float], peer_name: str, peer: Sequence[float],
     """Medians, then the median and range of the ratio over the cases."""
     ratios = [b / a if lower_wins else a / b for a, b in zip(ours, peer, strict=True)]
     cells = [work, _rounded(statistics.median(ours)), peer_name, _rounded(statistics.median(peer))]
-    ratio = f"{statistics.median(ratios):.1f}x ({min(ratios):.1f} to {max(ratios):.1f})"
+    digits = 2 if statistics.median(ratios) < 2 else 1
+    ratio = f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
     print("| " + " | ".join([*cells, ratio]) + " |", flush=True)
 
 

@@ -1,11 +1,15 @@
 """Mono audio, and the files it comes from and goes to."""
 
+import contextlib
 import io
+import itertools
+import math
 import os
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -18,6 +22,7 @@ Samples = NDArray[np.float32]
 # Playlist and concatenation formats are left out: they would make the decoder open other files and URLs.
 CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,mpeg,mpegts,amr,asf,avi,gif"
 _UNKNOWN_SIZE = 0xFFFFFFFF
+_CODEC_PADDING_SECONDS = 0.5
 _RATES = range(4000, 384001)
 
 
@@ -42,15 +47,17 @@ class Audio:
         return len(self.samples) / self.rate
 
     @classmethod
-    def read(cls, source: bytes | str | os.PathLike[str], *, max_seconds: float = float("inf")) -> "Audio":
-        """Decode a file, or a file's bytes, in any common format. Channels are mixed down."""
+    def read(
+        cls, source: bytes | str | os.PathLike[str], *, max_seconds: float = math.inf, rate: int | None = None
+    ) -> "Audio":
+        """Decode a file, or a file's bytes, in any common format, at `rate` or its own. Channels are mixed down."""
         name = "The audio" if isinstance(source, bytes) else os.fspath(source)
         try:
             data = source if isinstance(source, bytes) else Path(source).read_bytes()
         except OSError as error:
             raise RequestError(f"Cannot read {name}: {error.strerror}.") from None
         try:
-            return cls._decode(data, name, max_seconds)
+            return cls._decode(data, name, max_seconds, rate)
         except (av.FFmpegError, OSError, ValueError):
             formats = "wav, mp3, flac, ogg, m4a or webm"
             raise RequestError(f"{name} is damaged, or is not an audio file ({formats}).") from None
@@ -79,21 +86,34 @@ class Audio:
         Path(path).write_bytes(self.to_wav())
 
     @classmethod
-    def _decode(cls, data: bytes, name: str, max_seconds: float) -> "Audio":
-        with av.open(io.BytesIO(data), "r", options={"format_whitelist": CONTAINERS}) as container:
-            if not container.streams.audio:
-                raise RequestError(f"{name} has no audio track.")
-            to_float = av.AudioResampler(format="flt")
+    def _decode(cls, data: bytes, name: str, max_seconds: float, wanted_rate: int | None) -> "Audio":
+        too_long = RequestError(f"{name} is longer than the limit of {max_seconds:g} seconds.")
+        with _opened(data, name) as container:
+            # A header's duration may be a guess, so the packets have the last word. Neither needs decoding.
+            if (container.duration or 0) / av.time_base > max_seconds:
+                lengths = (float((packet.duration or 0) * packet.time_base) for packet in container.demux(audio=0))
+                if any(total > max_seconds + _CODEC_PADDING_SECONDS for total in itertools.accumulate(lengths)):
+                    raise too_long
+        with _opened(data, name) as container:
+            to_float = av.AudioResampler(format="flt", rate=wanted_rate)
             pieces, count, rate = [], 0, 0
-            for encoded in container.decode(audio=0):
+            for encoded in itertools.chain(container.decode(audio=0), [None]):
                 for frame in to_float.resample(encoded):
                     pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
                     count, rate = count + frame.samples, frame.sample_rate
                 if count > max_seconds * max(rate, 1):
-                    raise RequestError(f"{name} is longer than the limit of {max_seconds:g} seconds.")
+                    raise too_long
         if not count:
             raise RequestError(f"{name} has no samples.")
         return cls(np.concatenate(pieces), rate)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Any]:
+    with av.open(io.BytesIO(data), "r", options={"format_whitelist": CONTAINERS}) as container:
+        if not container.streams.audio:
+            raise RequestError(f"{name} has no audio track.")
+        yield container
 
 
 def wav_header(rate: int, data_bytes: int | None = None) -> bytes:

@@ -4,27 +4,30 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
+CONTEXT_FULL = "context_length_exceeded"
+"""The `code` of an error that a shorter conversation would not have met."""
+
 
 class StreamflowError(Exception):
     """Base class. The message is written for the user and needs no traceback."""
 
-    code = "server_error"
+    kind = "server_error"
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.code = param, code
 
 
 class RequestError(StreamflowError):
     """The request itself is at fault; `param` names the input or parameter, when known."""
 
-    code = "invalid_request_error"
+    kind = "invalid_request_error"
 
 
 class UnavailableError(StreamflowError):
     """The server cannot be reached, is not ready, or has lost a worker."""
 
-    code = "unavailable_error"
+    kind = "unavailable_error"
 
 
 class TopologyError(StreamflowError):
@@ -41,12 +44,12 @@ class GraphError(StreamflowError):
 
 def error_to_json(error: StreamflowError) -> dict[str, Any]:
     """The shape of OpenAI's error object, used between processes as well as towards clients."""
-    return {"message": str(error), "type": error.code, "param": error.param, "code": None}
+    return {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
 
 
 def error_from_json(fields: dict[str, Any]) -> StreamflowError:
-    kinds = {kind.code: kind for kind in (RequestError, UnavailableError)}
-    return kinds.get(fields["type"], StreamflowError)(fields["message"], fields["param"])
+    kinds = {each.kind: each for each in (RequestError, UnavailableError)}
+    return kinds.get(fields["type"], StreamflowError)(fields["message"], fields["param"], fields["code"])
 
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:

@@ -29,6 +29,10 @@ def assert_nothing_held(pipeline):
     assert audit() == {}
 
 
+def example(page, language, index=0):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[index]
+
+
 def running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -6,9 +6,9 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from streamflow.engines import Engine
-from streamflow.kernels import native
+from streamflow.kernels import linear, native
 
 aten = torch.ops.aten
 
@@ -35,10 +35,21 @@ class _Function(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+_unpacked, _unpack = WeakTensorKeyDictionary(), linear.from_panels
+
+
+def _unpacked_once(panels, outputs):
+    """Without the C kernels, every product would lay its weight out again, which is most of such a test's time."""
+    if panels not in _unpacked:
+        _unpacked[panels] = _unpack(panels, outputs)
+    return _unpacked[panels]
+
+
 @contextlib.contextmanager
 def no_host_sync():
     """Runs the torch kernels, as a GPU would, and not the C ones. Inference mode would hide some syncs."""
-    with mock.patch.object(native, "kernels", None), torch.no_grad(), _Function(), _Dispatch():
+    unpacking = mock.patch.object(linear, "from_panels", _unpacked_once)
+    with mock.patch.object(native, "kernels", None), unpacking, torch.no_grad(), _Function(), _Dispatch():
         yield
 
 
@@ -50,6 +61,5 @@ def guard(engine):
 
 def guard_all(components):
     for component in components.values():
-        for engine in vars(component).values():
-            if isinstance(engine, Engine):
-                guard(engine)
+        for engine in component._built_from._engines:
+            guard(engine)

@@ -9,7 +9,7 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.chunk_policies import Fixed, Gather
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
-from streamflow.model import Request
+from streamflow.model import Kind, Request, TextKind
 
 from .params import check_voice
 
@@ -21,6 +21,17 @@ Choices = Generator[Visit, dict[str, Any], None]
 def gather(pieces: Stream) -> dict[str, Stream]:
     """Shows a task one of its inputs, so that it can choose Walks by the content. No node runs."""
     return {"pieces": pieces}
+
+
+def items_of(
+    request: Request, name: str, default: list[Any] | None = None
+) -> Generator[Visit, dict[str, Any], list[Any]]:
+    """Those of an input, once it has ended. Without a `default`, it must have been given, and not be empty."""
+    if default is not None and name not in request.inputs:
+        return default
+    if not (items := (yield gather(pieces=request.input(name)))["pieces"]):
+        raise RequestError(f"The input {name!r} is empty.", name)
+    return list(items)
 
 
 def read_messages(
@@ -51,19 +62,24 @@ def read_aloud(request: Request, walk: Walk) -> Choices:
 
 class Reply(NamedTuple):
     tokens: Stream
+    """Those that are text, and neither in a call of a tool nor in a stop string."""
     contexts: Stream
     """The writer's context after each step."""
-    text: Stream
-    usage: Stream
+    outputs: dict[str, Stream]
+    """Those of `WRITTEN`."""
 
 
-def write_reply(writer: Node, prompt: Stream, limit: Stream) -> Reply:
-    """`writer` is a `Writer`, and `prompt` holds the rows for its first step."""
+WRITTEN = {"text": TextKind(), "logprobs": Kind(), "tool_calls": Kind(), "usage": Kind()}
+
+
+def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | None = None) -> Reply:
+    """`writer` is a `Writer`, and `prompt` holds the rows for its first step, which follow the context `before`."""
 
     def token(rows: Stream, context: Stream) -> Turn:
         rows, context, word, stop = writer.think(rows, context)
         return Turn(carry=(rows, context), emit=(word, context), stop=stop)
 
-    last, context, tokens, contexts = Loop(token, limit=limit)(prompt, None)
-    text = writer.spell(tokens.chunked(Fixed(1, endless=True)))
-    return Reply(tokens, contexts, text, writer.count(tokens.chunked(Gather()), last, context))
+    last, context, words, contexts = Loop(token, limit=limit)(prompt, before)
+    text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
+    usage = writer.count(words.chunked(Gather()), last, context)
+    return Reply(tokens, contexts, {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage})

@@ -1,18 +1,72 @@
 """What a request for a reply may set. A value of None leaves the choice to the node's settings."""
 
-from pydantic import Field
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, model_validator
 
 from streamflow import RequestError
 from streamflow.model import Params, Request, suggest
 
+_Stops = Annotated[
+    list[Annotated[str, StringConstraints(min_length=1, max_length=256)]],
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
 
-class ChatParams(Params):
+
+class Tool(BaseModel, extra="forbid"):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+class ScoredParams(Params):
+    logprobs: int | None = Field(None, ge=0, le=20)
+    """Asks for each token's probability, and for those of this many likeliest tokens."""
+
+
+class ChatParams(ScoredParams):
     system: str | None = None
     max_tokens: int | None = Field(None, ge=1)
+    max_prompt_tokens: int | None = Field(None, ge=1)
     top_k: int | None = Field(None, ge=0, lt=2**31)
     top_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
     ignore_eos: bool = False
+    stop: _Stops = Field([], max_length=16)
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["auto", "required"] | dict[Literal["name"], str] = "auto"
+
+    @model_validator(mode="after")
+    def _has_the_chosen_tool(self) -> Self:
+        names = [tool.name for tool in self.tools]
+        if self.tool_choice != "auto" and not (self.chosen_tool in names if self.chosen_tool else names):
+            raise RequestError(
+                f"`tool_choice` is not among the tools. {suggest(self.chosen_tool, names)}", "tool_choice"
+            )
+        return self
+
+    @property
+    def chosen_tool(self) -> str | None:
+        return self.tool_choice.get("name") if isinstance(self.tool_choice, dict) else None
+
+
+class TranscriptParams(ScoredParams):
+    language: str | None = None
+    prompt: str | None = Field(None, max_length=8192)
+    """Text that shows the spelling and style to expect."""
+
+
+def language_names() -> dict[str, str]:
+    """By code. For a component's fact `languages`."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    return dict(LANGUAGES)
+
+
+def check_language(request: Request) -> None:
+    language, languages = request.params.language, request.facts["languages"]
+    if language is not None and language not in languages:
+        raise RequestError(f"There is no language {language!r}. {suggest(language, languages)}", "language")
 
 
 def check_voice(request: Request) -> None:

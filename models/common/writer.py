@@ -1,24 +1,31 @@
 """What every node that writes a reply, token by token, has in common."""
 
+import functools
 from collections.abc import Collection, Generator, Mapping
 from typing import Any
 
 from pydantic import Field
-from tokenizers.decoders import DecodeStream
 
 from streamflow import RequestError
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import AutoregressiveEngine, Extended, Job, KVContext, Sampling
+from streamflow.engines import AutoregressiveEngine, Extended, Job, KVContext, Later, Sampling, remember
 from streamflow.graph import Items, op
-from streamflow.model import Call, Component, EngineSettings
+from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
 
 from .chat_template import ChatTemplate
 from .conversation import Message
+from .spelling import Spelling
+from .words import Word, sampled_word
 
 Rows = Mapping[str, Any]
-"""A step's row inputs, `ids` among them. `keys`, if present, identify the rows in place of the ids."""
+"""A step's row inputs, `ids` among them. `keys`, if present, identify the rows in place of the ids.
+
+`seen`, if present, has the ids so far, for the repetition penalty, and `recent` has the reply's last few, for stop
+strings.
+"""
 
 _MOST_CHARACTERS_PER_TOKEN = 32
+_KNOBS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class WriterSettings(EngineSettings):
@@ -37,62 +44,98 @@ class Writer(Component):
     context_size: int
     stop_ids: Collection[int]
 
-    def encode(self, messages: list[Message]) -> list[Any]:
+    def facts(self) -> dict[str, Any]:
+        return {"context_size": self.context_size, "calls_tools": self.template.call_syntax is not None}
+
+    def encode(self, call: Call, messages: list[Message]) -> list[Any]:
         """The prompt's ids, with each part that is not text left as it is, in its place."""
+        tools = [{"type": "function", "function": tool.model_dump()} for tool in call.params.tools]
+        calls = [made for message in messages for made in message.get("tool_calls", ())]
+        if (tools or calls) and not self.template.call_syntax:
+            raise RequestError("This model's chat template has no tools.", "tools" if tools else "messages")
         characters = sum(len(part) for message in messages for part in message["content"] if isinstance(part, str))
-        if characters > self.context_size * _MOST_CHARACTERS_PER_TOKEN:  # tokenising it would stall every request
+        self.require_room(characters + sum(len(repr(each)) for each in (*tools, *calls)))
+        return self.template.encode(messages, tools, self._opening(call))
+
+    def require_room(self, characters: int) -> None:
+        """Tokenising a text that cannot fit would only stall every request."""
+        if characters > self.context_size * _MOST_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
-        return self.template.encode(messages)
 
     def token_limit(self, call: Call, prompt_length: int) -> int:
         if prompt_length >= self.context_size:
             raise self._too_long(f"{prompt_length} tokens")
+        if prompt_length > (most := call.params.max_prompt_tokens or prompt_length):
+            raise RequestError(
+                f"The prompt has {prompt_length} tokens, over the limit of {most}.", "messages", CONTEXT_FULL
+            )
         return int(min(self._setting(call, "max_tokens"), self.context_size - prompt_length))
 
-    def next_rows(self, rows: Rows, token: int) -> Rows:
+    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
         return {"ids": [token]}
+
+    def usual_sampling(self) -> Sampling:
+        return Sampling(0, *(getattr(self.settings, name) for name in _KNOBS))
 
     @op(outputs=4)
     def think(self, call: Call, rows: Rows, context: KVContext | None) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """One token: the next rows and context, the token unless it ends the reply, and whether it does."""
-        seen = call.state.setdefault("seen", set())
-        seen.update(rows["ids"])
-        knobs = (self._setting(call, name) for name in ("temperature", "top_k", "top_p", "repetition_penalty"))
-        sampling = Sampling(call.seed, *knobs, penalised=seen)  # type: ignore[misc]
+        """One token: the next rows and context, its `Word` unless it is the end token, and whether the reply ends."""
         inputs = dict(rows)
-        keys = inputs.pop("keys", rows["ids"])
+        keys, seen = inputs.pop("keys", rows["ids"]), inputs.pop("seen", None) or list(set(rows["ids"]))
+        earlier = inputs.pop("recent", None) or Later(list)
+        sampling = Sampling(call.seed, *(self._setting(call, name) for name in _KNOBS), penalised=seen)  # type: ignore[misc]
         extended = yield self.engine.extend(context, inputs, keys=keys, sampling=sampling)
-        token = extended.token
-        stop = self._stops(call, token)
-        return self.next_rows(rows, token), extended.context, None if stop else token, stop
+        token, is_end = extended.sampled.item(), functools.partial(self._is_end, call)
+        following = {**self.next_rows(rows, token), "seen": sampling.repetition_penalty != 1 and remember(seen, token)}
+        word = sampled_word(self.engine, extended, is_end, self._backend, call.params.logprobs)
+        if not call.params.stop:
+            return following, extended.context, word, token.map(is_end)
+        most = 1 + max(len(stop.encode()) for stop in call.params.stop)
+        recent = token.map(lambda token: [*earlier.value, token][-most:])
+        ends = recent.map(lambda ids: is_end(ids[-1]) or self._has_stop(call, ids))
+        return following | {"recent": recent}, extended.context, word, ends
 
-    @op()
-    def spell(self, call: Call, tokens: Chunk) -> str | Items:
-        """The text that a token completes, which is none within a character. An empty chunk flushes what is left."""
+    @op(outputs=4)
+    def spell(self, call: Call, words: Chunk) -> tuple[Items, ...]:
+        """Text, an item of odds for each item of text, calls, and the text's tokens. An empty chunk flushes them."""
         if not call.index:
-            call.state.update(decoder=DecodeStream(skip_special_tokens=True), unspelt=[])
-        tokenizer, unspelt = self.template.tokenizer.backend_tokenizer, call.state["unspelt"]
-        if not tokens.new:
+            syntax = self.template.call_syntax if call.params.tools else None
+            call.state.update(spelling=Spelling(self._backend, call.params.stop, syntax, self._opening(call)), odds=[])
+        if not words.new:
             call.finish()
-            return tokenizer.decode(unspelt) or Items()
-        unspelt += tokens.new
-        if text := call.state["decoder"].step(tokenizer, tokens.new[0]):
-            unspelt.clear()
-        return text or Items()
+        spelling: Spelling = call.state["spelling"]
+        text, said, calls = spelling.add(words.new[0]) if words.new else spelling.finish()
+        odds = call.state["odds"] + [each for _, each in said if each]
+        call.state["odds"] = [] if text else odds
+        scored = bool(text) and call.params.logprobs is not None
+        return Items([text] * bool(text)), Items([odds] * scored), Items(calls), Items(token for token, _ in said)
 
     @op()
-    def count(self, call: Call, reply: list[int], last: Rows, context: KVContext) -> dict[str, Any]:
-        stopped = self._stops(call, last["ids"][0])
+    def count(self, call: Call, reply: list[Word], last: Rows, context: KVContext) -> dict[str, Any]:
+        ended = self._is_end(call, last["ids"][0].value)
+        stopped = ended or ("recent" in last and self._has_stop(call, last["recent"].value))
         return {
-            "prompt_tokens": context.length - len(reply) + (not stopped),  # the last token sampled has no entry
+            "prompt_tokens": context.length - len(reply) + (not ended),  # the last token sampled has no entry
             "cached_tokens": context.reused,
             "completion_tokens": len(reply),
-            "token_ids": reply,
+            "token_ids": [token for token, _ in reply],
             "finish_reason": "stop" if stopped else "length",
         }
 
-    def _stops(self, call: Call, token: int) -> bool:
+    @property
+    def _backend(self) -> Any:
+        return self.template.tokenizer.backend_tokenizer
+
+    def _opening(self, call: Call) -> str:
+        syntax = self.template.call_syntax
+        return syntax.opening(call.params.chosen_tool) if syntax and call.params.tool_choice != "auto" else ""
+
+    def _is_end(self, call: Call, token: int) -> bool:
         return token in self.stop_ids and not call.params.ignore_eos
+
+    def _has_stop(self, call: Call, ids: list[int]) -> bool:
+        text = self._backend.decode(ids)
+        return any(stop in text for stop in call.params.stop)
 
     def _setting(self, call: Call, name: str) -> Any:
         value = getattr(call.params, name)
@@ -102,4 +145,5 @@ class Writer(Component):
         return RequestError(
             f"The prompt has {size}, which leaves no room for a reply in the context of {self.context_size} tokens.",
             "messages",
+            CONTEXT_FULL,
         )

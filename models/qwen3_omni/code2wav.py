@@ -49,11 +49,12 @@ class Code2Wav(Component):
         return Ramp(self.settings.first_frames, max(self.settings.first_frames, self.settings.max_frames))
 
     @op()
-    def decode(self, call: Call, frames: Chunk) -> Generator[Job, Any, Tensor]:
+    def decode(self, call: Call, frames: Chunk) -> Generator[Any, Any, Tensor]:
         """Padding would spoil the state, so a chunk is run as powers of two, which are the warmed sizes."""
         state, pieces = call.state.get("vocoder", self._vocoder.first_state), []
         for codes in torch.tensor(frames.new).split([size for size in self._sizes if size & len(frames.new)]):
             samples, *state = yield self.engine.run(codes, *state)
             pieces.append(samples)
         call.state["vocoder"] = state
-        return torch.cat(pieces)[0 if call.index else self._vocoder.lag :]
+        sound: Tensor = yield self.engine.fetch(torch.cat(pieces)[0 if call.index else self._vocoder.lag :])
+        return sound

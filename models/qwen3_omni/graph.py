@@ -2,18 +2,21 @@
 
 from typing import Any
 
+import torch
+
 from streamflow.checkpoints import TransformersFolder
 from streamflow.chunk_policies import Clauses, Fixed
 from streamflow.graph import Keep, Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
-from ..common.conversation import Choices, gather, read_aloud, read_messages, write_reply
-from ..common.params import ChatParams, check_voice
+from ..common.conversation import WRITTEN, Choices, Message, gather, read_aloud, read_messages, write_reply
+from ..common.examples import BRIEFLY, PICTURE, QUESTION, WHISTLE
+from ..common.params import ChatParams, check_language, check_voice
 from .audio_encoder import AudioEncoder
 from .checkpoint import CHECKPOINT
 from .code2wav import OUTPUT_RATE, Code2Wav
 from .media import HEARD, MediaReader, audio_media
-from .params import ConverseParams, SpeakParams
+from .params import ConverseParams, SpeakParams, TranscribeParams
 from .talker import Talker
 from .thinker import Thinker
 from .vision_encoder import VisionEncoder
@@ -26,6 +29,8 @@ code2wav = Node("code2wav", Code2Wav)
 
 _TEXT_LEAD = 1024
 """How many tokens the Thinker may write ahead of the Talker."""
+_MOST_TOKENS_PER_SECOND = 25
+"""In a transcript. It ends a Thinker that has failed to stop."""
 
 
 def _speech(briefs: Stream, tokens: Stream | None) -> tuple[Stream, Stream]:
@@ -52,8 +57,14 @@ def see(media: Stream) -> dict[str, Keep]:
 @Walk
 def chat(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]:
     prompt, limit, _ = thinker.prompt(messages, heard, seen)
-    reply = write_reply(thinker, prompt, limit)
-    return {"text": reply.text, "usage": reply.usage}
+    return write_reply(thinker, prompt, limit).outputs
+
+
+@Walk
+def transcribe(messages: Stream, heard: Stream, seen: Stream, most_tokens: Stream) -> dict[str, Stream]:
+    prompt, limit, _ = thinker.prompt(messages, heard, seen)
+    written = write_reply(thinker, prompt, thinker.lower(limit, most_tokens)).outputs
+    return {"transcript": written["text"], "logprobs": written["logprobs"]}
 
 
 @Walk
@@ -62,7 +73,7 @@ def converse(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]
     reply = write_reply(thinker, prompt, limit)
     tokens = thinker.dictate(reply.tokens, limit.repeated()).buffered(_TEXT_LEAD)
     last, audio = _speech(thinker.brief(user_turns, reply.contexts), tokens.chunked(Fixed(1, endless=True)))
-    return {"text": reply.text, "audio": audio, "usage": talker.account(reply.usage, last)}
+    return reply.outputs | {"audio": audio, "usage": talker.account(reply.outputs["usage"], last)}
 
 
 @Walk
@@ -71,23 +82,32 @@ def speak(text: Stream) -> dict[str, Stream]:
     return {"audio": audio, "utterances": talker.tally(last)}
 
 
-def _answer(request: Request, walk: Walk) -> Choices:
-    messages = yield from read_messages(request, audio_media)
+def _answer(messages: list[Message], walk: Walk, **inputs: Any) -> Choices:
     media = [part for message in messages for part in message["content"] if not isinstance(part, str)]
     rows: dict[str, Any] = {}
     for name, encode, field in (("heard", hear, "samples"), ("seen", see, "frames")):
         data = {part["key"]: part.pop(field) for part in media if field in part}
         rows[name] = (yield encode(media=data))["rows"] if data else {}
-    yield walk(messages=messages, **rows)
+    yield walk(messages=messages, **rows, **inputs)
 
 
 def _chat_task(request: Request) -> Choices:
-    yield from _answer(request, chat)
+    yield from _answer((yield from read_messages(request, audio_media)), chat)
+
+
+def _transcribe_task(request: Request) -> Choices:
+    check_language(request)
+    samples = torch.cat((yield gather(pieces=request.input("audio")))["pieces"])
+    language, hint = request.facts["languages"].get(request.params.language, ""), request.params.prompt
+    ask = " ".join(f"Transcribe the {language.title()} audio into text.".split())  # as its makers evaluate it
+    messages = [{"role": "system", "content": [hint]}] * bool(hint)
+    messages.append({"role": "user", "content": [audio_media(samples), ask]})
+    yield from _answer(messages, transcribe, most_tokens=(len(samples) // HEARD.rate + 1) * _MOST_TOKENS_PER_SECOND)
 
 
 def _converse_task(request: Request) -> Choices:
     check_voice(request)
-    yield from _answer(request, converse)
+    yield from _answer((yield from read_messages(request, audio_media)), converse)
 
 
 def _speak_task(request: Request) -> Choices:
@@ -96,6 +116,8 @@ def _speak_task(request: Request) -> Choices:
 
 TEXT, SPOKEN = TextKind(), AudioKind(OUTPUT_RATE)
 PROMPTS = {"messages": MessagesKind(MediaReader), "text": TEXT, "audio": HEARD}
+_PARTS = [{"type": "image", "image": PICTURE}, {"type": "audio", "audio": WHISTLE}, QUESTION]
+_EXAMPLE = {"messages": [{"role": "user", "content": _PARTS}]}
 
 MODEL = Model(
     checkpoints={CHECKPOINT: TransformersFolder()},
@@ -109,19 +131,28 @@ MODEL = Model(
         }
     },
     tasks={
+        "transcribe": Task(
+            choose=_transcribe_task,
+            walks=(gather, hear, transcribe),
+            params=TranscribeParams,
+            inputs={"audio": HEARD},
+            outputs={"transcript": TEXT, "logprobs": Kind()},
+        ),
         "chat": Task(
             choose=_chat_task,
             walks=(gather, hear, see, chat),
             params=ChatParams,
             inputs=PROMPTS,
-            outputs={"text": TEXT, "usage": Kind()},
+            outputs=WRITTEN,
+            examples=[(_EXAMPLE, BRIEFLY)],
         ),
         "converse": Task(
             choose=_converse_task,
             walks=(gather, hear, see, converse),
             params=ConverseParams,
             inputs=PROMPTS,
-            outputs={"text": TEXT, "audio": SPOKEN, "usage": Kind()},
+            outputs={**WRITTEN, "audio": SPOKEN},
+            examples=[(_EXAMPLE, BRIEFLY)],
         ),
         "speak": Task(
             choose=_speak_task,
@@ -129,6 +160,7 @@ MODEL = Model(
             params=SpeakParams,
             inputs={"text": TEXT},
             outputs={"audio": SPOKEN},
+            examples=[({"text": "Good morning."}, {})],
         ),
     },
 )

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from streamflow import RequestError
-from streamflow.model import AudioKind, MediaPart, Video, read_image
+from streamflow.model import CONTEXT_FULL, AudioKind, MediaPart, Video, read_image
 
 HEARD = AudioKind(16000)
 _AUDIO_ROWS_PER_SECOND = 13
@@ -85,7 +85,9 @@ class MediaReader:
     def _spend(self, rows: int) -> None:
         self._rows += rows + 2
         if self._rows >= (context := self._facts["context_size"]):
-            raise RequestError(f"With this part the media take {self._rows} tokens, and the context has {context}.")
+            raise RequestError(
+                f"With this part the media take {self._rows} tokens, and the context has {context}.", code=CONTEXT_FULL
+            )
 
 
 def _pixels(image: Image.Image, size: tuple[int, int]) -> Tensor:

@@ -2,11 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import Field, StringConstraints, field_validator
+from pydantic import Field, StringConstraints
 
 from streamflow.model import Params
 
-from ..common.params import ChatParams
+from ..common.params import ChatParams, TranscriptParams
 
 
 class VoiceParams(Params):
@@ -15,14 +15,10 @@ class VoiceParams(Params):
 
 class SpeakParams(VoiceParams):
     instructions: str | None = Field(None, max_length=4096)
-    speed: float = 1.0
 
-    @field_validator("speed")
-    @classmethod
-    def _is_natural(cls, speed: float) -> float:
-        if speed != 1:
-            raise ValueError("This model speaks at one speed; leave it out.")
-        return speed
+
+class TranscribeParams(TranscriptParams, ChatParams):
+    max_tokens: int | None = Field(2**31, ge=1)  # the audio's length sets the limit
 
 
 class ConverseParams(ChatParams, VoiceParams):

@@ -1,6 +1,6 @@
 """The node that turns a reply's tokens into frames of codes, one token a frame."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.checkpoints import read_json
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import Extended, Job, KVContext, Sampling
+from streamflow.engines import Extended, Job, KVContext, Later, Sampling, remember
 from streamflow.graph import Items, op
 from streamflow.model import OPENAI_VOICES, Call, Component, Dtype, EngineSettings, Memory, Setup
 
+from ..common.spoken import without_markup
 from .checkpoint import CHECKPOINT, folder_of, load_part, load_template, omni_config
 from .positions import counting, following
 from .prompt import Prompt
@@ -51,7 +52,8 @@ class _Utterance(NamedTuple):
     context: KVContext | None = None
     tokens: int = 0
     steps: int = 0
-    first_codes: frozenset[int] = frozenset()
+    first_codes: Sequence[Any] = ()
+    """Those that have been sampled. The last is the latest step's, as a `Later`."""
 
 
 class Talker(Component):
@@ -83,12 +85,12 @@ class Talker(Component):
     def warm_up(self) -> Iterator[Job]:
         for count in (24, 1):
             rows = {"words": [0] * count, "sound": self._silence(count), "positions": counting(count).float()}
-            yield self.engine.extend(None, rows, sampling=[Sampling(temperature=1, top_k=8)] * 2)
+            yield self.engine.extend(None, rows, sampling=self._sampling(0, greedy=False, penalised=()))
 
     @op()
     def read(self, call: Call, passage: str) -> dict[str, Any] | Items:
         """A brief for a given text. The Talker sees only a text's embeddings, so no Thinker has to repeat it."""
-        if not any(map(str.isalnum, passage)):
+        if not any(map(str.isalnum, passage := without_markup(passage))):
             return Items()
         messages = [{"role": "user", "content": [call.params.instructions or _READ_ALOUD]}]
         turns = Prompt(self._config, self._template.encode(messages), {}, {}).user_turns()
@@ -108,7 +110,7 @@ class Talker(Component):
             raise RequestError(f"The user's turns have {user_rows} tokens, too many for the Talker's {cache}.")
 
         sound = self._silence(count)
-        sound[-len(opening) :] = self._model.embed_codes(torch.tensor(opening).to(self._device))
+        sound[-len(opening) :] = self._model.embed_codes(torch.tensor(opening).to(self._device, non_blocking=True))
         if "hidden" in brief:
             sound[is_media.nonzero()[:, 0]] = self._model.project_hidden(brief["hidden"].to(sound))
         after = counting(count - user_rows) + (following(brief["positions"]) if user_rows else 0)
@@ -131,8 +133,8 @@ class Talker(Component):
         word = unspoken[0] if unspoken else after_text
         rows = {"words": [*state.words, word], "sound": state.sound, "positions": state.positions}
         keys = None if state.keys is None else [*state.keys, word]
-        extended = yield self.engine.extend(state.context, rows, keys=keys, sampling=self._sampling(call, state))
-        codes = extended.tokens
+        sampling = self._sampling(call.seed, call.params.temperature == 0, state.first_codes)
+        extended = yield self.engine.extend(state.context, rows, keys=keys, sampling=sampling)
         state = _Utterance(
             words=[],
             keys=None,
@@ -143,14 +145,16 @@ class Talker(Component):
             context=extended.context,
             tokens=state.tokens + bool(unspoken),
             steps=state.steps + 1,
-            first_codes=state.first_codes | {codes[0]},
+            first_codes=remember(state.first_codes, extended.sampled.item()),
         )
-        ended = codes[0] == self._config.talker_config.codec_eos_token_id or self._cut_short(state)
-        return state, None if ended else codes, ended
+        last, end = self._at_limit(state), self._config.talker_config.codec_eos_token_id
+        frame: Later[list[int] | None] = extended.sampled.map(lambda codes: None if last or codes[0] == end else codes)
+        return state, frame, last or frame.map(lambda codes: codes is None)
 
     @op()
     def account(self, call: Call, usage: dict[str, Any], state: _Utterance) -> dict[str, Any]:
-        return usage | {"finish_reason": "length"} if self._cut_short(state) else usage
+        cut = self._at_limit(state) and state.first_codes[-1].value != self._config.talker_config.codec_eos_token_id
+        return usage | {"finish_reason": "length"} if cut else usage
 
     @op()
     def tally(self, call: Call, state: _Utterance) -> int:
@@ -159,14 +163,12 @@ class Talker(Component):
     def _silence(self, rows: int) -> Tensor:
         return torch.zeros(rows, self._model.width, dtype=self._dtype, device=self._device)
 
-    def _cut_short(self, state: _Utterance) -> bool:
+    def _at_limit(self, state: _Utterance) -> bool:
         """As in the reference, the step that reaches the limit makes no frame."""
-        limit = min(state.most_steps, _SPARE_FRAMES + _MOST_FRAMES_PER_TOKEN * state.tokens)
-        return state.steps >= limit and self._config.talker_config.codec_eos_token_id not in state.first_codes
+        return state.steps >= min(state.most_steps, _SPARE_FRAMES + _MOST_FRAMES_PER_TOKEN * state.tokens)
 
-    def _sampling(self, call: Call, state: _Utterance) -> list[Sampling]:
+    def _sampling(self, seed: int, greedy: bool, penalised: Sequence[Any]) -> list[Sampling]:
         rules = self._rules
-        temperature = 0 if call.params.temperature == 0 else rules["temperature"]
-        knobs = (temperature, rules["top_k"], rules["top_p"], rules["repetition_penalty"], state.first_codes)
-        predictor = Sampling(call.seed, float(temperature > 0), _PREDICTOR_TOP_K, _PREDICTOR_TOP_P)
-        return [Sampling(call.seed, *knobs), predictor]
+        temperature = 0 if greedy else rules["temperature"]
+        knobs = (temperature, rules["top_k"], rules["top_p"], rules["repetition_penalty"], penalised)
+        return [Sampling(seed, *knobs), Sampling(seed, float(temperature > 0), _PREDICTOR_TOP_K, _PREDICTOR_TOP_P)]

@@ -8,12 +8,13 @@ from pydantic import Field
 from torch import Tensor
 
 from streamflow.checkpoints import Weights
-from streamflow.engines import Job, KVContext, Sampling, TokenStep
+from streamflow.engines import Job, KVContext, Later, TokenStep
 from streamflow.graph import Items, op
 from streamflow.layers import Decoder, Embedding, Linear
 from streamflow.model import Call, Dtype, Memory, Setup
 
 from ..common.conversation import Message
+from ..common.params import language_names
 from ..common.writer import Rows, Writer, WriterSettings
 from .checkpoint import CHECKPOINT, load_part, load_template, omni_config, sparse_decoder
 from .positions import ThreeAxisRope, counting, following
@@ -81,14 +82,14 @@ class Thinker(Writer):
         return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
 
     def facts(self) -> dict[str, Any]:
-        return {"context_size": self.context_size}
+        return super().facts() | {"languages": language_names()}
 
     def warm_up(self) -> Iterator[Job]:
         for count in (24, 1):
             rows = {"ids": [0] * count, "positions": counting(count).float()}
-            yield self.engine.extend(None, rows, sampling=Sampling(temperature=1, top_k=8))
+            yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
-    def next_rows(self, rows: Rows, token: int) -> Rows:
+    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
         return {"ids": [token], "positions": [[following(rows["positions"])] * 3]}
 
     @op(outputs=3)
@@ -96,9 +97,13 @@ class Thinker(Writer):
         self, call: Call, messages: list[Message], heard: dict[bytes, Tensor], seen: dict[bytes, Tensor]
     ) -> tuple[Rows, int, dict[str, Any]]:
         """The prompt, the most tokens that the reply may have, and the part of the prompt that the Talker reads."""
-        prompt = Prompt(self._config, self.encode(messages), heard, seen)
+        prompt = Prompt(self._config, self.encode(call, messages), heard, seen)
         limit = self.token_limit(call, len(prompt.ids))
         return prompt.rows(), limit, prompt.user_turns()
+
+    @op()
+    def lower(self, call: Call, limit: int, other: int) -> int:
+        return min(limit, other)
 
     @op()
     def brief(self, call: Call, turns: dict[str, Any], context: KVContext) -> dict[str, Any]:

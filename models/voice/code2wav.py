@@ -1,6 +1,7 @@
 """The node that turns frames into sound."""
 
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import soxr
 import torch
@@ -50,12 +51,12 @@ class Code2Wav(Component):
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
     @op()
-    def decode(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor | Items]:
+    def decode(self, call: Call, window: Chunk) -> Generator[Any, Tensor, Tensor | Items]:
         padded = self._buckets.pad(torch.stack(window.items))
         samples = yield self.engine.run(*padded, self._voice.speaker(call.params.voice))
         hop = self._vocoder.hop
-        samples = samples[window.left * hop : (len(window.items) - window.right) * hop]
+        samples = yield self.engine.fetch(samples[window.left * hop : (len(window.items) - window.right) * hop])
         if not window.left:  # an utterance's first window, as one with no look-ahead is its last
             call.state["resampler"] = soxr.ResampleStream(self._voice.rate, OUTPUT_RATE, 1)
-        resampled = call.state["resampler"].resample_chunk(samples.numpy(force=True), last=not window.right)
+        resampled = call.state["resampler"].resample_chunk(samples.numpy(), last=not window.right)
         return torch.from_numpy(resampled) if len(resampled) else Items()

@@ -8,11 +8,12 @@ from streamflow.chunk_policies import Gather
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
-from ..common.conversation import Choices, gather, read_aloud, read_messages, write_reply
-from ..common.params import check_voice
+from ..common.conversation import WRITTEN, Choices, gather, read_aloud, read_messages, write_reply
+from ..common.examples import BRIEFLY, QUESTION, WHISTLE
+from ..common.params import check_language, check_voice
 from .code2wav import OUTPUT_RATE, Code2Wav
 from .listener import INPUT_RATE, AudioParts, Listener
-from .params import ConverseParams, ReplyParams, SpeakParams, TranscribeParams, check_language
+from .params import ConverseParams, ReplyParams, SpeakParams, TranscribeParams
 from .piper_voice import PiperVoices
 from .talker import Talker
 from .thinker import Thinker
@@ -24,14 +25,15 @@ code2wav = Node("code2wav", Code2Wav)
 
 
 def _reply(messages: Stream) -> dict[str, Stream]:
-    reply = write_reply(thinker, *thinker.prompt(messages))
-    return {"text": reply.text, "usage": reply.usage}
+    return write_reply(thinker, *thinker.prompt(messages)).outputs
 
 
-def _speech(clauses: Stream) -> Stream:
-    utterances = talker.pace(clauses).buffered(2)
-    frames = talker.flow(utterances.split().chunked(Talker.windows)).buffered(2)
-    return code2wav.decode(frames.flattened().chunked(Code2Wav.windows))
+def _speech(clauses: Stream) -> tuple[Stream, Stream]:
+    """The audio, and a mark at the end of each utterance."""
+    phonemes, ends = talker.pronounce(clauses)
+    utterances = talker.pace(phonemes)
+    frames = talker.flow(utterances.buffered(2).split().chunked(Talker.windows)).buffered(2)
+    return code2wav.decode(frames.flattened().chunked(Code2Wav.windows)), talker.time(ends, utterances)
 
 
 @Walk
@@ -41,10 +43,10 @@ def transcribe(audio: Stream, hurried: Stream) -> dict[str, Stream]:
         return Turn(carry=(ids, context, heard), emit=word, stop=stop)
 
     passages = listener.divide(audio.chunked(Gather()))
-    prompt, heard, limit = listener.encode(passages, hurried.repeated())
+    prompt, heard, limit, language = listener.encode(passages, hurried.repeated())
     *_, words = Loop(token, limit=limit)(prompt, None, heard.buffered(1))
-    passage, garbled = listener.spell(words.chunked(Gather()), limit)
-    return {"passages": passage, "garbled": garbled}
+    passage, odds, garbled = listener.spell(words.chunked(Gather()), limit)
+    return {"passages": passage, "odds": odds, "languages": language, "garbled": garbled}
 
 
 @Walk
@@ -54,22 +56,23 @@ def chat(messages: Stream) -> dict[str, Stream]:
 
 @Walk
 def speak(text: Stream) -> dict[str, Stream]:
-    phonemes = talker.pronounce(text.flattened().chunked(Talker.clauses))
-    return {"audio": _speech(phonemes), "utterances": talker.tally(phonemes)}
+    audio, marks = _speech(text.flattened().chunked(Talker.clauses))
+    return {"audio": audio, "utterances": marks}
 
 
 @Walk
 def converse(messages: Stream) -> dict[str, Stream]:
     reply = _reply(messages)
-    return reply | {"audio": _speech(talker.pronounce(reply["text"].flattened().chunked(Talker.hurried_clauses)))}
+    audio, marks = _speech(reply["text"].flattened().chunked(Talker.hurried_clauses))
+    return reply | {"audio": audio, "marks": marks}
 
 
-def _listen(request: Request, audio: Any, hurried: bool) -> Generator[Visit, dict[str, Any], str]:
+def _listen(request: Request, audio: Any, hurried: bool) -> Generator[Visit, dict[str, Any], dict[str, Any]]:
     check_language(request)
     heard = yield transcribe(audio=audio, hurried=hurried)
     if hurried and any(heard["garbled"]):  # Whisper was trained on full windows, and a short one can make it loop
         heard = yield transcribe(audio=audio, hurried=False)
-    return "".join(heard["passages"]).strip()
+    return heard | {"text": "".join(heard["passages"]).strip()}
 
 
 def _answer(request: Request, walk: Walk) -> Choices:
@@ -79,7 +82,7 @@ def _answer(request: Request, walk: Walk) -> Choices:
         parts, transcripts = [], []
         for part in message["content"]:
             if not isinstance(part, str):
-                transcripts.append((yield from _listen(request, part, hurried=True)))
+                transcripts.append((yield from _listen(request, part, hurried=True))["text"])
                 part = f" {transcripts[-1]} "
             parts.append(part)
         written.append(message | {"content": ["".join(parts).strip()] if transcripts else parts})
@@ -90,7 +93,12 @@ def _answer(request: Request, walk: Walk) -> Choices:
 
 
 def _transcribe_task(request: Request) -> Choices:
-    request.emit("transcript", (yield from _listen(request, request.input("audio"), hurried=False)))
+    heard = yield from _listen(request, request.input("audio"), request.params.hurried)
+    if heard["languages"]:
+        request.emit("language", heard["languages"][0])
+    request.emit("transcript", heard["text"])
+    if request.params.logprobs is not None:
+        request.emit("logprobs", [odds for passage in heard["odds"] for odds in passage])
 
 
 def _chat_task(request: Request) -> Choices:
@@ -117,14 +125,16 @@ MODEL = Model(
             walks=(transcribe,),
             params=TranscribeParams,
             inputs={"audio": HEARD},
-            outputs={"transcript": TEXT},
+            outputs={"transcript": TEXT, "language": Kind(), "logprobs": Kind()},
+            examples=[({"audio": WHISTLE}, {})],
         ),
         "chat": Task(
             choose=_chat_task,
             walks=(gather, transcribe, chat),
             params=ReplyParams,
             inputs=PROMPTS,
-            outputs={"transcript": TEXT, "text": TEXT, "usage": Kind()},
+            outputs={"transcript": TEXT, **WRITTEN},
+            examples=[({"text": QUESTION}, BRIEFLY)],
         ),
         "speak": Task(
             choose=_speak_task,
@@ -132,13 +142,15 @@ MODEL = Model(
             params=SpeakParams,
             inputs={"text": TEXT},
             outputs={"audio": SPOKEN},
+            examples=[({"text": QUESTION}, {})],
         ),
         "converse": Task(
             choose=_converse_task,
             walks=(gather, transcribe, converse),
             params=ConverseParams,
             inputs=PROMPTS,
-            outputs={"transcript": TEXT, "text": TEXT, "audio": SPOKEN, "usage": Kind()},
+            outputs={"transcript": TEXT, **WRITTEN, "audio": SPOKEN, "marks": Kind()},
+            examples=[({"text": QUESTION}, BRIEFLY)],
         ),
     },
 )

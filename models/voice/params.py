@@ -2,18 +2,18 @@
 
 from pydantic import Field
 
-from streamflow import RequestError
-from streamflow.model import Params, Request, suggest
+from streamflow.model import Params
 
-from ..common.params import ChatParams
+from ..common.params import ChatParams, TranscriptParams
 
 
-class TranscribeParams(Params):
+class TranscribeParams(TranscriptParams):
+    hurried: bool = False
+    """Whether to use a conversation's short windows."""
+
+
+class ReplyParams(ChatParams):
     language: str | None = None
-
-
-class ReplyParams(TranscribeParams, ChatParams):
-    pass
 
 
 class SpeakParams(Params):
@@ -23,9 +23,3 @@ class SpeakParams(Params):
 
 class ConverseParams(ReplyParams, SpeakParams):
     system: str | None = "You are a helpful voice assistant. Answer in one to three plain spoken sentences."
-
-
-def check_language(request: Request) -> None:
-    language, languages = request.params.language, request.facts["languages"]
-    if language is not None and language not in languages:
-        raise RequestError(f"The listener has no language {language!r}. {suggest(language, languages)}", "language")

@@ -1,5 +1,6 @@
 """The node that turns text into the frames of speech."""
 
+import itertools
 import re
 from collections.abc import Generator, Iterator
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from streamflow.engines import Buckets, Job, derive_seed
 from streamflow.graph import Items, op
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
+from ..common.spoken import in_english_words, without_markup
 from .piper_voice import VoiceConfig, VoiceWeights
 from .vits_audio import Flow
 from .vits_text import TextModel
@@ -74,10 +76,12 @@ class Talker(Component):
         first, reach = self.settings.first_frames, self._flow.reach
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
-    @op()
-    def pronounce(self, call: Call, clause: str) -> Items:
-        """Phoneme ids for each utterance in the clause."""
-        text = _CONTROL_CHARACTERS.sub(" ", clause).strip()
+    @op(outputs=2)
+    def pronounce(self, call: Call, clause: str) -> tuple[Items, Items]:
+        """For each utterance in the clause, its phoneme ids, and about where in the whole text it ends."""
+        text = _CONTROL_CHARACTERS.sub(" ", without_markup(clause)).strip()
+        if self._piper.config.espeak_voice.startswith("en"):
+            text = in_english_words(text)
         if clause.endswith(" ") and text[-1:].isalnum():
             text += ","  # cut in mid-sentence, so the voice should not fall
         utterances = []
@@ -87,14 +91,18 @@ class Talker(Component):
                 cut = spaces[-1] + 1 if spaces and len(phonemes) > _MOST_PHONEMES else _MOST_PHONEMES
                 utterances.append(self._piper.phonemes_to_ids(phonemes[:cut]))
                 phonemes = phonemes[cut:]
-        return Items(utterances)
+        start, ends = call.state.get("characters", 0), list(itertools.accumulate(map(len, utterances)))
+        call.state["characters"] = start + len(clause)
+        return Items(utterances), Items(start + len(clause) * end // ends[-1] for end in ends)
 
     @op()
-    def tally(self, call: Call, ids: list[int]) -> int:
-        return len(ids)
+    def time(self, call: Call, characters: int, frames: Tensor) -> dict[str, float]:
+        """By when the speech will have got through so many characters."""
+        call.state["frames"] = count = call.state.get("frames", 0) + len(frames)
+        return {"characters": characters, "seconds": count * self._piper.config.hop_length / self._voice.rate}
 
     @op()
-    def pace(self, call: Call, ids: list[int]) -> Generator[Job, Any, Tensor]:
+    def pace(self, call: Call, ids: list[int]) -> Generator[Any, Any, Tensor]:
         """An utterance's frames, [frames, channels], drawn from the prior that its phonemes give."""
         config, noisy = self._piper.config, call.params.temperature != 0
         generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
@@ -102,12 +110,11 @@ class Talker(Component):
         padded_ids, real = self._text_buckets.pad(torch.tensor(ids))
         speaker = self._voice.speaker(call.params.voice)
         mean, spread, frames = yield self.text_engine.run(padded_ids, real, self._text_buckets.pad(noise)[0], speaker)
-        frames = frames[: len(ids)].cpu().clamp(max=_MOST_FRAMES_PER_PHONEME) * (
-            config.length_scale / call.params.speed
-        )
-        phoneme_of_frame = torch.repeat_interleave(frames.ceil().long()).to(mean.device)
+        frames = yield self.text_engine.fetch(frames[: len(ids)])
+        frames = frames.clamp(max=_MOST_FRAMES_PER_PHONEME) * (config.length_scale / call.params.speed)
+        phoneme_of_frame = torch.repeat_interleave(frames.ceil().long()).to(mean.device, non_blocking=True)
         noise = torch.randn(len(phoneme_of_frame), self._channels, generator=generator) * config.noise_scale * noisy
-        return torch.addcmul(mean[phoneme_of_frame], spread[phoneme_of_frame], noise.to(mean.device))
+        return torch.addcmul(mean[phoneme_of_frame], spread[phoneme_of_frame], noise.to(mean.device, non_blocking=True))
 
     @op()
     def flow(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from streamflow.checkpoints import read_json
-from streamflow.engines import Job, Sampling
+from streamflow.engines import Job
 from streamflow.graph import op
 from streamflow.model import Call, Memory, Setup
 
+from ..common.causal_lm import CausalLM, read_lm_config
 from ..common.chat_template import ChatTemplate, load_tokenizer
 from ..common.conversation import Message
 from ..common.writer import Rows, Writer, WriterSettings
-from .causal_lm import CausalLM, read_lm_config
 
 _PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
@@ -49,10 +49,10 @@ class Thinker(Writer):
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):
-            yield self.engine.extend(None, {"ids": [0] * rows}, sampling=Sampling(temperature=1, top_k=8))
+            yield self.engine.extend(None, {"ids": [0] * rows}, sampling=self.usual_sampling())
 
     @op(outputs=2)
     def prompt(self, call: Call, messages: list[Message]) -> tuple[Rows, int]:
         """The prompt, and the most tokens that the reply may have."""
-        ids = self.encode(messages)
+        ids = self.encode(call, messages)
         return {"ids": ids}, self.token_limit(call, len(ids))

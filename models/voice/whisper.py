@@ -69,7 +69,7 @@ class Whisper:
         if "proj_out.weight" in weights:
             self._head = Linear.load(weights, width, {"proj_out": config.vocab_size})
         else:
-            self._head = self._embed.tied_head()
+            self._head = Linear(self._embed.table)
         weights.finish()
 
     def encode(self, mel: Tensor) -> Tensor:

@@ -9,20 +9,33 @@ from typing import Any
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import connect
 
-from ..errors import RequestError, UnavailableError, error_from_json
+from ..errors import RequestError, StreamflowError, UnavailableError, error_from_json
 from . import wire
 from .requests import Output, Requester
 
 _CLOSE_SECONDS = 0.2
 
 
+def socket_address(url: str, route: str) -> str:
+    scheme, _, rest = url.rpartition("://")
+    base = re.sub(rf"(/v1(/{route})?)?/*$", "", rest)
+    return f"{'wss' if scheme in ('https', 'wss') else 'ws'}://{base}/v1/{route}"
+
+
+def connection_error(address: str, error: Exception) -> StreamflowError:
+    if not isinstance(error, InvalidStatus):
+        return UnavailableError(f"Cannot reach {address}: {error}. Is `streamflow up` running?")
+    try:
+        return error_from_json(json.loads(error.response.body)["error"])
+    except (ValueError, LookupError, TypeError):
+        return UnavailableError(f"{address} answered {error.response.status_code}. Is it a streamflow server?")
+
+
 class Client(Requester):
     """Safe to share between threads. Each request has a connection of its own, so a slow reader delays no other."""
 
     def __init__(self, url: str = "http://127.0.0.1:8000", *, api_key: str | None = None) -> None:
-        scheme, _, rest = url.rpartition("://")
-        base = re.sub(r"(/v1(/stream)?)?/*$", "", rest)
-        self._address = f"{'wss' if scheme in ('https', 'wss') else 'ws'}://{base}/v1/stream"
+        self._address = socket_address(url, "stream")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
     def _open(self, task: str, params: dict[str, Any], inputs: dict[str, Any], streaming: list[str]) -> "_Connection":
@@ -38,14 +51,8 @@ class _Connection:
             options: dict[str, Any] = {"compression": None, "max_size": None, "ping_interval": None}
             opening = connect(address, additional_headers=headers, close_timeout=_CLOSE_SECONDS, **options)
             self._socket = self._cleanup.enter_context(opening)
-        except InvalidStatus as error:
-            if error.response.status_code in (401, 403):
-                raise RequestError(f"{address} needs an API key, and was given none or a wrong one.") from None
-            raise UnavailableError(
-                f"{address} answered {error.response.status_code}. Is it a streamflow server?"
-            ) from None
         except (OSError, ValueError, WebSocketException) as error:
-            raise UnavailableError(f"Cannot reach {address}: {error}. Is `streamflow up` running?") from None
+            raise connection_error(address, error) from None
         self._send(start)
 
     def send(self, name: str, value: Any) -> None:

@@ -48,12 +48,13 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
         raise CheckpointError(f"Cannot read the config in {folder}: {error}") from error
 
 
-def read_tokenizer(folder: Path) -> Any:
+def read_tokenizer(folder: Path, family: str | None = None) -> Any:
+    """With `family`, a model type of transformers', the folder's config.json is not consulted."""
     from transformers import AutoTokenizer
 
     if not has_tokenizer(folder):  # transformers would build an empty one without complaint
         raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, tokenizer_type=family)
     except (OSError, ValueError, ImportError) as error:
         raise CheckpointError(f"Cannot read the tokenizer in {folder}: {error}") from error

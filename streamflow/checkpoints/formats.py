@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,16 +46,25 @@ def hub_errors(location: str) -> Iterator[None]:
 
 
 class TransformersFolder(CheckpointFormat):
-    """A folder or Hub repository with a config.json and safetensors weights."""
+    """A folder or Hub repository with a config and weights, by default in transformers' layout."""
 
     builds_without_weights = True
     _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
-    _WEIGHTS = ("model.safetensors", "model-*.safetensors")
+
+    def __init__(
+        self,
+        *,
+        config: str = "config.json",
+        weights: Sequence[str] = ("model.safetensors", "model-*.safetensors"),
+        extras: Sequence[str] = (),
+    ) -> None:
+        """`weights` are globs for the large files. `extras` are for more small ones, in any subfolder."""
+        self._config, self._weights, self._extras = config, weights, extras
 
     def check(self, location: str) -> None:
         if Path(location).is_absolute():
-            if not (Path(location) / "config.json").is_file():
-                raise CheckpointError(f"{location} is not a folder with a config.json.")
+            if not (Path(location) / self._config).is_file():
+                raise CheckpointError(f"{location} is not a folder with a {self._config}.")
             return
         try:
             validate_repo_id(location)
@@ -66,8 +75,8 @@ class TransformersFolder(CheckpointFormat):
         if Path(location).is_absolute():
             return Path(location)
         options: dict[str, Any] = {
-            "allow_patterns": [*self._SMALL_FILES, *(self._WEIGHTS if weights else ())],
-            "ignore_patterns": "*/*",
+            "allow_patterns": [*self._SMALL_FILES, *self._extras, *(self._weights if weights else ())],
+            "ignore_patterns": None if self._extras else "*/*",
             "tqdm_class": None if weights else _NoBar,
         }
         with hub_errors(location):

@@ -4,8 +4,10 @@ import copy
 import fnmatch
 import json
 import math
+import pickle
+import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +19,44 @@ from ..errors import CheckpointError
 
 
 class Weights:
-    """Reads a folder's safetensors. A missing, misshapen or unused tensor is an error that names it.
+    """Reads a folder's safetensors, or one file. A missing, misshapen or unused tensor is an error that names it.
 
     With no folder it makes up random tensors. On the meta device, that gives a model's size from its config alone.
     """
 
-    def __init__(self, folder: Path | None, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, folder: Path | None, dtype: torch.dtype, device: torch.device, file: str | None = None) -> None:
+        """`file` is for a folder that is not in transformers' layout."""
         self.dtype = dtype
         self.device = device
         self.taken: dict[str, tuple[int, ...]] = {}
         """The shape of each tensor that has been asked for, by its full name."""
         self._folder = folder
-        self._prefix = ""
-        self._file_of = _open_all(folder) if folder else {}
+        self._full_name: Callable[[str], str] = str
+        self._file_of = _open_all(folder, file) if folder else {}
 
     def under(self, prefix: str) -> "Weights":
         """The same source, with names relative to `prefix`."""
+        return self.renamed(lambda name: f"{prefix}.{name}")
+
+    def renamed(self, rename: Callable[[str], str]) -> "Weights":
+        """The same source, for layers that ask for a tensor by another name than it has there."""
         view = copy.copy(self)
-        view._prefix = f"{self._prefix}{prefix}."
+        view._full_name = lambda name: self._full_name(rename(name))
+        return view
+
+    def in_float32(self) -> "Weights":
+        """The same source, for the few tensors that must not be rounded."""
+        view = copy.copy(self)
+        view.dtype = torch.float32
         return view
 
     def __contains__(self, name: str) -> bool:
-        return self._prefix + name in self._file_of
+        return self._full_name(name) in self._file_of
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """For a size that no config gives. None if there is no such tensor, or no file."""
+        name = self._full_name(name)
+        return tuple(self._file_of[name].get_tensor(name).shape) if name in self._file_of else None
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor, on the device and in the dtype."""
@@ -47,7 +65,7 @@ class Weights:
     def stack(self, names: Sequence[str], *shape: int) -> Tensor:
         """Tensors of one shape along a new first axis. Each goes straight from its file to its place."""
         stacked = torch.empty(len(names), *shape, dtype=self.dtype, device=self.device)
-        for index, name in enumerate(self._prefix + name for name in names):
+        for index, name in enumerate(map(self._full_name, names)):
             self.taken[name] = shape
             if self._folder:
                 stacked[index] = self._read(name, shape)
@@ -59,11 +77,13 @@ class Weights:
     def bytes_taken(self) -> int:
         return sum(map(math.prod, self.taken.values())) * self.dtype.itemsize
 
-    def finish(self, ignore: Iterable[str] = ()) -> None:
-        """Check that every stored tensor was taken, but for those that match a glob in `ignore`."""
+    def finish(self, ignore: Iterable[str] | Callable[[str], bool] = ()) -> None:
+        """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or pass its test."""
         unused = set(self._file_of) - set(self.taken)
-        for pattern in ignore:
-            unused -= set(fnmatch.filter(unused, pattern))
+        if callable(ignore):
+            unused = {name for name in unused if not ignore(name)}
+        else:
+            unused -= {name for pattern in ignore for name in fnmatch.filter(unused, pattern)}
         self._file_of.clear()
         if unused:
             names = ", ".join(sorted(unused)[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
@@ -92,17 +112,35 @@ def _randomise(tensor: Tensor, name: str) -> None:
     tensor.copy_(tensor.bfloat16())  # as published weights are, which decides the kernels that they get
 
 
-def _open_all(folder: Path) -> dict[str, Any]:
-    index = folder / "model.safetensors.index.json"
+class _Pickled(dict[str, Tensor]):
+    """State dicts, nested under dotted names, with the methods of a safetensors file."""
+
+    get_tensor = dict.__getitem__
+
+
+def _flattened(value: Any, *path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield ".".join(path), value
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield from _flattened(inner, *path, str(key))
+
+
+def _open(path: Path) -> Any:
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        if path.suffix == ".safetensors":
+            return safe_open(path, "pt")
+        return _Pickled(_flattened(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))))
+    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError) as error:
+        raise CheckpointError(f"Cannot read the weights in {path}: {error}") from error
+
+
+def _open_all(folder: Path, only: str | None) -> dict[str, Any]:
+    if folder.is_file():
+        folder, only = folder.parent, folder.name
+    index, names = folder / "model.safetensors.index.json", {only or "model.safetensors"}
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() and not only else names
     except (OSError, ValueError, KeyError) as error:
         raise CheckpointError(f"Cannot read {index}: {error!r}") from error
-    file_of: dict[str, Any] = {}
-    for name in sorted(names):
-        try:
-            file = safe_open(folder / name, "pt")
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Cannot read the weights in {folder / name}: {error}") from error
-        file_of |= dict.fromkeys(file.keys(), file)
-    return file_of
+    files = [_open(folder / name) for name in sorted(names)]
+    return {name: file for file in files for name in file.keys()}  # noqa: SIM118

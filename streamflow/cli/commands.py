@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import functools
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from .. import Audio, Client, Pipeline
 from ..api.requests import Requester
 from ..errors import RequestError, StreamflowError
 from . import sound
-from .display import StartupProgress, console, play_reply
+from .display import StartupProgress, console, play_reply, print_verdicts
 
 app = typer.Typer(
     help="Serve composite multimodal models as streams.",
@@ -23,8 +22,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-_REMEMBERED_MESSAGES = 16
 
 TopologyArgument = Annotated[str, typer.Argument(help="A topology file, or the name of a shipped one such as voice.")]
 Device = Annotated[str | None, typer.Option(help="Put every worker on this device: cpu, cuda or cuda:N.")]
@@ -47,23 +44,33 @@ def up(
     device: Device = None,
     checkpoint: Checkpoint = None,
     api_key: ApiKey = None,
+    allow_origin: Annotated[list[str] | None, typer.Option(help="Let this site's pages in, or * for any.")] = None,
+    allow_media_host: Annotated[
+        list[str] | None, typer.Option(help="Fetch media URLs from this host, or * for any public one.")
+    ] = None,
+    max_connections: Annotated[int, typer.Option(min=1, help="Requests and WebSockets at once.")] = 256,
     random_weights: RandomWeights = False,
 ) -> None:
-    """Serve a topology over HTTP and WebSocket."""
+    """Serve a topology over HTTP and WebSocket, with a page to talk to it."""
     from ..partitions.supervisor import Supervisor
-    from ..server.serve import listen, serve
+    from ..server.access import Access
+    from ..server.serve import listen, serving
     from ..topology import load_topology
 
+    origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
+    access = Access(api_key, origins, allow_media_host or (), max_connections)
     resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
     progress = StartupProgress()
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         progress(f"listening on {url}")
 
-        def ready() -> None:
-            progress.finish(f"Serving {resolved.model_name} on {url}")
+        async def serve() -> None:
+            async with serving(Supervisor(resolved, progress), listener, access):
+                progress.finish(f"Serving {resolved.model_name} on {url}")
+                await asyncio.Event().wait()
 
-        asyncio.run(serve(Supervisor(resolved, progress), listener, api_key, ready))
+        _run_until_signalled(serve())
 
 
 @app.command()
@@ -80,6 +87,26 @@ def plan(
 
     resolved = load_topology(topology, device=device, checkpoint=checkpoint)
     print(as_mermaid(resolved.model.walks(resolved.tasks).values()) if mermaid else describe(resolved))
+
+
+@app.command()
+def verify(
+    topology: TopologyArgument,
+    device: Device = None,
+    checkpoint: Checkpoint = None,
+    random_weights: RandomWeights = False,
+) -> None:
+    """Run each fast path against the plain one on this machine, and say how to switch off any that fails."""
+    from ..partitions import verification
+    from ..topology import load_topology
+
+    resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
+    progress = StartupProgress()
+    verdicts = asyncio.run(verification.verify(resolved, progress))
+    progress.finish("Checked")
+    print_verdicts(verdicts)
+    if any(verdict.passed is False for verdict in verdicts):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -112,24 +139,38 @@ def talk(
     seed: Seed = None,
     topology: TopologyOption = "voice",
     api_key: ApiKey = None,
+    barge_in: Annotated[bool, typer.Option(help="Listen during the answer too. It needs headphones.")] = True,
 ) -> None:
-    """Answer a spoken question aloud. With a microphone, the conversation goes on until Ctrl-C."""
+    """Hold a spoken conversation until Ctrl-C, or answer one recording."""
     if question is None and (problem := sound.missing("input")):
         raise StreamflowError(f"There is no microphone ({problem}). Pass a recording with --in FILE.")
-    recordings = iter([Audio.read(question)]) if question else sound.recordings(console)
+    recording = Audio.read(question) if question else None
     out, aloud = _destination(out, play, "answer.wav")
-    history: list[dict[str, Any]] = []
+    if recording is None:
+        from .dialogue import Dialogue, own_server
+
+        async def converse() -> None:
+            async with contextlib.nullcontext((url, api_key)) if url else own_server(topology) as server:
+                await Dialogue(voice, seed, out, aloud, barge_in).hold(*server)
+
+        return _run_until_signalled(converse())
     with _requester(url, api_key, topology, "converse") as requester:
-        for recording in recordings:
-            inputs = {"audio": recording} | ({"messages": history[-_REMEMBERED_MESSAGES:]} if history else {})
-            request = functools.partial(requester.stream, "converse", inputs, voice=voice, seed=seed)
-            said = play_reply(request, out, aloud)
-            # A model that listens without transcribing is played the recording again.
-            if heard := said.get("transcript", [{"type": "audio", "audio": recording}]):
-                history.append({"role": "user", "content": heard})
-                history.append({"role": "assistant", "content": said.get("text", "")})
-            elif question:
-                raise RequestError(f"No speech was heard in {question}.")
+        said = play_reply(
+            lambda: requester.stream("converse", {"audio": recording}, voice=voice, seed=seed), out, aloud
+        )
+    if said.get("transcript") == "":
+        raise RequestError(f"No speech was heard in {question}.")
+
+
+def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    async def run() -> None:
+        running = asyncio.create_task(work)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, lambda: running.cancelling() or running.cancel())
+        with contextlib.suppress(asyncio.CancelledError):
+            await running
+
+    asyncio.run(run())
 
 
 def _destination(out: Path | None, play: bool, default: str) -> tuple[Path | None, bool]:

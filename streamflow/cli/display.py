@@ -1,8 +1,9 @@
 """What the commands show while they work."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -82,7 +83,7 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
                         speakers.play(value)
             summary = str(meter)
             if out and pieces:
-                _save(Audio.join(pieces), out)
+                save(Audio.join(pieces), out)
             speakers.finish()
     finally:
         speakers.finish(at_once=True)
@@ -95,8 +96,19 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
     return texts
 
 
-def _save(audio: Audio, out: Path) -> None:
+def save(audio: Audio, out: Path) -> None:
     try:
         audio.save(out)
     except OSError as error:
         raise StreamflowError(f"Cannot write {out}: {error.strerror}.") from None
+
+
+def print_verdicts(verdicts: Sequence[Any]) -> None:
+    words = {True: "ok", False: "FAILED", None: "-"}
+    rows = [("Where", "Fast path", "Result", "Against the plain path")]
+    rows += [(each.place, each.path, words[each.passed], each.detail) for each in verdicts]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    for *cells, detail in rows:
+        print(*map(str.ljust, cells, widths), detail, sep="  ")
+    if remedies := [each.remedy for each in verdicts if each.passed is False]:
+        print("\nTo switch off what failed, set in the topology:", *remedies, sep="\n  ")

@@ -1,12 +1,12 @@
 """Speakers and microphone, through PortAudio where it is installed."""
 
+import asyncio
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
-import numpy as np
-from rich.console import Console
+import soxr
 
 from ..audio import Audio, Samples
 from ..errors import StreamflowError
@@ -36,9 +36,16 @@ class Speakers:
         self._blocks: queue.SimpleQueue[Samples | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._silenced = False
+        self._samples_queued = self._samples_played = 0
+        self.seconds_played = 0.0
         self.problem: str | None = None
 
+    @property
+    def busy(self) -> bool:
+        return self._samples_played < self._samples_queued and not (self._silenced or self.problem)
+
     def play(self, audio: Audio) -> None:
+        self._samples_queued += len(audio.samples)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, args=(audio.rate,), daemon=True)
             self._thread.start()
@@ -46,7 +53,7 @@ class Speakers:
             self._blocks.put(audio.samples[start : start + _BLOCK_SAMPLES])
 
     def finish(self, *, at_once: bool = False) -> None:
-        self._silenced = at_once
+        self._silenced |= at_once
         self._blocks.put(None)
         if self._thread:
             self._thread.join()
@@ -58,32 +65,26 @@ class Speakers:
             with sounddevice.OutputStream(samplerate=rate, channels=1, dtype="float32") as stream:
                 while (block := self._blocks.get()) is not None and not self._silenced:
                     stream.write(block)
+                    self._samples_played += len(block)
+                    self.seconds_played = self._samples_played / rate
         except sounddevice.PortAudioError as error:
             self.problem = str(error)
 
 
-def recordings(console: Console) -> Iterator[Audio]:
-    """One for each two presses of Enter, until standard input ends."""
-    try:
-        while True:
-            console.input("Press Enter and speak. ")
-            if len((recording := _record(console)).samples):
-                yield recording
-    except EOFError:
-        return
-
-
-def _record(console: Console) -> Audio:
+async def microphone(rate: int) -> AsyncGenerator[Audio, None]:
+    """Blocks of about 20 ms. A device is opened at its own rate, since many have no other."""
     import sounddevice
 
-    blocks = [np.zeros(0, np.float32)]
+    blocks: asyncio.Queue[Samples] = asyncio.Queue()
+    loop = asyncio.get_running_loop()
 
     def keep(block: Any, *status: Any) -> None:
-        blocks.append(block[:, 0].copy())
+        loop.call_soon_threadsafe(blocks.put_nowait, block[:, 0].copy())
 
     try:
-        with sounddevice.InputStream(channels=1, dtype="float32", callback=keep) as stream:
-            console.input("Listening. Press Enter when you are done. ")
-            return Audio(np.concatenate(blocks), int(stream.samplerate))
+        with sounddevice.InputStream(channels=1, dtype="float32", blocksize=_BLOCK_SAMPLES, callback=keep) as stream:
+            resampler = soxr.ResampleStream(stream.samplerate, rate, 1)
+            while True:
+                yield Audio(resampler.resample_chunk(await blocks.get()), rate)
     except sounddevice.PortAudioError as error:
         raise StreamflowError(f"Cannot record: {error}. Pass a recording with --in FILE.") from None

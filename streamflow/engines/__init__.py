@@ -1,10 +1,12 @@
 """Engines batch the tensor work of many requests. An op yields a job and is resumed with its result."""
 
-from .autoregressive import AutoregressiveEngine, Extended, TokenStep
+from .autoregressive import AutoregressiveEngine, Extended
 from .base import Engine, Job
 from .batched import BatchedEngine, Buckets
 from .kv_cache import KVCache, KVContext, KVShape
-from .sampling import Sampling, derive_seed
+from .later import Later
+from .sampling import Sampling, derive_seed, remember
+from .token_step import TokenStep
 
 __all__ = [
     "AutoregressiveEngine",
@@ -16,7 +18,9 @@ __all__ = [
     "KVCache",
     "KVContext",
     "KVShape",
+    "Later",
     "Sampling",
     "TokenStep",
     "derive_seed",
+    "remember",
 ]

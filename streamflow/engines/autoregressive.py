@@ -1,102 +1,45 @@
 """The engine for steps that read and write a paged KV cache."""
 
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..errors import RequestError, StreamflowError
-from ..kernels.attention import AttentionPlan, Span, shape_class, store_entries
+from ..kernels import attention
+from ..kernels.sampling import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
+from .capture import Outputs, Runner, batch_buckets
 from .kv_cache import KVCache, KVContext
-from .sampling import NO_TOKEN, Sampler, Sampling
+from .later import Later, value_of
+from .sampling import Sampling
 from .scheduler import Extension, Scheduler
+from .staging import Staging
+from .token_step import Layout, Size, TokenStep
 
 _GREEDY = Sampling()
-
-
-class TokenStep:
-    """What `forward` needs to treat the rows of several requests, laid end to end, as separate sequences."""
-
-    positions: Tensor
-    """[rows]: each row's index in its context. A model whose positions differ passes its own as a row input."""
-    last_rows: Tensor
-    """[requests]: the index of each request's last row."""
-
-    def __init__(self, batch: Sequence[Extension], cache: KVCache) -> None:
-        self._cache = cache
-        spans: list[Span] = []
-        slots: list[int] = []
-        positions: list[int] = []
-        for job in batch:
-            start, stop = job.lineage.length, job.lineage.length + job.next_rows
-            spans.append(Span(job.next_rows, stop, job.lineage.pages, job.causal))
-            slots += cache.slots(job.lineage, start, stop)
-            positions += range(start, stop)
-        self._slots, self.positions = torch.tensor([slots, positions]).to(cache.device).unbind()
-        self.last_rows = torch.tensor(list(itertools.accumulate(s.queries for s in spans))).to(cache.device) - 1
-        self._own = AttentionPlan(spans, cache.page_size, cache.device)
-        crossed = [Span(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
-        self._cross = AttentionPlan(crossed, cache.page_size, cache.device)
-        lengths, settings = [span.length for span in spans], zip(*(job.sampling for job in batch), strict=True)
-        self._samplers = [Sampler(each, lengths, cache.device) for each in settings]
-
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None = None,
-        scale: float | None = None,
-    ) -> Tensor:
-        """Store this layer's keys and values, then attend. [rows, heads, size] each -> [rows, heads * size].
-
-        With `window`, a row sees only that many entries, itself included.
-        """
-        store_entries(self._cache.layer_slots[layer], self._slots, key, value)
-        return self._own.run(query, self._cache.layer_pages[layer], window, scale)
-
-    def cross_attend(self, layer: int, query: Tensor, scale: float | None = None) -> Tensor:
-        """Attend to the whole of each request's `cross` context."""
-        return self._cross.run(query, self._cache.layer_pages[layer], None, scale)
-
-    def record(self, values: Tensor) -> None:
-        """Keep [rows, record_width] beside the rows' entries, for `KVContext.records`."""
-        shape = self._cache.shape
-        layers = self._cache.layer_slots[shape.layers :]
-        padded = F.pad(values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width))
-        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).unbind(1)
-        for slots, part in zip(layers, parts, strict=True):
-            store_entries(slots, self._slots, *part.unbind(1))
-
-    def sample(self, logits: Tensor, draw: int = 0, sampler: int = 0) -> Tensor:
-        """[requests, vocabulary] -> [requests]. A step that samples several times gives each a different `draw`.
-
-        `sampler` picks among the settings of jobs that have several.
-        """
-        return self._samplers[sampler].sample(logits, draw)
+# More padding than these leave, or a graph for a larger step, would cost the device more than it saves the host.
+_PROMPT_ROWS = (32, 64, 128, *range(256, 2049, 256))
 
 
 class Extended(NamedTuple):
     context: KVContext
     outputs: dict[str, Tensor]
+    sampled: Later[list[int]]
+    """The ids in the output named `token`. A loop that passes them on unread overlaps its steps."""
 
     @property
     def token(self) -> int:
-        """The output named `token`, on the host."""
-        (token,) = self.tokens
+        """The one sampled id. On a GPU this stops the worker until the step is done."""
+        (token,) = self.sampled.value
         return token
 
     @property
     def tokens(self) -> list[int]:
         """The same, for a step that samples several."""
-        if NO_TOKEN in (tokens := self.outputs["token"].flatten().tolist()):
-            raise StreamflowError("The model's logits are not finite.")
-        return tokens
+        return self.sampled.value
 
 
 class AutoregressiveEngine(Engine[Extension]):
@@ -114,9 +57,11 @@ class AutoregressiveEngine(Engine[Extension]):
         max_batch: int = 32,
         prefill_tokens: int = 256,
         row_outputs: Collection[str] = (),
+        runner: Runner | None = None,
     ) -> None:
-        super().__init__(forward)
-        self.cache = cache
+        super().__init__(forward, runner or Runner.on(cache.device))
+        self.cache, cache.lane = cache, self.runner.lane
+        self._backends: dict[str, list[attention.Backend]] = {}
         self._scheduler = Scheduler(cache, max_batch, prefill_tokens)
         self._row_outputs = row_outputs
 
@@ -135,12 +80,13 @@ class AutoregressiveEngine(Engine[Extension]):
         """A job that appends rows to `context` (None is empty), and whose result is an `Extended`.
 
         rows: lists or tensors of equal length, such as ids, embeddings and positions. A tensor may be left
-            out: it is zeros if another job in the batch has it, and otherwise `forward` does not get it.
+            out: it is zeros if another job in the batch has it, and otherwise `forward` does not get it. An id
+            may be a `Later` from `Extended.sampled`, here and in `keys`.
         once: a number or tensor for the request as a whole. All jobs of an engine use the same names.
         keys: a number, string or bytes for each row that determines all its inputs. It lets requests share
             pages; shared rows are not computed, so row outputs leave them out.
         causal: if false, the rows see each other, and are never split between steps.
-        keep: false says that the new context will be dropped, so its pages should not outlive it.
+        keep: if false, the rows are dropped afterwards. The result is then `context` again, in this engine's pages.
         cross: the context for `step.cross_attend`.
         """
         lengths = {len(values) for values in (*rows.values(), *([] if keys is None else [keys]))}
@@ -157,51 +103,96 @@ class AutoregressiveEngine(Engine[Extension]):
         lineage.claimed = start + count
         # These rows' entries depend on more than the keys before them, or are not wanted again.
         keys = keys if causal and keep and cross is None else None
+        keys = list(map(value_of, keys)) if keys is not None and count > 1 else keys
         read = cache.claim(cross, in_place=True) if cross else None
         samplers = [sampling] if isinstance(sampling, Sampling) else sampling
-        return Extension(self, lineage, start, count, rows, once or {}, keys, causal, read, crossed, samplers)
+        return Extension(self, lineage, start, count, rows, once or {}, keys, causal, keep, read, crossed, samplers)
 
     def held(self) -> dict[str, int]:
         self.cache.collect()
         return super().held() | {"pages": self.cache.table.held}
 
-    def _choose(self) -> list[Extension]:
-        batch = self._scheduler.choose(self.waiting)
-        return sorted(batch, key=lambda job: shape_class(job.next_rows, job.lineage.length + job.next_rows))
+    def grow_cache(self, factor: float) -> None:
+        self.runner.forget_graphs()
+        with self.runner.lane.visit():
+            self.cache.grow(factor)
+
+    def _choose(self, most: int) -> list[Extension]:
+        kernels = self.runner.paths.kernels
+        self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
+        batch = self._scheduler.choose(self.waiting, most)
+        return sorted(batch, key=lambda job: attention.shape_class(job.next_rows, job.lineage.length + job.next_rows))
+
+    def _shrink(self, job: Extension) -> bool:
+        divisible = job.causal and job.next_rows > 1
+        job.next_rows //= 1 + divisible
+        return divisible
 
     def _run(self, batch: list[Extension]) -> list[Any]:
-        device = self.cache.device
-        taken = [slice(job.done, job.done + job.next_rows) for job in batch]
-        inputs = {}
-        for name, example in {name: values for job in batch for name, values in job.rows.items()}.items():
-            pieces = [
-                job.rows[name][rows] if name in job.rows else example.new_zeros(job.next_rows, *example.shape[1:])
-                for job, rows in zip(batch, taken, strict=True)
-            ]
-            inputs[name] = _concatenate(pieces, device)
-        for name in batch[0].once:
-            values = [job.once[name] for job in batch]
-            inputs[name] = _concatenate([v[None] if isinstance(v, Tensor) else [v] for v in values], device)
+        name = self.runner.paths.kernels.attention
+        if name not in self._backends:
+            self._backends[name] = [attention.backend(name, self.cache.device) for _ in ("own", "cross")]
+        backends = self._backends[name]
 
-        outputs = self.forward(TokenStep(batch, self.cache), **inputs)
+        def launch(size: Size | None) -> Outputs:
+            staging = Staging(self.runner.lane)
+            layout = Layout(batch, size, self.cache, backends, staging)
 
+            def step() -> Outputs:
+                return self.forward(TokenStep(layout), **layout.arguments())
+
+            return self.runner.run(staging, step, size and layout.variant, layout.before_replay)
+
+        outputs = self._run_best_size(self._sizes(batch, backends[0]) or [None], launch)
+        shares = self._share_out(batch, outputs)
+        sampled = self._send_to_host(outputs.get("token"), len(batch))
+        return [self._commit(*each) for each in zip(batch, shares, sampled, strict=True)]
+
+    def _sizes(self, batch: list[Extension], backend: attention.Backend) -> list[Size]:
+        """Those of the graphs that can take the batch, smallest first."""
+        if not self.runner.captures:
+            return []
+        most, rows = self._scheduler.max_batch, sum(job.next_rows for job in batch)
+        if rows == len(batch):
+            return [Size(count, count) for count in batch_buckets(most) if count >= rows]
+        # Every request has at least a row, and there is always a blank one to take those that are left over.
+        budget = self._scheduler.prefill_tokens if backend.captures_prompts else 0
+        further = sorted({min(count, budget) for count in _PROMPT_ROWS})
+        return [Size(most + 1, most + 1 + count) for count in further if count >= rows - len(batch)]
+
+    def _share_out(self, batch: list[Extension], outputs: Outputs) -> list[dict[str, Tensor]]:
         counts = [job.next_rows for job in batch]
         parts = {
-            name: out.split(counts) if name in self._row_outputs else out.unbind() for name, out in outputs.items()
+            name: out[: sum(counts)].split(counts) if name in self._row_outputs else out.unbind()
+            for name, out in outputs.items()
         }
         shares = [{name: part[index] for name, part in parts.items()} for index in range(len(batch))]
-        return [self._commit(*each) for each in zip(batch, taken, shares, strict=True)]
+        for job, share in zip(batch, shares, strict=True):
+            if job.row_outputs and job.done + job.next_rows == job.count:
+                share |= {name: torch.cat([c[name] for c in (*job.row_outputs, share)]) for name in self._row_outputs}
+        return shares
 
-    def _commit(self, job: Extension, rows: slice, outputs: dict[str, Tensor]) -> Any:
-        self.cache.commit(job.lineage, job.next_rows, None if job.keys is None else job.keys[rows])
-        job.row_outputs.append({name: outputs[name] for name in self._row_outputs})
+    def _send_to_host(self, tokens: Tensor | None, requests: int) -> list[Later[list[int]]]:
+        if tokens is None:
+            return [Later(list)] * requests
+        tokens = tokens.reshape(len(tokens), -1)
+        rows = self.fetch(tokens).map(Tensor.tolist)
+        # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take down the device.
+        valid = tokens.flatten().clamp(min=0) if not rows.ready else None
+
+        def checked(index: int) -> list[int]:
+            if NO_TOKEN in (ids := rows.value[index]):
+                raise StreamflowError("The model's logits are not finite.")
+            return ids
+
+        return [Later(partial(checked, index), rows._mark, valid, index * tokens.shape[1]) for index in range(requests)]
+
+    def _commit(self, job: Extension, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
+        keys = None if job.keys is None else job.keys[job.done : job.done + job.next_rows]
+        self.cache.commit(job.lineage, job.next_rows, keys, job.unless)
         if job.done < job.count:
+            job.row_outputs.append({name: outputs[name] for name in self._row_outputs})
             return UNFINISHED
-        outputs |= {name: torch.cat([chunk[name] for chunk in job.row_outputs]) for name in self._row_outputs}
-        return Extended(KVContext(job.lineage, job.lineage.length), outputs)
-
-
-def _concatenate(parts: list[Any], device: torch.device) -> Tensor:
-    if any(isinstance(part, Tensor) for part in parts):
-        return torch.cat([torch.as_tensor(part).to(device) for part in parts])
-    return torch.tensor([value for part in parts for value in part]).to(device)
+        if not job.keep:
+            self.cache.shorten(job.lineage, job.start)
+        return Extended(KVContext(job.lineage, job.lineage.length), outputs, sampled)

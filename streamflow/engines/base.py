@@ -1,8 +1,20 @@
 """The interface between a worker and its engines."""
 
+import contextlib
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..errors import UnavailableError
+from .capture import Outputs, Runner
+from .later import PASSED, Later
+
+_STEPS_BEFORE_REGROWING = 256
 
 
 class Job:
@@ -12,6 +24,8 @@ class Job:
     """The request's place in the global order of arrival, which decides who gets memory."""
     due: float = 0.0
     """When the worker would like it done, which decides who gets the device."""
+    unless: Later[Any] | None = None
+    """For a job in a turn that its loop began early, the stop signal that would show the turn to be one too many."""
 
     def __init__(self, engine: "Engine[Any]") -> None:
         self.engine = engine
@@ -21,6 +35,7 @@ class Job:
         self.engine.submit(self)
         while not (finished := self.engine.step()):
             pass
+        self.engine.runner.lane.drain()
         ((_, result),) = finished
         if isinstance(result, Exception):
             raise result
@@ -31,12 +46,30 @@ JobT = TypeVar("JobT", bound=Job)
 UNFINISHED: Any = object()
 
 
-class Engine(ABC, Generic[JobT]):
-    """Runs `forward`, a pure function of tensors that never reads a value back to the host, on batches of jobs."""
+class Unplaceable(Exception):
+    """Raised by `Engine._choose`, from the error that it met in making room for `job`."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, job: Any) -> None:
+        self.job = job
+
+
+class Engine(ABC, Generic[JobT]):
+    """Runs `forward`, a pure function of tensors that never reads a value back to the host, on batches of jobs.
+
+    On a GPU a step returns once it is queued, with tensors that the device has yet to fill.
+    """
+
+    def __init__(self, forward: Callable[..., Any], runner: Runner | None = None) -> None:
         self.forward = forward
         self.waiting: dict[JobT, None] = {}
+        self.runner = runner or Runner.on(torch.device("cpu"))
+        self._last_steps = deque([PASSED, PASSED], 2)
+        self._most_jobs, self._steps_left_shrunk = sys.maxsize, 0
+
+    @property
+    def has_room(self) -> bool:
+        """One step may wait behind the one that is running. A longer queue would only split batches."""
+        return self._last_steps[0].passed
 
     def submit(self, job: JobT) -> None:
         self.waiting[job] = None
@@ -44,9 +77,25 @@ class Engine(ABC, Generic[JobT]):
     def withdraw(self, job: JobT) -> None:
         del self.waiting[job]
 
+    def fetch(self, tensor: Tensor) -> Later[Tensor]:
+        """A copy on the host of something that this engine's steps made."""
+        return self.runner.lane.fetch(tensor)
+
     def step(self) -> list[tuple[JobT, Any]]:
         """Run one batch. Returns the jobs that it finished, each with its result or its exception."""
-        finished = [pair for pair in self._run_isolating_faults(self._choose()) if pair[1] is not UNFINISHED]
+        lane = self.runner.lane
+        self._steps_left_shrunk -= 1
+        if not self._steps_left_shrunk:
+            self._most_jobs = sys.maxsize
+        with lane.visit():
+            try:
+                results = self._run_isolating_faults(self._choose(self._most_jobs))
+            except Unplaceable as error:
+                results = [(error.job, _out_of_memory())]
+            self._last_steps.append(lane.mark())
+        if not self.runner.paths.overlap:
+            lane.drain()
+        finished = [pair for pair in results if pair[1] is not UNFINISHED]
         for job, _ in finished:
             self.withdraw(job)
         return finished
@@ -58,15 +107,38 @@ class Engine(ABC, Generic[JobT]):
     def _run_isolating_faults(self, batch: list[JobT]) -> list[tuple[JobT, Any]]:
         try:
             return list(zip(batch, self._run(batch), strict=True))
+        except torch.OutOfMemoryError:
+            short_of_memory = True  # the rest is done outside this block, whose traceback holds the step's tensors
         except Exception as error:
             if len(batch) == 1:
                 return [(batch[0], error)]
-        return [pair for job in batch for pair in self._run_isolating_faults([job])]
+            short_of_memory = False
+        if len(batch) == 1:
+            return self._run_isolating_faults(batch) if self._shrink(batch[0]) else [(batch[0], _out_of_memory())]
+        half = len(batch) // 2
+        if short_of_memory:
+            self._most_jobs, self._steps_left_shrunk = min(self._most_jobs, half), _STEPS_BEFORE_REGROWING
+        return self._run_isolating_faults(batch[:half]) + self._run_isolating_faults(batch[half:])
+
+    def _run_best_size(self, sizes: Sequence[Any], launch: Callable[[Any], Outputs]) -> Outputs:
+        """That is the first. A rehearsal runs them all, largest first, so that small graphs reuse its memory."""
+        for size in reversed(sizes[1:] if self.runner.rehearsing else ()):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                launch(size)
+        return launch(sizes[0])
 
     @abstractmethod
-    def _choose(self) -> list[JobT]:
+    def _choose(self, most: int) -> list[JobT]:
         """The next batch: at least one of the waiting jobs."""
 
     @abstractmethod
     def _run(self, batch: list[JobT]) -> list[Any]:
         """A result, or UNFINISHED, for each job. If it raises, the jobs must be fit to run again."""
+
+    def _shrink(self, job: JobT) -> bool:
+        """Make the job's next step smaller, if that is possible."""
+        return False
+
+
+def _out_of_memory() -> UnavailableError:
+    return UnavailableError("The device is out of memory, even for this request alone. A lower `kv_memory` frees some.")

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .base import Engine, Job
+from .capture import Outputs, Runner, batch_buckets
+from .staging import Staging
 
 
 class Buckets:
@@ -53,22 +55,36 @@ class BatchedEngine(Engine[_Row]):
     Per-request state, such as a convolution's tail, is one more input and output, which the op keeps between firings.
     """
 
-    def __init__(self, forward: Callable[..., Any], device: torch.device, max_batch: int) -> None:
-        super().__init__(forward)
-        self._device = device
+    def __init__(
+        self, forward: Callable[..., Any], device: torch.device, max_batch: int, *, runner: Runner | None = None
+    ) -> None:
+        super().__init__(forward, runner or Runner.on(device))
         self._max_batch = max_batch
 
     def run(self, *tensors: Tensor) -> Job:
         """A job for one request. Its tensors and its results have no batch axis."""
         return _Row(self, tensors)
 
-    def _choose(self) -> list[_Row]:
+    def _choose(self, most: int) -> list[_Row]:
         queue = sorted(self.waiting, key=lambda job: job.due)
-        return [job for job in queue if job.shapes == queue[0].shapes][: self._max_batch]
+        return [job for job in queue if job.shapes == queue[0].shapes][: min(self._max_batch, most)]
 
     def _run(self, batch: list[_Row]) -> list[Any]:
-        columns = zip(*(job.tensors for job in batch), strict=True)
-        outputs = self.forward(*(torch.stack([tensor.to(self._device) for tensor in column]) for column in columns))
-        if isinstance(outputs, Tensor):
-            return list(outputs.unbind())
-        return list(zip(*(output.unbind() for output in outputs), strict=True))
+        sizes = [len(batch)]
+        if self.runner.captures:
+            sizes = [size for size in batch_buckets(self._max_batch) if size >= len(batch)]
+        outputs = self._run_best_size(sizes, lambda size: self._launch(batch + batch[-1:] * (size - len(batch))))
+        if None in outputs:
+            return list(outputs[None].unbind()[: len(batch)])
+        return list(zip(*(output.unbind()[: len(batch)] for output in outputs.values()), strict=True))
+
+    def _launch(self, rows: list[_Row]) -> Outputs:
+        staging = Staging(self.runner.lane)
+        columns = zip(*(job.tensors for job in rows), strict=True)
+        inputs = [staging.add_joined([tensor[None] for tensor in column]) for column in columns]
+
+        def step() -> Outputs:
+            outputs = self.forward(*(read() for read in inputs))
+            return {None: outputs} if isinstance(outputs, Tensor) else dict(enumerate(outputs))
+
+        return self.runner.run(staging, step, ())

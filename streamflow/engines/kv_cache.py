@@ -1,15 +1,19 @@
 """Paged keys and values, and the contexts that stand for them on edges."""
 
+import contextlib
 import hashlib
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..errors import StreamflowError
 from ..kernels.attention import BLANK_PAGE
+from .lanes import Lane
+from .later import Later, ends_loop, value_of
 from .pages import PageTable
 
 
@@ -29,24 +33,24 @@ class KVShape(NamedTuple):
         return 2 * self.stored_layers * self.heads * self.head_size * tokens * dtype.itemsize
 
 
+@dataclass(eq=False, repr=False)
 class Lineage:
     """The storage behind a run of contexts, each of which extends the one before.
 
     Its `length` entries are `gathered` in one tensor, or else in `pages` of its cache.
     """
 
-    def __init__(self) -> None:
-        self.cache: KVCache | None = None
-        self.pages: list[int] = []
-        self.gathered: Tensor | None = None
-        self.length = 0
-        self.claimed = 0
-        """How far jobs have undertaken to extend it. A context that ends earlier must fork."""
-        self.keys: list[Any] = []
-        """What identifies each of the leading entries, for prefix reuse. It stops at the first that has no key."""
-        self.digests: list[bytes] = []
-        self.reused = 0
-        self.rank = 0
+    cache: "KVCache | None" = None
+    pages: list[int] = field(default_factory=list)
+    gathered: Tensor | None = None
+    length: int = 0
+    claimed: int = 0
+    """How far jobs have undertaken to extend it. A context that ends earlier must fork."""
+    keys: list[Any] = field(default_factory=list)
+    """What identifies each of the leading entries, for prefix reuse. It stops at the first that has no key."""
+    digests: list[bytes] = field(default_factory=list)
+    reused: int = 0
+    rank: int = 0
 
     def __del__(self) -> None:
         if self.cache is not None:
@@ -85,6 +89,8 @@ class KVContext:
 
     @property
     def keys(self) -> list[Any]:
+        if self._lineage.cache is not None:
+            self._lineage.cache.collect()
         return self._lineage.keys[: self.length]
 
     @property
@@ -101,24 +107,59 @@ class KVCache:
     ) -> None:
         self.shape = shape
         self.page_size = page_size
-        self.page_count = self.pages_for(tokens)
+        self.dtype = dtype
         self.device = device
-        self.table = PageTable(self.page_count)
-        # Left unwritten, so that on a CPU a page costs memory only once it has been used.
-        size = (shape.stored_layers, self.page_count + 1, page_size, 2, shape.heads, shape.head_size)
-        self._store = torch.empty(size, dtype=dtype, device=device)
-        self._store[:, BLANK_PAGE] = 0
-        self.layer_pages = self._store.unbind()
-        self.layer_slots = self._store.flatten(1, 2).unbind()
+        self.lane = Lane(device)
+        """Its engine's."""
+        self.zeroes_pages = True
+        """For attention that reads whole pages, in which no stale NaN may stay."""
         self.resident: weakref.WeakSet[Lineage] = weakref.WeakSet()
         self.abandoned: list[list[int]] = []
         self.preemptions = 0
+        self._unconfirmed: list[Any] = []
+        self._allocate(tokens)
+
+    @property
+    def nbytes(self) -> int:
+        return self._store.nbytes
+
+    def grow(self, factor: float) -> None:
+        """Only while no context exists. The old pool is freed first, so both need not fit."""
+        self.collect()
+        assert not self.table.held
+        tokens = self.page_count * self.page_size
+        del self._store, self.layer_pages, self.layer_slots
+        torch.cuda.empty_cache()
+        try:
+            self._allocate(int(tokens * factor))
+        except torch.OutOfMemoryError:  # another program has taken the memory
+            self._allocate(tokens)
+
+    def _allocate(self, tokens: int) -> None:
+        self.page_count = self.pages_for(tokens)
+        self.table = PageTable(self.page_count)
+        self.spare_slot = (self.page_count + 1) * self.page_size
+        """Where padding rows write. Nothing reads it."""
+        # Left unwritten, so that on a CPU a page costs memory only once it has been used.
+        size = (
+            self.shape.stored_layers,
+            self.page_count + 2,
+            self.page_size,
+            2,
+            self.shape.heads,
+            self.shape.head_size,
+        )
+        self._store = torch.empty(size, dtype=self.dtype, device=self.device)
+        self._store[:, BLANK_PAGE].zero_()
+        self.layer_pages = self._store.unbind()
+        self.layer_slots = self._store.flatten(1, 2).unbind()
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def collect(self) -> None:
-        """Free the pages of contexts that nothing refers to any more."""
+        """Publish what loops have confirmed, and free the pages of contexts that nothing refers to any more."""
+        self._unconfirmed = [each for each in self._unconfirmed if not self._settle(*each)]
         while self.abandoned:
             self.table.release(self.abandoned.pop())
 
@@ -178,8 +219,9 @@ class KVCache:
             self._store[:, lineage.pages[index]] = self._store[:, shared]
             self.table.release([shared])
         if fresh := [self.table.allocate() for _ in range(self.pages_for(length) - len(lineage.pages))]:
-            self._store.index_fill_(1, self._index(fresh), 0)  # attention reads whole pages, so no stale NaN may stay
             lineage.pages += fresh
+            if self.zeroes_pages:
+                self._store.index_fill_(1, self._index(fresh), 0)
         if lineage.gathered is not None:
             slots = self._index(self.slots(lineage, 0, lineage.length))
             self._store.flatten(1, 2).index_copy_(1, slots, lineage.gathered.to(self._store))
@@ -187,28 +229,57 @@ class KVCache:
 
     def preempt(self, lineage: Lineage) -> None:
         """Move a lineage to host memory. Unlike recomputing, that is exact and works for any kind of entry."""
-        lineage.gathered = self.gather(lineage, lineage.length).cpu() if lineage.length else None
+        if lineage.length and lineage.gathered is None:  # a layer at a time, since the device is short of memory
+            slots = self._index(self.slots(lineage, 0, lineage.length))
+            lineage.gathered = torch.stack([layer.index_select(0, slots).cpu() for layer in self.layer_slots])
         self.table.release(lineage.pages)
         lineage.pages = []
         self.resident.discard(lineage)
         self.preemptions += 1
 
-    def commit(self, lineage: Lineage, count: int, keys: Sequence[Any] | None) -> None:
-        """Record that a step wrote `count` more entries, and publish the pages that they filled."""
-        if keys is not None and len(lineage.keys) == lineage.length:
-            lineage.keys += keys
+    def commit(self, lineage: Lineage, count: int, keys: Sequence[Any] | None, unless: Later[Any] | None) -> None:
+        """Record that a step wrote `count` more entries, and publish the pages that they filled.
+
+        If the step may be one too many for its loop, as `unless` will tell, that waits until it is known not to be.
+        """
+        if keys is not None and unless is not None:
+            self._unconfirmed.append((unless, lineage, lineage.length, keys))
+        elif keys is not None:
+            self._publish(lineage, lineage.length, keys)
         lineage.length += count
-        for index in range(len(lineage.digests), len(lineage.keys) // self.page_size):
-            page_keys = lineage.keys[index * self.page_size : (index + 1) * self.page_size]
-            lineage.digests.append(_digest(lineage.digests, page_keys))
-            self.table.publish(lineage.pages[index], lineage.digests[-1])
+
+    def shorten(self, lineage: Lineage, length: int) -> None:
+        """Drop the later entries, which no context may refer to."""
+        kept = self.pages_for(length)
+        self.table.release(lineage.pages[kept:])
+        del lineage.pages[kept:]
+        lineage.length = lineage.claimed = length
 
     def slots(self, lineage: Lineage, start: int, stop: int) -> list[int]:
         size = self.page_size
         return [lineage.pages[entry // size] * size + entry % size for entry in range(start, stop)]
 
     def gather(self, lineage: Lineage, length: int, first_layer: int = 0) -> Tensor:
-        return self._store[first_layer:].flatten(1, 2).index_select(1, self._index(self.slots(lineage, 0, length)))
+        with self.lane.visit():  # on the caller's lane, it could read pages that this one has reused
+            slots = self._index(self.slots(lineage, 0, length))
+            entries = self._store[first_layer:].flatten(1, 2).index_select(1, slots)
+        return self.lane.share(entries)
+
+    def _settle(self, stop: Later[Any], lineage: Lineage, start: int, keys: Sequence[Any]) -> bool:
+        if stop.ready and not ends_loop(stop):
+            self._publish(lineage, start, keys)
+        return stop.ready
+
+    def _publish(self, lineage: Lineage, start: int, keys: Sequence[Any]) -> None:
+        with contextlib.suppress(StreamflowError):  # a key that was never sampled; its request has been told
+            if len(lineage.keys) == start:
+                lineage.keys += list(map(value_of, keys))
+        if lineage.gathered is not None:  # preempted since; its next step publishes these
+            return
+        for index in range(len(lineage.digests), len(lineage.keys) // self.page_size):
+            page_keys = lineage.keys[index * self.page_size : (index + 1) * self.page_size]
+            lineage.digests.append(_digest(lineage.digests, page_keys))
+            self.table.publish(lineage.pages[index], lineage.digests[-1])
 
     def _must_copy_tail(self, lineage: Lineage, length: int) -> bool:
         index, filled = divmod(lineage.length, self.page_size)
@@ -216,7 +287,7 @@ class KVCache:
         return writes_into_tail and not self.table.writable(lineage.pages[index])
 
     def _index(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64).to(self.device)
+        return self.lane.upload([torch.tensor(values, dtype=torch.int64)])[0]
 
 
 def _digest(earlier: list[bytes], keys: Sequence[Any]) -> bytes:

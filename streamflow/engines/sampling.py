@@ -3,17 +3,17 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.rowwise import top_k
+from ..kernels.sampling import COLDEST, LOW_32, draw_tokens
+from .later import Later, is_pending, value_of
+from .staging import Staging
 
-NO_TOKEN = -1
-"""What is sampled from logits that are not finite."""
-
-_LOW_32 = 0xFFFFFFFF
-_COLDEST = 1e-5
+_FIXED_CANDIDATES, _FIXED_PENALISED = 64, 1024
 
 
 def derive_seed(*parts: object) -> int:
@@ -30,68 +30,72 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
-    penalised: Collection[int] = ()
-    """The ids to which `repetition_penalty` applies."""
+    penalised: Collection[int | Later[int]] = ()
+    """The ids to which `repetition_penalty` applies. `Later`s must come last, as `remember` leaves them."""
+
+
+def remember(ids: Sequence[int | Later[int]], token: Later[int]) -> list[int | Later[int]]:
+    """`ids` and `token`, for `Sampling.penalised`. Repeats are dropped as they become known."""
+    known, pending = _split_off_laters(ids)
+    while pending and not is_pending(pending[0]):
+        if (value := value_of(pending.pop(0))) not in known:
+            known.append(value)
+    return [*known, *pending, token]
+
+
+def _split_off_laters(ids: Collection[Any]) -> tuple[list[Any], list[Later[int]]]:
+    known, laters = list(ids), list[Later[int]]()
+    while known and type(known[-1]) is Later:
+        laters.insert(0, known.pop())
+    return known, laters
 
 
 class Sampler:
-    """The settings of a batch, as tensors. What path `sample` takes is settled here, on the host."""
+    """The settings of a batch, as tensors. What path `sample` takes is settled here, on the host.
 
-    def __init__(self, settings: Sequence[Sampling], positions: Sequence[int], device: torch.device) -> None:
-        def column(values: list[float] | list[int], dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.tensor(values, dtype=dtype).to(device)[:, None]
+    If `fixed`, sizes are rounded up, so that most batches take the same path and one graph serves them.
+    """
 
-        self._penalised = None
-        penalised = [list(row.penalised) if row.repetition_penalty != 1 else [] for row in settings]
-        if width := max(map(len, penalised)):
-            # Short rows repeat an id; empty rows point at id 0 with a penalty of 1.
-            self._penalised = torch.tensor([ids + (ids[:1] or [0]) * (width - len(ids)) for ids in penalised]).to(
-                device
-            )
-            self._penalty = column(
-                [r.repetition_penalty if ids else 1 for r, ids in zip(settings, penalised, strict=True)]
-            )
-
-        random = [row for row in settings if row.temperature >= _COLDEST]
-        self._greedy = not random
-        if random:
-            self._truncates = any(row.top_k or row.top_p < 1 for row in random)
-            self._candidates = max(row.top_k or _LOW_32 for row in random)
-            self._temperature = column([row.temperature for row in settings])
-            self._top_k = column([row.top_k or _LOW_32 for row in settings], torch.int64)
-            self._top_p = column([row.top_p if row.top_p < 1 else 2.0 for row in settings])
-            keys = [derive_seed(row.seed, position) for row, position in zip(settings, positions, strict=True)]
-            self._key = column([key & _LOW_32 for key in keys], torch.int64)
+    def __init__(self, settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool) -> None:
+        random = [row for row in settings if row.temperature >= COLDEST]
+        self._candidates = None
+        if not random or any(row.top_k or row.top_p < 1 for row in random):
+            most = max((row.top_k or LOW_32 for row in random), default=1)
+            self._candidates = _rounded(most, _FIXED_CANDIDATES) if fixed else most
+        shaping = [(row.temperature, row.top_p if row.top_p < 1 else 2) for row in settings]
+        keys = (derive_seed(row.seed, position) & LOW_32 for row, position in zip(settings, positions, strict=True))
+        self._shaping = staging.add(torch.tensor(shaping, dtype=torch.float32))
+        self._counts = staging.add(torch.tensor([(row.top_k or LOW_32, next(keys)) for row in settings]))
+        self._penalises = any(row.repetition_penalty != 1 for row in settings)
+        if self._penalises:
+            self._stage_penalties(settings, staging, fixed)
+        self.variant = self._candidates, self._penalises
 
     def sample(self, logits: Tensor, draw: int = 0) -> Tensor:
         """[batch, vocabulary] -> [batch]. A step that samples several times gives each a different `draw`."""
-        logits = logits.float()
-        if self._penalised is not None:
-            seen = logits.gather(1, self._penalised)
-            logits = logits.scatter(
-                1, self._penalised, torch.where(seen > 0, seen / self._penalty, seen * self._penalty)
-            )
-        best, token = logits.max(-1, keepdim=True)
-        if not self._greedy:
-            token = torch.where(self._temperature >= _COLDEST, self._draw(logits - best, draw), token)
-        return torch.where(best.isfinite(), token, NO_TOKEN).squeeze(1)
+        if self._penalises:
+            logits, ids, penalty = logits.float(), self._penalised(), self._penalty()
+            ids = torch.where(ids < 0, ids[:, :1], ids)
+            seen = logits.gather(1, ids)
+            logits = logits.scatter(1, ids, torch.where(seen > 0, seen / penalty, seen * penalty))
+        return draw_tokens(logits, self._shaping(), self._counts(), self._candidates, draw)
 
-    def _draw(self, logits: Tensor, draw: int) -> Tensor:
-        scores = logits / self._temperature.clamp(min=_COLDEST)
-        ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
-        if self._truncates:
-            ranks = ids[:, : self._candidates]
-            scores, ids = top_k(scores, ranks.shape[1])
-            scores = scores.masked_fill(ranks >= self._top_k, -torch.inf)
-            shares = scores.softmax(-1)
-            scores = scores.masked_fill((shares.cumsum(-1) - shares >= self._top_p) & (ranks > 0), -torch.inf)
-        # Noise belongs to the token, not to its rank, so rounding in the logits seldom changes the winner.
-        return ids.gather(1, (scores + _gumbel(self._key + draw * 0x632BE5AB, ids)).argmax(-1, keepdim=True))
+    def _stage_penalties(self, settings: Sequence[Sampling], staging: Staging, fixed: bool) -> None:
+        """Short rows are padded with -1, which stands for their first id. Empty ones have id 0, at no penalty."""
+        rows = [row.penalised if row.repetition_penalty != 1 else () for row in settings]
+        width = max(1, *map(len, rows))
+        ids = np.full((len(rows), _rounded(width, _FIXED_PENALISED) if fixed else width), -1)
+        ids[:, 0] = 0
+        pending: dict[int, Later[int]] = {}
+        for index, (known, laters) in enumerate(map(_split_off_laters, rows)):
+            ids[index, : len(known)] = known
+            pending |= enumerate(laters, index * ids.shape[1] + len(known))
+        self._penalised = staging.add_ids(torch.from_numpy(ids), pending)
+        penalties = [[row.repetition_penalty if len(row.penalised) else 1] for row in settings]
+        self._penalty = staging.add(torch.tensor(penalties, dtype=torch.float32))
 
 
-def _gumbel(key: Tensor, ids: Tensor) -> Tensor:
-    bits = (key + ids * 0x9E3779B9) & _LOW_32
-    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
-        bits = ((bits ^ (bits >> shift)) * multiplier) & _LOW_32
-    uniform = (((bits ^ (bits >> 15)) >> 9).float() + 0.5) * 2.0**-23
-    return -(-uniform.log()).log()
+def _rounded(count: int, least: int) -> int:
+    while least < count:
+        least *= 4
+    return least

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .base import Engine, Job
+import torch
+
+from .base import Engine, Job, Unplaceable
 from .kv_cache import KVCache, Lineage
 from .sampling import Sampling
 
@@ -21,6 +23,7 @@ class Extension(Job):
     once: Mapping[str, Any]
     keys: Sequence[Any] | None
     causal: bool
+    keep: bool
     cross: Lineage | None
     cross_length: int
     sampling: Sequence[Sampling]
@@ -47,12 +50,12 @@ class Scheduler:
     max_batch: int
     prefill_tokens: int
 
-    def choose(self, waiting: Iterable[Extension]) -> list[Extension]:
+    def choose(self, waiting: Iterable[Extension], most: int) -> list[Extension]:
         self.cache.collect()
         batch: list[Extension] = []
         budget = self.prefill_tokens
         for job in sorted(waiting, key=lambda job: job.rank):
-            if len(batch) == self.max_batch:
+            if len(batch) == min(self.max_batch, most):
                 break
             # Single rows are outside the budget, so a long prompt never holds up decoding.
             if job.count > 1 and not budget:
@@ -64,8 +67,11 @@ class Scheduler:
             if not job.causal and budget < min(remaining, self.prefill_tokens):
                 budget = 0  # an unsplittable block waits for a step to itself, and younger prompts wait behind it
                 continue
-            if not self._make_room(job, batch):
-                break
+            try:
+                if not self._make_room(job, batch):
+                    break
+            except torch.OutOfMemoryError as error:  # moving a context to or from the host takes memory too
+                raise Unplaceable(job) from error
             job.next_rows = min(remaining, max(budget, 1)) if job.causal else remaining
             if job.count > 1:
                 budget = max(budget - job.next_rows, 0)

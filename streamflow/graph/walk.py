@@ -63,6 +63,10 @@ class Walk:
             raise GraphError(f"Walk {self.name!r} takes {', '.join(self.inputs)}; it got {', '.join(inputs)}.")
         return Visit(self, inputs)
 
+    def _nodes_behind(self, output: str) -> set[Node]:
+        sinks = [stage for stage in self.stages if isinstance(stage, Sink) and stage.name == output]
+        return {stage.node for stage in _upstream_first(sinks) if stage.node}
+
     def _sink(self, name: str, output: Stream | Keep) -> Sink:
         (stream,) = streams_among(f"Output {name!r}", [output.stream if isinstance(output, Keep) else output])
         if isinstance(output, Keep):

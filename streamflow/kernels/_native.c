@@ -59,6 +59,10 @@ VECTORISED void gate_row(float *restrict out, const float *x, size width) {
     for (size i = 0; i < width; i++) out[i] = x[i] / (1 + exponential(-x[i])) * x[width + i];
 }
 
+VECTORISED static void gelu_row(float *restrict out, const float *x, size width) {
+    for (size i = 0; i < width; i++) out[i] = x[i] / (1 + exponential(-x[i] * (1.59576912f + 0.0713548163f * x[i] * x[i])));
+}
+
 VECTORISED static void snake_row(float *restrict out, const float *x, const float *frequency, const float *gain, size width) {
     for (size i = 0; i < width; i++) out[i] = x[i] + sine_squared(x[i] * frequency[i]) * gain[i];
 }
@@ -133,6 +137,14 @@ static PyObject *gated_silu(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *tanh_gelu(PyObject *module, PyObject *arguments) {
+    size out, x, stride, rows, width;
+    if (!PyArg_ParseTuple(arguments, "nnnnn", &out, &x, &stride, &rows, &width)) return NULL;
+#pragma omp parallel for if (rows * width > WORTH_THREADS / 4)
+    for (size row = 0; row < rows; row++) gelu_row((float *)out + row * width, (float *)x + row * stride, width);
+    Py_RETURN_NONE;
+}
+
 static PyObject *snake(PyObject *module, PyObject *arguments) {
     size out, x, frequency, gain, rows, width;
     if (!PyArg_ParseTuple(arguments, "nnnnnn", &out, &x, &frequency, &gain, &rows, &width)) return NULL;
@@ -195,7 +207,8 @@ static PyObject *attend(PyObject *module, PyObject *arguments) {
 
 #define EXPORT(function) {#function, function, METH_VARARGS}
 static PyMethodDef functions[] = {
-    EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate), EXPORT(store), EXPORT(attend),
+    EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(tanh_gelu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate),
+    EXPORT(store), EXPORT(attend),
 #if defined(__x86_64__)
     EXPORT(product), EXPORT(mix),
 #endif

@@ -1,4 +1,4 @@
-"""A weighted sum of the gated MLPs that each row has chosen."""
+"""Products with the weights that each row has chosen: a weighted sum of gated MLPs, or one matrix."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import native
+from .choice import fusable
 from .cpu import widest_vectors
-from .linear import fits_in_half, from_panels, to_panels
+from .linear import fits_in_half, from_panels, pack_linear, to_panels
 from .rowwise import gated_silu
 
 Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -18,36 +19,62 @@ def pack_experts(gate_up: Tensor, down: Tensor) -> Mixture:
     """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows, width]`."""
     if widest_vectors().startswith("AVX") and native.takes(down) and all(map(fits_in_half, (*gate_up, *down))):
         return _half_panels(to_panels(gate_up), to_panels(down))
-    return _grouped(gate_up, down)
+    return lambda x, chosen, shares: mix_experts(x, chosen, shares, gate_up, down)
 
 
 def _half_panels(gate_up: Tensor, down: Tensor) -> Mixture:
     """On a CPU, torch makes a call for each expert, chosen or not, and reads twice the bytes."""
     (experts, _, width, _), inner = gate_up.shape, down.shape[2]
 
-    def mix(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    @fusable
+    def half_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         rows, each = chosen.shape
         if not (native.takes(x) and native.takes(shares) and x.shape == (rows, width)):
-            return _grouped(from_panels(gate_up, 2 * inner), from_panels(down, width))(x, chosen, shares)
+            return mix_experts(x, chosen, shares, from_panels(gate_up, 2 * inner), from_panels(down, width))
         out, scratch = torch.empty(rows, width), torch.empty(rows * each, 3 * inner + width)
         tensors = out, x.contiguous(), chosen.contiguous(), shares.contiguous(), scratch, gate_up, down
         native.kernels.mix(*map(Tensor.data_ptr, tensors), rows, each, experts, width, inner)
         return out
 
-    return mix
+    return half_mixture
 
 
-def _grouped(gate_up: Tensor, down: Tensor) -> Mixture:
-    numbers = torch.arange(len(down), device=down.device)
+@fusable
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """chosen and shares: [rows, each]. No row chooses an expert twice."""
+    rows, each = chosen.shape
+    order, ends = _grouped(chosen, len(down))
+    hidden = gated_silu(F.grouped_mm(x.index_select(0, order // each), gate_up.mT, offs=ends))
+    grouped = F.grouped_mm(hidden, down.mT, offs=ends)
+    # Put back in order and summed, since adding into rows would round differently from run to run.
+    outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, each, -1)
+    return (outputs * shares[:, :, None]).sum(1).to(x.dtype)
 
-    def mix(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        rows, each = chosen.shape
-        experts, order = chosen.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
-        hidden = gated_silu(F.grouped_mm(x.index_select(0, order // each), gate_up.mT, offs=ends))
-        grouped = F.grouped_mm(hidden, down.mT, offs=ends)
-        # Put back in order and summed, since adding into rows would round differently from run to run.
-        outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, each, -1)
-        return (outputs * shares[:, :, None]).sum(1).to(x.dtype)
 
-    return mix
+def pack_choices(matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """From [choices, outputs, depth]: `(x, chosen) -> [rows, outputs]`."""
+    products = [pack_linear(matrix) for matrix in matrices] if matrices.is_cpu else []
+
+    def product(x: Tensor, chosen: Tensor) -> Tensor:
+        if not native.takes(x):
+            return chosen_product(x, chosen, matrices)
+        out = x.new_empty(len(x), matrices.shape[1])
+        for choice in chosen.unique().tolist():
+            rows = chosen == choice
+            out[rows] = products[choice](x[rows])
+        return out
+
+    return product
+
+
+@fusable
+def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
+    order, ends = _grouped(chosen, len(matrices))
+    grouped = F.grouped_mm(x.index_select(0, order), matrices.mT, offs=ends)
+    return torch.empty_like(grouped).index_copy_(0, order, grouped)
+
+
+def _grouped(chosen: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+    """The order that sorts the choices, and where each one's run ends."""
+    values, order = chosen.flatten().sort(stable=True)
+    return order, torch.searchsorted(values, torch.arange(choices, device=chosen.device), right=True, out_int32=True)

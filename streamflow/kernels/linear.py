@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from . import native
+from .choice import fusable
 from .cpu import widest_vectors
 
 Product = Callable[[Tensor], Tensor]
@@ -55,7 +56,8 @@ def _half_panels(weight: Tensor, bias: Tensor | None) -> Product | None:
     (outputs, depth), panels = weight.shape, to_panels(weight)
     padded_bias = None if bias is None else F.pad(bias, (0, -outputs % _PANEL))
 
-    def multiply(x: Tensor) -> Tensor:
+    @fusable
+    def half_product(x: Tensor) -> Tensor:
         *leading, given = x.shape
         if not (native.takes(x) and given == depth):
             return F.linear(x, from_panels(panels, outputs), bias)
@@ -64,7 +66,7 @@ def _half_panels(weight: Tensor, bias: Tensor | None) -> Product | None:
         native.kernels.product(out.data_ptr(), x.data_ptr(), *constants, x.numel() // depth, depth, outputs)
         return out
 
-    return multiply
+    return half_product
 
 
 def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:

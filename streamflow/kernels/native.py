@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import choice
+
 
 def _load() -> Any:
     # Only under this name is torch's OpenMP runtime ours too. A second thread pool would fight the first.
@@ -19,11 +21,11 @@ def _load() -> Any:
 
 
 kernels = _load()
-"""None when they are not in use. They write past torch's dispatcher, so whatever traces a step must unset this."""
+"""None if they are not built. They write past torch's dispatcher, so whatever traces a step must unset this."""
 
 
 def takes(x: Tensor) -> bool:
-    return kernels is not None and x.dtype is torch.float32 and x.is_cpu
+    return kernels is not None and x.dtype is torch.float32 and x.is_cpu and choice.active.fused == "c"
 
 
 def row_stride(heads: Tensor) -> int:

@@ -1,14 +1,16 @@
-"""Norms, activations, rotations and selections, which treat each row alone."""
+"""Norms, activations, rotations, selections and KV writes, which treat each row alone."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import native
+from . import choice, native
+from .choice import fusable
 
 _MOST_INSERTED = 128
 
 
+@fusable
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
     if not (native.takes(x) and native.takes(weight) and weight.numel() == width):
@@ -19,6 +21,14 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return out
 
 
+@fusable
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The sum, and its norm."""
+    total = x + residual
+    return total, rms_norm(total, weight, eps)
+
+
+@fusable
 def gated_silu(gate_up: Tensor) -> Tensor:
     """[rows, 2 * width] -> silu(first half) * second half."""
     rows, both = gate_up.shape
@@ -30,6 +40,16 @@ def gated_silu(gate_up: Tensor) -> Tensor:
     return out
 
 
+@fusable
+def tanh_gelu(x: Tensor) -> Tensor:
+    if not (native.takes(x) and (rows := x.flatten(0, -2)).stride(1) == 1):
+        return F.gelu(x, approximate="tanh")
+    out = torch.empty(x.shape)
+    native.kernels.tanh_gelu(out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape)
+    return out
+
+
+@fusable
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     width = x.shape[-1]
     if not (native.takes(x) and native.takes(gain) and frequency.numel() == gain.numel() == width):
@@ -40,6 +60,7 @@ def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     return out
 
 
+@fusable
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """[rows, width] -> each row's largest values, in falling order, and their indices."""
     rows, width = x.shape
@@ -50,6 +71,7 @@ def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, indices
 
 
+@fusable
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous [rows, 1, size]."""
     rows, count, size = heads.shape
@@ -58,3 +80,34 @@ def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     out = torch.empty(rows, count, size)
     native.kernels.rotate(out.data_ptr(), heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), rows, count, size)
     return out
+
+
+@fusable
+def norm_and_rotate(
+    heads: Tensor, queries: int, query_weight: Tensor, key_weight: Tensor, eps: float, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The first `queries` heads, and the others. Each head has an RMS norm before `rotate_halves`."""
+    query, key = rms_norm(heads[:, :queries], query_weight, eps), rms_norm(heads[:, queries:], key_weight, eps)
+    return rotate_halves(query, cos, sin), rotate_halves(key, cos, sin)
+
+
+def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
+    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads, size]."""
+    if choice.active.compare and choice.active.fused != "torch":
+
+        def store_and_read() -> Tensor:
+            store_entries(slots, indices, key, value)
+            return slots.index_select(0, indices)
+
+        choice.compared("store_entries", store_and_read, store_and_read)
+        return
+    key_stride, value_stride = native.row_stride(key), native.row_stride(value)
+    rows, heads, size = key.shape
+    fits = value.shape == key.shape and slots.shape[2:] == (heads, size) and indices.numel() == rows
+    if fits and choice.active.fused == "triton":
+        choice.triton_kernels().store_entries(slots, indices, key, value)
+    elif fits and key_stride and value_stride and native.takes(slots):
+        sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
+        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size)
+    else:
+        slots.index_copy_(0, indices, torch.stack((key, value), 1))

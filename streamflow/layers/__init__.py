@@ -1,6 +1,8 @@
 """Layers that model families share. Each takes its tensors from a `Weights` as it is built, and is then a function."""
 
-from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake
+from ..kernels.rowwise import tanh_gelu
+from ..kernels.sampling import hashed_normal
+from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake, SwitchedLinear
 from .convolution import Conv1d
 from .decoder import Decoder, DecoderConfig
 from .encoder import EncoderBlock
@@ -22,5 +24,8 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "Snake",
+    "SwitchedLinear",
+    "hashed_normal",
     "rope_frequencies",
+    "tanh_gelu",
 ]

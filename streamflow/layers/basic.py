@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..checkpoints import Weights
+from ..kernels.experts import pack_choices
 from ..kernels.linear import fits_in_half, pack_linear
-from ..kernels.rowwise import rms_norm, snake
+from ..kernels.rowwise import add_rms_norm, rms_norm, snake
 
 
 class Linear:
@@ -33,6 +34,16 @@ class Linear:
         return self._product(x)
 
 
+class SwitchedLinear:
+    """Each row is multiplied by the one of several matrices that it chooses, and no other is read."""
+
+    def __init__(self, matrices: Tensor) -> None:
+        self._product = pack_choices(matrices)
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        return self._product(x, chosen)
+
+
 class MLP:
     """The two biased projections in `names`, with an activation between. `sizes` are input, inner and output."""
 
@@ -47,16 +58,17 @@ class MLP:
 
 
 class Embedding:
-    def __init__(self, weights: Weights, rows: int, width: int) -> None:
-        table = weights.take("weight", rows, width)
+    def __init__(self, weights: Weights, rows: int, width: int, name: str = "weight") -> None:
+        table = weights.take(name, rows, width)
         self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self._table).to(self._dtype)
 
-    def tied_head(self) -> Linear:
-        return Linear(self._table.to(self._dtype))
+    @property
+    def table(self) -> Tensor:
+        return self._table.to(self._dtype)
 
 
 class RMSNorm:
@@ -66,6 +78,10 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(x, self._weight, self._eps)
+
+    def of_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum, and its norm."""
+        return add_rms_norm(x, residual, self._weight, self._eps)
 
 
 class Snake:

@@ -44,32 +44,31 @@ class DecoderConfig:
 
 
 class _Attention:
-    def __init__(self, weights: Weights, config: DecoderConfig, layer: int) -> None:
-        self._layer, self._size = layer, config.head_size
+    def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+        self._size = config.head_size
         self._heads, self._kv_heads = config.heads, config.kv_heads
-        self._window = config.windows[layer] if config.windows else None
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias)
-        self._output = Linear.load(weights, queries, {"o_proj": config.width}, config.output_bias)
+        self.output = Linear.load(weights, queries, {"o_proj": config.width}, config.output_bias)
         names = ("q_norm", "k_norm") if config.qk_norm else ()
-        self._norms = [RMSNorm(weights.under(name), config.head_size, config.norm_eps) for name in names]
+        self._norms, self._eps = [weights.take(f"{name}.weight", config.head_size) for name in names], config.norm_eps
 
-    def __call__(self, x: Tensor, step: Attends, rotary: Rotary) -> Tensor:
+    def project(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         heads = self._qkv(x).view(x.shape[0], -1, self._size)
         query_key, value = heads.split_with_sizes((self._heads + self._kv_heads, self._kv_heads), 1)
         if self._norms:
-            parts = query_key.split_with_sizes((self._heads, self._kv_heads), 1)
-            query, key = (rotary(norm(part)) for norm, part in zip(self._norms, parts, strict=True))
+            query, key = rotary.after_norms(query_key, self._heads, self._norms, self._eps)
         else:
             query, key = rotary(query_key).split_with_sizes((self._heads, self._kv_heads), 1)
-        return self._output(step.attend(self._layer, query, key, value, self._window))
+        return query, key, value
 
 
 class _Block:
     def __init__(self, weights: Weights, config: DecoderConfig, layer: int) -> None:
         self._attention_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.norm_eps)
-        self._attention = _Attention(weights.under("self_attn"), config, layer)
+        self._attention = _Attention(weights.under("self_attn"), config)
+        self.window = config.windows[layer] if config.windows else None
         self._mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.norm_eps)
         self._mlp = (
             Experts(weights.under("mlp"), config.width, config.experts)
@@ -79,12 +78,15 @@ class _Block:
         scaled = ("self_attn", "mlp") if config.layer_scale else ()
         self._scales = [weights.take(f"{name}_layer_scale.scale", config.width) for name in scaled]
 
-    def __call__(self, x: Tensor, step: Attends, rotary: Rotary) -> Tensor:
+    def before_attention(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
+        return self._attention.project(self._attention_norm(x), rotary)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         if self._scales:
-            x = x.addcmul(self._attention(self._attention_norm(x), step, rotary), self._scales[0])
+            x = x.addcmul(self._attention.output(attended), self._scales[0])
             return x.addcmul(self._mlp(self._mlp_norm(x)), self._scales[1])
-        x = self._attention(self._attention_norm(x), step, rotary).add_(x)
-        return self._mlp(self._mlp_norm(x)).add_(x)
+        x, normed = self._mlp_norm.of_sum(self._attention.output(attended), x)
+        return self._mlp(normed).add_(x)
 
 
 class Decoder:
@@ -99,7 +101,23 @@ class Decoder:
     ) -> Tensor:
         """`after_layer` is shown each layer's index and output, and returns what the next layer reads."""
         for layer, block in enumerate(self._blocks):
-            x = block(x, step, rotary)
+            x = block.after_attention(x, step.attend(layer, *block.before_attention(x, rotary), block.window))
             if after_layer:
                 x = after_layer(layer, x)
+        return self._norm(x)
+
+    def mixed_with(
+        self, other: "Decoder", rows: Tensor, theirs: Tensor, x: Tensor, step: Attends, rotary: Rotary
+    ) -> Tensor:
+        """A mixture of transformers: a few `rows`, embedded as `theirs`, take the weights of `other`.
+
+        All rows attend together. What `x` and the result have at those rows means nothing.
+        """
+        their_rotary = rotary.of_rows(rows)
+        for layer, (block, their_block) in enumerate(zip(self._blocks, other._blocks, strict=True)):
+            parts = block.before_attention(x, rotary)
+            for part, their_part in zip(parts, their_block.before_attention(theirs, their_rotary), strict=True):
+                part.index_copy_(0, rows, their_part)
+            attended = step.attend(layer, *parts, block.window)
+            x, theirs = block.after_attention(x, attended), their_block.after_attention(theirs, attended[rows])
         return self._norm(x)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..kernels.attention import AttentionPlan, store_entries
+from ..kernels.attention import within_pages
+from ..kernels.rowwise import store_entries
 
 
 class LocalAttention:
@@ -16,10 +17,10 @@ class LocalAttention:
     def __init__(self, entries: Tensor, start: int, count: int, first: Tensor | None = None) -> None:
         _, sequences, capacity, *_ = entries.shape
         self._pages, self._slots = entries.unbind(), entries.flatten(1, 2).unbind()
-        pages = torch.arange(sequences, device=entries.device)
-        self._written = (pages[:, None] * capacity + torch.arange(start, start + count, device=pages.device)).flatten()
-        self._plan = AttentionPlan.of_whole_pages(pages, count, start + count, first)
+        slots = torch.arange(sequences * capacity, device=entries.device).view(sequences, capacity)
+        self._written = slots[:, start : start + count].flatten().contiguous()
+        self._attend = within_pages(sequences, count, start + count, first, entries.device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None = None) -> Tensor:
         store_entries(self._slots[layer], self._written, key, value)
-        return self._plan.run(query, self._pages[layer], window)
+        return self._attend(query, self._pages[layer], window, None)

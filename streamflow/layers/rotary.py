@@ -1,9 +1,12 @@
 """Rotary position embedding."""
 
+import copy
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from ..kernels.rowwise import rotate_halves
+from ..kernels.rowwise import norm_and_rotate, rotate_halves
 
 
 def rope_frequencies(theta: float, size: int, device: torch.device) -> Tensor:
@@ -16,10 +19,21 @@ class Rotary:
 
     def __init__(self, angles: Tensor, scale: float = 1.0) -> None:
         """angles: [rows, head_size / 2] in float32. How positions become angles is the model's business."""
-        cos, sin = angles.cos()[:, None] * scale, angles.sin()[:, None] * scale
+        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        if scale != 1:
+            cos, sin = cos * scale, sin * scale
         self._cos = torch.cat((cos, cos), -1)
         self._sin = torch.cat((-sin, sin), -1)
 
     def __call__(self, heads: Tensor) -> Tensor:
         """[rows, heads, head_size]"""
         return rotate_halves(heads, self._cos, self._sin)
+
+    def of_rows(self, rows: Tensor) -> "Rotary":
+        chosen = copy.copy(self)
+        chosen._cos, chosen._sin = self._cos[rows], self._sin[rows]
+        return chosen
+
+    def after_norms(self, heads: Tensor, queries: int, weights: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:
+        """The first `queries` heads and the others, each kind with its own weight for an RMS norm that comes first."""
+        return norm_and_rotate(heads, queries, weights[0], weights[1], eps, self._cos, self._sin)

@@ -1,13 +1,14 @@
 """What a model family gives the runtime: components that hold weights, and tasks that choose Walks."""
 
-from ..errors import suggest
+from ..errors import CONTEXT_FULL, suggest
 from ..pictures import Video, read_image
 from .component import Call, Component, Dtype, EngineSettings, Memory, NodeSettings, Setup
-from .kinds import OPENAI_VOICES, AudioKind, Kind, TextKind
+from .kinds import OPENAI_VOICES, AudioKind, Kind, ParsedKind, TextKind
 from .messages import MediaPart, MessagesKind
 from .task import Model, Params, Request, Task
 
 __all__ = [
+    "CONTEXT_FULL",
     "OPENAI_VOICES",
     "AudioKind",
     "Call",
@@ -21,6 +22,7 @@ __all__ = [
     "Model",
     "NodeSettings",
     "Params",
+    "ParsedKind",
     "Request",
     "Setup",
     "Task",

@@ -1,20 +1,24 @@
 """The code and weights behind a node."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ..checkpoints import Weights
 from ..checkpoints.configs import stored_dtype
-from ..engines import AutoregressiveEngine, BatchedEngine, Job, KVCache, KVShape
+from ..engines import AutoregressiveEngine, BatchedEngine, Engine, Job, KVCache, KVShape
+from ..engines.capture import Paths, Runner
+from ..engines.lanes import Lane, open_lane
+from ..kernels.choice import AttentionName, Kernels, KernelsName
 from ..kernels.cpu import has_native_bfloat16
 
 Dtype = Literal["auto", "checkpoint", "float32", "bfloat16", "float16"]
+T = TypeVar("T")
 
 
 class NodeSettings(BaseModel):
@@ -24,6 +28,10 @@ class NodeSettings(BaseModel):
 
     dtype: Dtype = "auto"
     max_batch: int | None = Field(None, ge=1)
+    attention: AttentionName = "auto"
+    kernels: KernelsName = "auto"
+    cuda_graphs: bool = True
+    overlap: bool = True
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -51,10 +59,30 @@ class Setup:
     random_weights: bool = False
     estimating: bool = False
     """Whether this is for `Component.estimate`, before any weight has been downloaded."""
+    _shared_lane: Lane | None = None
+    """Its partition's."""
+    _built_in_worker: dict[Hashable, Any] = field(default_factory=dict)
+    _engines: list[Engine[Any]] = field(default_factory=list, init=False)
+    _sources: list[Weights] = field(default_factory=list, init=False)
 
-    def weights(self, checkpoint: str) -> Weights:
+    def weights(self, checkpoint: str, file: str | None = None) -> Weights:
         folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
-        return Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device)
+        self._sources.append(
+            Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device, file)
+        )
+        return self._sources[-1]
+
+    @property
+    def bytes_taken(self) -> int:
+        """From all that `weights` has returned."""
+        return sum(source.bytes_taken for source in self._sources)
+
+    def shared(self, name: Hashable, build: Callable[[], T]) -> T:
+        """What `build` returns, made once for all of a worker's nodes that have this dtype. It must hold no state."""
+        if (key := (name, self.dtype)) not in self._built_in_worker:
+            self._built_in_worker[key] = build()
+            self._lane.drain()  # the others read it from their own lanes
+        return cast(T, self._built_in_worker[key])
 
     @functools.cached_property
     def dtype(self) -> torch.dtype:
@@ -64,22 +92,40 @@ class Setup:
             return getattr(torch, self.settings.dtype)
         return torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32
 
+    @functools.cached_property
+    def _lane(self) -> Lane:
+        return self._shared_lane or open_lane(torch.device("meta") if self.estimating else self.device)
+
+    @functools.cached_property
+    def _paths(self) -> Paths:
+        settings: NodeSettings = self.settings
+        kernels = Kernels.best(self.device, settings.kernels, settings.attention)
+        return Paths(kernels, settings.cuda_graphs, settings.overlap)
+
     def batched_engine(self, forward: Callable[..., Any]) -> BatchedEngine:
         # One such job keeps a CPU's cores busy, so batching there would only make the first of them late.
-        return BatchedEngine(forward, self.device, self.settings.max_batch or (1 if self.device.type == "cpu" else 16))
+        most = self.settings.max_batch or (1 if self.device.type == "cpu" else 16)
+        self._engines.append(
+            engine := BatchedEngine(forward, self.device, most, runner=Runner(self._lane, self._paths))
+        )
+        return engine
 
     def cache_bytes(self, shape: KVShape) -> int:
-        """What the cache of `autoregressive_engine` will take."""
+        """The least that the cache of `autoregressive_engine` will take."""
         return shape.bytes_for(self.settings.kv_cache_tokens, self.dtype)
 
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any
     ) -> AutoregressiveEngine:
+        """Nodes of one partition that have the same `forward` and equal settings get one engine, and batch together."""
         settings: EngineSettings = self.settings
-        cache = KVCache(shape, settings.kv_cache_tokens, self.dtype, self.device)
-        return AutoregressiveEngine(
-            forward, cache, max_batch=settings.max_batch or 32, prefill_tokens=settings.prefill_tokens, **options
-        )
+        options |= {"max_batch": settings.max_batch or 32, "prefill_tokens": settings.prefill_tokens}
+        if (key := (forward, self._lane, settings.model_dump_json())) not in self._built_in_worker:
+            cache = KVCache(shape, settings.kv_cache_tokens, self.dtype, self.device)
+            engine = AutoregressiveEngine(forward, cache, runner=Runner(self._lane, self._paths), **options)
+            self._engines.append(engine)
+            self._built_in_worker[key] = engine
+        return cast(AutoregressiveEngine, self._built_in_worker[key])
 
 
 class Memory(NamedTuple):
@@ -113,6 +159,13 @@ class Component:
     checkpoints: ClassVar[tuple[str, ...]] = ()
     """Which of the model's checkpoints it reads."""
 
+    _built_from: Setup
+
+    def __new__(cls, setup: Setup, *arguments: Any, **options: Any) -> Self:
+        component = super().__new__(cls)
+        component._built_from = setup  # here, since a subclass need not call `__init__`
+        return component
+
     def __init__(self, setup: Setup) -> None:
         self.settings = setup.settings
 
@@ -126,5 +179,5 @@ class Component:
         return {}
 
     def warm_up(self) -> Iterable[Job]:
-        """Jobs that meet each shape once, so that no request pays for a first use."""
+        """A job of each shape, with the usual sampling, so that no request pays for a first use or a capture."""
         return ()

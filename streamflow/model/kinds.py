@@ -1,6 +1,6 @@
 """The kinds of a task's inputs and outputs: how a client's values become items on an edge, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +67,31 @@ class AudioKind(Kind):
         """The samples of a whole recording."""
         intake = _AudioIntake("audio", self)
         return torch.cat([*intake.accept(value), *intake.finish()])
+
+
+@dataclass(frozen=True)
+class ParsedKind(Kind):
+    """`parse(value, facts)` checks each piece of the input, on a thread of the front process, and returns its items."""
+
+    parse: Callable[[Any, Mapping[str, Any]], list[Any]]
+    most_items: int = 1
+
+    def intake(self, name: str, facts: Mapping[str, Any]) -> Intake:
+        return _ParsedIntake(name, self, facts)
+
+
+class _ParsedIntake(Intake):
+    def __init__(self, name: str, kind: ParsedKind, facts: Mapping[str, Any]) -> None:
+        self._name, self._kind, self._facts = name, kind, facts
+        self._count = 0
+
+    def accept(self, value: Any) -> list[Any]:
+        require_portable(value)
+        items = self._kind.parse(value, self._facts)
+        self._count += len(items)
+        if self._count > self._kind.most_items:
+            raise RequestError(f"Input {self._name!r} has more than the limit of {self._kind.most_items} items.")
+        return items
 
 
 class _TextIntake(Intake):

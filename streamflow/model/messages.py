@@ -2,18 +2,19 @@
 
 import base64
 import contextlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..audio import Audio
-from ..errors import RequestError, suggest
+from ..errors import CONTEXT_FULL, RequestError, suggest
 from .kinds import Intake, Kind
 from .validation import require_portable
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # A part holds its data under the key that is its type.
-_MEDIA_OF_TYPE = {
+MEDIA_OF_TYPE = {
     **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
     **dict.fromkeys(("image_url", "image"), "image"),
     **dict.fromkeys(("video_url", "video"), "video"),
@@ -37,6 +38,7 @@ MediaReader = Callable[[MediaPart], Any]
 @dataclass(frozen=True)
 class MessagesKind(Kind):
     """On edges, an item `{"role": ..., "content": [...]}` for each message. A part is a string, or else media.
+    An assistant's may have `tool_calls`, with their arguments parsed, and a tool's has a `tool_call_id`.
 
     `reader` is called with the components' facts once for each request, and gives the function that decodes its media.
     That runs on a thread of the front process, so that it delays no worker. Its errors are made to name the part.
@@ -69,8 +71,6 @@ class _MessagesIntake(Intake):
         with _naming(where):
             if not isinstance(message, dict):
                 raise RequestError(f"Expected a role and a content, not {type(message).__name__}.")
-            if message.get("tool_calls") or message.get("role") in ("tool", "function"):
-                raise RequestError("Tool calls are not supported.")
         with _naming(f"{where}.role"):
             if (role := _ROLES.get(str(message.get("role")))) is None:
                 raise RequestError(f"There is no role {message.get('role')!r:.80}. {suggest('', _ROLES)}")
@@ -82,36 +82,52 @@ class _MessagesIntake(Intake):
         for place, part in places.items():
             with _naming(place):
                 parts.append(self._part(role, part))
-        return {"role": role, "content": parts}
+        checked: dict[str, Any] = {"role": role, "content": parts}
+        if role == "tool":
+            with _naming(f"{where}.tool_call_id"):
+                checked["tool_call_id"] = self._text(message.get("tool_call_id"))
+        elif role == "assistant" and (calls := message.get("tool_calls")):
+            with _naming(f"{where}.tool_calls"):
+                checked["tool_calls"] = list(map(self._tool_call, calls if isinstance(calls, list) else [calls]))
+        return checked
+
+    def _tool_call(self, call: Any) -> dict[str, Any]:
+        match call:
+            case {"id": call_id, "function": {"name": name, "arguments": written}}:
+                function = {"name": self._part("assistant", name), "arguments": _arguments(self._text(written))}
+                return {"id": self._text(call_id), "type": "function", "function": function}
+        raise RequestError("A call needs an `id`, and a `function` with a `name` and `arguments`.")
 
     def _part(self, role: str, part: Any) -> Any:
         self._parts += 1
         if self._parts > _MOST_PARTS:
-            raise RequestError(f"The messages have more than the limit of {_MOST_PARTS} parts.")
+            raise RequestError(f"The messages have more than the limit of {_MOST_PARTS} parts.", code=CONTEXT_FULL)
         if not isinstance(part, dict):
             return self._text(part)
         if (part_type := str(part.get("type"))) == "text":
             return self._text(part.get("text"))
-        if part_type not in _MEDIA_OF_TYPE:
+        if part_type not in MEDIA_OF_TYPE:
             raise RequestError(
-                f"No part has the type {part_type!r:.80}. {suggest(part_type, ['text', *_MEDIA_OF_TYPE])}"
+                f"No part has the type {part_type!r:.80}. {suggest(part_type, ['text', *MEDIA_OF_TYPE])}"
             )
         if role != "user":
             raise RequestError("Only a user's message may hold media.")
-        kind, given = _MEDIA_OF_TYPE[part_type], part.get(part_type)
+        kind, given = MEDIA_OF_TYPE[part_type], part.get(part_type)
         options = part | given if isinstance(given, dict) else part
         source = given.get("url") or given.get("data") if isinstance(given, dict) else given
         if not isinstance(source, (str, bytes, Audio) if kind == "audio" else (str, bytes)):
             raise RequestError(f"The part has no {kind} under {part_type!r}.")
         self._blank = False
-        return self._read(MediaPart(kind, _decoded(source) if isinstance(source, str) else source, options))
+        return self._read(MediaPart(kind, decode_data(source) if isinstance(source, str) else source, options))
 
     def _text(self, text: Any) -> str:
         if not isinstance(text, str):
             raise RequestError(f"Expected text, not {text!r:.80}.")
         self._characters += len(text)
         if self._characters > _MOST_CHARACTERS:
-            raise RequestError(f"The messages are longer than the limit of {_MOST_CHARACTERS:,} characters.")
+            raise RequestError(
+                f"The messages are longer than the limit of {_MOST_CHARACTERS:,} characters.", code=CONTEXT_FULL
+            )
         require_portable(text)
         self._blank = self._blank and not text.strip()
         return text
@@ -122,15 +138,25 @@ def _naming(where: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"{where}: {error}", where) from None
+        raise RequestError(f"{where}: {error}", where, error.code) from None
 
 
-def _decoded(source: str) -> bytes:
+def _arguments(written: str) -> Any:
+    try:
+        require_portable(arguments := json.loads(written or "{}"))
+    except (ValueError, RecursionError):
+        raise RequestError(f"The arguments are not valid JSON: {written!r:.80}.") from None
+    return arguments
+
+
+def decode_data(source: str) -> bytes:
+    """From base64, or a data: URL."""
     if source[:5].lower() == "data:":
         source = source.partition(",")[2]
     elif "://" in source[:16]:
-        raise RequestError("URLs are not fetched. Send the file itself, as a base64 data: URL.")
+        raise RequestError("This URL is not fetched. Send the file itself, as a base64 data: URL.")
+    digits = "".join(source.split()).rstrip("=")
     try:
-        return base64.b64decode("".join(source.split()) + "==", altchars=b"-_")
+        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
-        raise RequestError("The data is not valid base64.") from None
+        raise RequestError("The data is not valid base64. Send the file itself: a path is never read.") from None

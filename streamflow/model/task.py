@@ -1,6 +1,6 @@
 """Models, and the tasks that clients may ask of them."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,11 @@ class Task:
     inputs: Mapping[str, Kind]
     outputs: Mapping[str, Kind]
     params: type[Params] = Params
+    examples: Sequence[tuple[Mapping[str, Any] | Callable[[Mapping[str, Any]], Any], Mapping[str, Any]]] = ()
+    """The inputs and parameters of short requests, for `streamflow verify`. Together they should reach every node.
+
+    Inputs that depend on the checkpoint may be a function of the facts.
+    """
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,17 @@ from typing import Any
 
 from ..chunk_policies.chunker import BREAK, END, STARVED
 from ..engines import Job
+from ..engines.lanes import Lane
+from ..engines.later import Later
 from ..errors import GraphError
 from ..graph import Items
-from ..graph.streams import Gate, Stage
+from ..graph.streams import Stage
 from ..model import Call
 from .edges import Feed, Inlet, Outlet
+from .guesses import Guess, holds
 
 WAIT: Any = object()
-"""Yielded to sleep until an edge changes. A routine may also yield a `Job`, and is resumed with its result."""
+"""Yielded to sleep until an edge changes. A routine that yields a `Job` or a `Later` is resumed with its result."""
 
 Routine = Generator[Any, Any, Any]
 _FIRINGS_PER_TURN = 64
@@ -29,12 +32,17 @@ class Actor:
 
     routine: Routine
 
-    def __init__(self, stage: Stage, run: int, schedule: Callable[["Actor"], None]) -> None:
+    def __init__(self, stage: Stage, run: int, lane: Lane, schedule: Callable[["Actor"], None]) -> None:
         self.stage = stage
         self.run = run
+        self.lane = lane
         self.arguments: list[Any] = list(stage.arguments)  # each stream is replaced by its Inlet
         self.ports: list[list[Outlet]] = [[] for _ in range(stage.ports)]
-        self.job: Job | None = None
+        self.jobs: dict[Job, int] = {}
+        """Those that it waits for, each with its place in `results`, which is None if it yielded no list."""
+        self.results: list[Any] | None = None
+        self.unless: Later[Any] | None = None
+        """While it fires on a guess, the stop signal that would undo the firing."""
         self.jobs_run = 0
         self.stopped = False
         self._schedule = schedule
@@ -50,9 +58,9 @@ class Actor:
         """Drop all that the stage holds, and tell the stages upstream. Downstream hears only from `end_streams`."""
         self.stopped = True
         self.routine.close()
-        if self.job:
-            self.job.engine.withdraw(self.job)
-            self.job = None
+        for job in self.jobs:
+            job.engine.waiting.pop(job, None)  # the step that has just finished it may have failed the request too
+        self.jobs, self.results = {}, None
         for argument in self.arguments:
             if isinstance(argument, Inlet):
                 argument.close()
@@ -67,6 +75,19 @@ class Actor:
     def write(self, port: int, items: list[Any]) -> None:
         for outlet in self.ports[port]:
             outlet.write(items)
+
+    def write_ahead(self, outputs: list[list[Any]], unless: Later[Any]) -> None:
+        """To the readers that take guesses. If these turn out right, `write_behind` serves the others."""
+        for outlets, items in zip(self.ports, outputs, strict=False):
+            for outlet in outlets:
+                if outlet.takes_guesses:
+                    outlet.write([Guess(item, unless) for item in items])
+
+    def write_behind(self, outputs: list[list[Any]]) -> None:
+        for outlets, items in zip(self.ports, outputs, strict=False):
+            for outlet in outlets:
+                if not outlet.takes_guesses:
+                    outlet.write(items)
 
     def wait_for_credit(self) -> Routine:
         while any(outlet.credit <= 0 and outlet.open for port in self.ports for outlet in port):
@@ -118,9 +139,26 @@ def run_operation(actor: Actor, method: Callable[..., Any], call: Call) -> Routi
 
 
 def _fire(actor: Actor, method: Callable[..., Any], call: Call) -> Routine:
-    if (values := (yield from actor.read_each(actor.arguments, forward_breaks=True))) is None:
-        return False
-    yield from actor.wait_for_credit()
+    values = yield from actor.read_each(actor.arguments, forward_breaks=True)
+    while values is not None:
+        yield from actor.wait_for_credit()
+        if not any(type(value) is Guess for value in values):
+            for port, items in enumerate((yield from _call(actor, method, call, values))):
+                actor.write(port, items)
+            return True
+        stops = {value.unless for value in values if type(value) is Guess}
+        stop = next((stop for stop in stops if stop.ready), next(iter(stops)))
+        # State could not be put back as it was, so an op that has any fires only on what is certain.
+        if not (stop.ready or call.state or len(stops) > 1) and (
+            yield from _fire_early(actor, method, call, values, stop)
+        ):
+            return True
+        values = yield from _settle(actor, values, stop)
+    return False
+
+
+def _call(actor: Actor, method: Callable[..., Any], call: Call, values: list[Any]) -> Routine:
+    """The items for each port."""
     result = method(call, *values)
     if isinstance(result, GeneratorType):
         result = yield from result
@@ -128,52 +166,32 @@ def _fire(actor: Actor, method: Callable[..., Any], call: Call) -> Routine:
         result = (result,)
     elif not isinstance(result, tuple) or len(result) != len(actor.ports):
         raise GraphError(f"it has {len(actor.ports)} outputs, and must return a tuple of that length")
-    for port, value in enumerate(result):
-        actor.write(port, list(value.items) if isinstance(value, Items) else [value])
-    return True
+    return [list(value.items) if isinstance(value, Items) else [value] for value in result]
 
 
-def run_gate(actor: Actor, gate: Gate) -> Routine:
-    while (yield from _run_loop_once(actor, gate)):
-        pass
-
-
-def _run_loop_once(actor: Actor, gate: Gate) -> Routine:
-    """From one set of initial values to the final ones. False if no further run is possible."""
-    width = gate.width
-    if (entry := (yield from actor.read_each(actor.arguments[: 1 + width]))) is None:
+def _fire_early(actor: Actor, method: Callable[..., Any], call: Call, values: list[Any], stop: Later[Any]) -> Routine:
+    """False if the guess was wrong, in which case the firing has left no trace."""
+    actor.unless = stop
+    try:
+        outputs = yield from _call(actor, method, call, [v.value if type(v) is Guess else v for v in values])
+        actor.write_ahead(outputs, stop)
+    except Exception:
+        if (yield from holds(stop)):
+            raise
+    wanted, actor.unless = (yield from holds(stop)), None
+    if not wanted:
+        call.state.clear()
+        call.finished = False
         return False
-    limit, carry = entry.pop(0), entry
-    body_alive = True
-    for _ in itertools.count() if limit is None else range(limit):
-        yield from _write_each(actor, 0, carry)
-        body_alive = yield from _forward_emitted(actor, gate)
-        returned = (yield from actor.read_each(actor.arguments[-width - 1 :])) if body_alive else None
-        if returned is None:
-            body_alive = False
-            break
-        stop, carry[:] = returned.pop(), returned
-        if stop:
-            break
-    actor.mark(range(2 * width, gate.ports), BREAK)
-    yield from _write_each(actor, width, carry)
-    return body_alive
-
-
-def _write_each(actor: Actor, first_port: int, values: list[Any]) -> Routine:
-    yield from actor.wait_for_credit()
-    for port, value in enumerate(values, first_port):
-        actor.write(port, [value])
-
-
-def _forward_emitted(actor: Actor, gate: Gate) -> Routine:
-    """Pass on what the body emitted this turn. False if the body has ended."""
-    for lane, whole_segment in enumerate(gate.emits_segment):
-        while (item := (yield from actor.read(actor.arguments[1 + gate.width + lane]))) is not END:
-            if item is not BREAK and item is not None:
-                yield from _write_each(actor, 2 * gate.width + lane, [item])
-            if (item is BREAK) == whole_segment:
-                break
-        else:
-            return False
+    actor.write_behind(outputs)
     return True
+
+
+def _settle(actor: Actor, values: list[Any], stop: Later[Any]) -> Routine:
+    """The guesses that hang on `stop` become plain values or, if they were wrong, give way to the next items."""
+    right = yield from holds(stop)
+    wanted = [
+        (value.value if right else inlet) if type(value) is Guess and value.unless is stop else value
+        for value, inlet in zip(values, actor.arguments, strict=True)
+    ]
+    return (yield from actor.read_each(wanted))

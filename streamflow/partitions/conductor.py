@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..chunk_policies.chunker import END
+from ..engines.later import value_of
 from ..errors import GraphError, RequestError, StreamflowError, error_from_json, suggest
 from ..graph import Visit
 from ..graph.streams import Shelf
@@ -17,6 +18,9 @@ from .actors import WAIT, Actor, Routine
 from .edges import Feed
 from .host import FRONT, Host, Opening, blame, kept_key
 from .session import Session
+
+Watcher = Callable[[str, float, float], None]
+"""Told of a step: its node, when it began by `time.time`, and how long the worker spent on it."""
 
 
 class _Handle(NamedTuple):
@@ -33,6 +37,7 @@ class _Progress:
     params: Any
     session: Session
     chooser: Generator[Visit, dict[str, Any], None]
+    watcher: Watcher | None
     places: set[str] = field(default_factory=lambda: {FRONT})
     sinks: set[Actor] = field(default_factory=set)
     results: dict[str, Any] = field(default_factory=dict)
@@ -57,7 +62,9 @@ class Conductor:
         self._changed: set[int] = set()
         self._between_walks: list[_Progress] = []
 
-    def open(self, task_name: str, params: Mapping[str, Any], inputs: Collection[str]) -> Session:
+    def open(
+        self, task_name: str, params: Mapping[str, Any], inputs: Collection[str], watcher: Watcher | None = None
+    ) -> Session:
         """Start a request that will be sent the named inputs."""
         if task_name not in self._tasks:
             raise RequestError(f"No task {task_name!r} is served here. {suggest(task_name, self._tasks)}", "task")
@@ -73,7 +80,9 @@ class Conductor:
 
         session = Session(task, inputs, self.facts, changed)
         request = Request(checked, {name: _Handle(FRONT, name) for name in inputs}, self.facts, session.emit)
-        progress = self._requests[number] = _Progress(number, task_name, checked, session, task.choose(request))
+        progress = self._requests[number] = _Progress(
+            number, task_name, checked, session, task.choose(request), watcher
+        )
         self.host.feeds[number] = dict(session.feeds)
         self._choose_walk(progress, None)
         self._notify()
@@ -86,6 +95,9 @@ class Conductor:
             case ["failed", number, error]:
                 if number in self._requests:
                     self._requests[number].session.end(error_from_json(error))
+            case ["stepped", number, *step]:
+                if (progress := self._requests.get(number)) and progress.watcher:
+                    progress.watcher(*step)
             case _:
                 self.host.handle(message)
 
@@ -145,7 +157,8 @@ class Conductor:
             *(place for place, _ in sources.values()),
         }
         progress.places |= places
-        opening = Opening(run, progress.number, progress.task, walk.name, progress.params.model_dump(), sources)
+        params, watched = progress.params.model_dump(), progress.watcher is not None
+        opening = Opening(run, progress.number, progress.task, walk.name, params, sources, watched)
         for place in sorted(places):
             self._route(place, ["open", *opening])
 
@@ -159,11 +172,11 @@ class Conductor:
         collected = None if name in session.task.outputs else progress.results.setdefault(name, [])
         while values := (yield from actor.read_each(actor.arguments)):
             if collected is not None:
-                collected += values
+                collected.append(value_of(values[0]))
                 continue
             while session.full:  # this is where a slow client's backpressure starts
                 yield WAIT
-            session.emit(name, values[0])
+            session.emit(name, value_of(values[0]))
         progress.sinks.remove(actor)
         if not progress.sinks:
             self._between_walks.append(progress)

@@ -1,14 +1,18 @@
 """The stages that are placed in one process, for every request in flight. It does no I/O."""
 
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from ..chunk_policies.chunker import Chunker
-from ..engines import Engine, Job, derive_seed
-from ..errors import RequestError, StreamflowError, error_to_json
+from ..engines import Engine, Job, Later, derive_seed
+from ..engines.lanes import Lane
+from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
 from ..graph import Walk
 from ..graph.streams import Gate, Operation, Shelf, Sink, Source, Stage
 from ..graph.walk import Edge
@@ -17,6 +21,7 @@ from ..transport.postbox import Message
 from . import actors
 from .actors import WAIT, Actor, Routine
 from .edges import FarEnd, Feed, Inlet, Outlet
+from .gates import run_gate
 
 FRONT = ""
 """The place of the process that takes requests. Every other place is a worker's name."""
@@ -38,11 +43,14 @@ class Opening(NamedTuple):
     params: dict[str, Any]
     sources: dict[str, tuple[str, str]]
     """For each input of the Walk, the place that has its feed and the feed's key there."""
+    watched: bool
+    """Whether the front process is told of each step that the request takes part in."""
 
 
 @dataclass
 class _Run:
     request: int
+    watched: bool
     actors: set[Actor] = field(default_factory=set)
     ends: dict[int, Inlet | Outlet] = field(default_factory=dict)
     """By edge number, the ends whose other end is in another process."""
@@ -61,7 +69,9 @@ class Host:
         components: Mapping[str, Component],
         post: Callable[[str, Message], None],
         run_sink: Callable[[Actor, int], Routine] | None = None,
+        dock: Lane | None = None,
     ) -> None:
+        """`dock` is the lane for tensors that are in no partition: those from other processes, and kept ones."""
         self.feeds: dict[int, dict[str, Feed]] = {}
         self._place, self._model, self._placement, self._components = place, model, placement, components
         self._post, self._run_sink = post, run_sink
@@ -71,10 +81,19 @@ class Host:
         self._ready: dict[Actor, None] = {}
         self._engines: dict[Engine[Any], float] = {}  # each with the earliest time at which its jobs count as due
         self._actor_of: dict[Job, Actor] = {}
+        self._awaiting: dict[Actor, Later[Any]] = {}
+        self._dock = dock or Lane(torch.device("cpu"))
+        self._lane_of = {node: components[node]._built_from._lane for node in components if placement[node] == place}
+        self._lanes = list(dict.fromkeys(self._lane_of.values()))
 
     @property
     def busy(self) -> bool:
-        return bool(self._ready or self._actor_of)
+        return bool(self._ready or self._actor_of or self._awaiting)
+
+    @property
+    def can_proceed(self) -> bool:
+        """If it is busy and cannot, it is waiting for the device."""
+        return bool(self._ready) or any(job.engine.has_room for job in self._actor_of)
 
     def handle(self, message: Message) -> None:
         match message:
@@ -92,6 +111,9 @@ class Host:
 
     def advance(self) -> None:
         """Run stages until each waits on an edge or an engine, or until it is time to look at the inbox."""
+        for lane in self._lanes:
+            lane.poll()
+        self._ready |= {actor: None for actor, later in self._awaiting.items() if later.ready}
         for _ in range(_RESUMES_PER_ADVANCE):
             if not self._ready:
                 break
@@ -101,34 +123,56 @@ class Host:
                 continue
             if not actor.wanted:
                 self._finish(actor)
-            elif actor.job is None:
+            elif actor in self._awaiting:
+                if self._awaiting[actor].ready:
+                    self._resume(actor, _outcome(self._awaiting.pop(actor)))
+            elif not actor.jobs:
                 self._resume(actor, None)
 
     def step(self) -> None:
         """Run one batch, on the engine whose turn it is."""
-        if not self._actor_of:
+        if not (jobs := [job for job in self._actor_of if job.engine.has_room]):
             return
-        engine = min(self._actor_of, key=lambda job: max(job.due, self._engines[job.engine])).engine
+        engine = min(jobs, key=lambda job: max(job.due, self._engines[job.engine])).engine
         started = time.monotonic()
         finished = engine.step()
+        if watched := [job for job in jobs if job.engine is engine and self._runs[self._actor_of[job].run].watched]:
+            self._report_step(watched, time.monotonic() - started)
         # It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones.
         self._engines[engine] = 2 * time.monotonic() - started - _HEAD_START_SECONDS
         for job, result in finished:
             if actor := self._actor_of.pop(job, None):
-                actor.job = None
-                self._resume(actor, result)
+                self._deliver(actor, job, result)
 
     def held(self) -> dict[str, int]:
         """What requests hold here. All zero when none is in flight. Credits live and die with their run."""
         held = {"runs": len(self._runs), "feeds": len(self.feeds), "early_messages": len(self._early)}
         for engine in self._engines:
+            engine.runner.lane.drain()
             for name, count in engine.held().items():
                 held[name] = held.get(name, 0) + count
         return held
 
+    def _deliver(self, actor: Actor, job: Job, result: Any) -> None:
+        """An op that yielded a list is resumed once all of its jobs are done, with the first error if there is one."""
+        place = actor.jobs.pop(job)
+        if actor.results is not None:
+            actor.results[place] = result
+            if actor.jobs:
+                return
+            result = next((each for each in actor.results if isinstance(each, Exception)), actor.results)
+            actor.results = None
+        self._resume(actor, result)
+
+    def _report_step(self, jobs: list[Job], seconds: float) -> None:
+        for actor in dict.fromkeys(map(self._actor_of.__getitem__, jobs)):
+            assert actor.stage.node
+            step = [actor.stage.node.name, time.time() - seconds, seconds]
+            self._post(FRONT, ["stepped", self._runs[actor.run].request, *step])
+
     def _open(self, opening: Opening) -> None:
         self._last_opened = opening.run
-        run = self._runs[opening.run] = _Run(opening.request)
+        run = self._runs[opening.run] = _Run(opening.request, opening.watched)
         try:
             self._build(run, opening, self._model.walks([opening.task])[opening.walk])
         except Exception as error:
@@ -146,7 +190,11 @@ class Host:
             place = place_of(stage)
             return FarEnd(lambda *action: self._post(place, ["edge", opening.run, edge, *action]))
 
-        here = {s: Actor(s, opening.run, self._ready.setdefault) for s in walk.stages if place_of(s) == self._place}
+        def lane_of(stage: Stage) -> Lane:
+            return self._lane_of[stage.node.name] if stage.node and not isinstance(stage, Shelf) else self._dock
+
+        stages = [stage for stage in walk.stages if place_of(stage) == self._place]
+        here = {stage: Actor(stage, opening.run, lane_of(stage), self._ready.setdefault) for stage in stages}
         regions: dict[tuple[Stage, int], list[Inlet]] = {}
         for number, edge in enumerate(walk.edges):
             outlet = inlet = None
@@ -157,9 +205,12 @@ class Host:
                 run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge), reader.wake)
                 reader.arguments[edge.slot] = inlet
                 inlet.writer = outlet or far_end(edge.writer, number)
+                if reader.lane.asynchronous and (source := writer.lane if writer else self._dock) is not reader.lane:
+                    inlet.adopt = functools.partial(reader.lane.receive, source=source)
                 regions.setdefault((edge.reader, edge.region), []).append(inlet)
             if outlet:
                 outlet.reader = inlet or far_end(edge.reader, number)
+                outlet.takes_guesses = bool(inlet) and isinstance(edge.reader, Operation) and not edge.stream.policy
         for region in regions.values():
             for inlet in region:
                 inlet.entangled = [other for other in region if other is not inlet]
@@ -183,7 +234,7 @@ class Host:
                 method = getattr(self._components[node.name], stage.method)
                 return actors.run_operation(actor, method, Call(params, derive_seed(params.seed, node.name)))
             case Gate():
-                return actors.run_gate(actor, stage)
+                return run_gate(actor, stage)
             case Source():
                 return actors.run_source(actor, self.feeds[opening.request][opening.sources[stage.name][1]])
             case Shelf():
@@ -194,29 +245,37 @@ class Host:
         raise AssertionError(stage)
 
     def _resume(self, actor: Actor, result: Any) -> None:
+        actor.lane.enter()
         try:
             request = actor.routine.throw(result) if isinstance(result, Exception) else actor.routine.send(result)
-            if request is not WAIT:
+            if type(request) is Later:
+                self._awaiting[actor] = request
+                actor.wake()
+            elif request is not WAIT:
                 self._submit(actor, request)
         except StopIteration:
             self._finish(actor)
         except Exception as error:
             self._fail(actor.run, actor.stage.name, error)
 
-    def _submit(self, actor: Actor, job: Job) -> None:
-        if not isinstance(job, Job):
-            raise TypeError(f"an op may yield only an engine's job, not {type(job).__name__}")
-        job.rank = self._runs[actor.run].request
+    def _submit(self, actor: Actor, request: Job | list[Job]) -> None:
+        jobs = request if isinstance(request, list) and request else [request]
+        actor.results = [None] * len(jobs) if jobs is request else None
         # A stage's first job stands between the request and its first output. The others wait, but only so long.
-        job.due = time.monotonic() - (0 if actor.jobs_run else _HEAD_START_SECONDS)
-        job.engine.submit(job)
-        self._engines.setdefault(job.engine, 0.0)
-        actor.job, self._actor_of[job] = job, actor
+        due = time.monotonic() - (0 if actor.jobs_run else _HEAD_START_SECONDS)
+        for place, job in enumerate(jobs):
+            if not isinstance(job, Job):
+                raise TypeError(f"an op may yield only an engine's job, a list of them or a Later, not {job!r:.80}")
+            job.rank, job.unless, job.due = self._runs[actor.run].request, actor.unless, due
+            job.engine.submit(job)
+            self._engines.setdefault(job.engine, 0.0)
+            actor.jobs[job], self._actor_of[job] = place, actor
         actor.jobs_run += 1
 
     def _stop(self, actor: Actor) -> None:
-        if actor.job:
-            del self._actor_of[actor.job]
+        for job in actor.jobs:
+            del self._actor_of[job]
+        self._awaiting.pop(actor, None)
         actor.stop()
 
     def _finish(self, actor: Actor) -> None:
@@ -239,10 +298,18 @@ class Host:
         self._drop(number)
 
 
+def _outcome(later: Later[Any]) -> Any:
+    try:
+        return later.value
+    except Exception as error:
+        return error
+
+
 def blame(culprit: str, error: Exception) -> StreamflowError:
     """The error to tell the client. Any that is not the request's own fault is logged too."""
     if isinstance(error, RequestError):
         return error
     log.error("%s failed", culprit, exc_info=error)
     cause = str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}"
-    return StreamflowError(f"{culprit} failed: {cause}")
+    kind = UnavailableError if isinstance(error, UnavailableError) else StreamflowError
+    return kind(f"{culprit} failed: {cause}")

@@ -15,11 +15,11 @@ from typing import Any
 from ..errors import StreamflowError, UnavailableError
 from ..model import Memory
 from ..topology import Topology
-from ..topology.memory import check_devices, check_memory, known_sizes
+from ..topology.memory import cache_growth, check_devices, check_memory, known_sizes
 from ..transport.arena import create_arena, map_arena
 from ..transport.link import RETRY_SECONDS, Link
 from ..transport.postbox import Postbox
-from .conductor import Conductor
+from .conductor import Conductor, Watcher
 from .host import FRONT
 from .processes import WorkerProcess, thread_counts, usable_cores
 from .session import Session
@@ -28,14 +28,17 @@ _SOCKET_FOLDER_LIMIT = 60  # a socket's whole path may have only about 100 bytes
 
 
 class Supervisor:
-    def __init__(self, topology: Topology, report: Callable[[str], None] = lambda doing: None) -> None:
-        """`report` is told what start-up is doing."""
+    def __init__(
+        self, topology: Topology, report: Callable[[str], None] = lambda doing: None, checking: bool = False
+    ) -> None:
+        """`report` is told what start-up is doing. If `checking`, workers take fast paths only when asked to."""
         self.topology = topology
         self.ready = False
         self.failure: StreamflowError | None = None
-        self._report = report
+        self._report, self._checking = report, checking
         self._workers: dict[str, WorkerProcess] = {}
-        self._held: dict[str, dict[str, int]] = {}
+        self._answers: dict[str, Any] = {}
+        self._warm: dict[str, list[int]] = {}
         self._needs: dict[str, Memory] = {}
         self._heard = asyncio.Event()
         self._pump_handle: asyncio.Handle | None = None
@@ -56,6 +59,10 @@ class Supervisor:
         for name in self._workers:
             self._postbox.post(name, ["load", checkpoints])
         self._pump_soon()
+        await self._until(lambda: len(self._warm) == len(self._workers))
+        for name, factor in cache_growth(self.topology, self._warm).items():
+            self._postbox.post(name, ["grow", factor])
+        self._pump_soon()
         await self._until(lambda: all(worker.state == "ready" for worker in self._workers.values()))
         self.ready = True
 
@@ -64,12 +71,16 @@ class Supervisor:
         self._cleanup.close()
 
     async def open(
-        self, task: str, params: Mapping[str, Any], inputs: Mapping[str, Any], streaming: Collection[str] = ()
+        self,
+        task: str,
+        params: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        streaming: Collection[str] = (),
+        watcher: Watcher | None = None,
     ) -> Session:
         """Start a request with these whole `inputs`. Those named in `streaming` follow through the session."""
-        if not self.ready:
-            raise UnavailableError(str(self.failure or "The server is still loading its model."))
-        session = self._conductor.open(task, params, [*inputs, *streaming])
+        self.require_ready()
+        session = self._conductor.open(task, params, [*inputs, *streaming], watcher)
         try:
             for name, value in inputs.items():
                 await session.send(name, value)
@@ -78,6 +89,15 @@ class Supervisor:
             session.cancel()
             raise
         return session
+
+    def require_ready(self) -> None:
+        if not self.ready:
+            raise UnavailableError(str(self.failure or "The server is still loading its model."))
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        """What the loaded components reported."""
+        return self._conductor.facts if self._workers else {}
 
     def health(self) -> list[dict[str, Any]]:
         return [
@@ -92,13 +112,17 @@ class Supervisor:
 
     async def audit(self) -> dict[str, int]:
         """The pages, slots, runs and so on that are held anywhere. Empty soon after the last request has ended."""
-        self._held = {}
-        for name in self._workers:
-            self._postbox.post(name, ["audit"])
-        self._pump_soon()
-        await self._until(lambda: len(self._held) == len(self._workers))
-        places = self._held | {"front": self._conductor.host.held() | {"slots": len(self._postbox.slots)}}
+        places = await self.ask("held") | {"front": self._conductor.host.held() | {"slots": self._postbox.slots_held}}
         return {f"{place}.{what}": count for place, held in places.items() for what, count in held.items() if count}
+
+    async def ask(self, *question: Any) -> dict[str, Any]:
+        """Each worker's answer. One question at a time."""
+        self._answers = {}
+        for name in self._workers:
+            self._postbox.post(name, ["ask", *question])
+        self._pump_soon()
+        await self._until(lambda: len(self._answers) == len(self._workers))
+        return self._answers
 
     async def _fetch(self, *, weights: bool) -> dict[str, str]:
         folders = {}
@@ -122,6 +146,7 @@ class Supervisor:
             "configs": configs,
             "addresses": addresses,
             "arenas": arenas,
+            "checking": self._checking,
         }
         (folder / "manifest.json").write_text(json.dumps(manifest))
 
@@ -155,8 +180,10 @@ class Supervisor:
                 case ["crashed", name, cause]:
                     self._workers[name].state = "dead"
                     self._fail(StreamflowError(f"Worker {name!r} could not start: {cause}"))
-                case ["held", name, held]:
-                    self._held[name] = held
+                case ["warm", name, memory]:
+                    self._warm[name] = memory
+                case ["answer", name, answer]:
+                    self._answers[name] = answer
                 case _:
                     self._conductor.handle(message)
         self._heard.set()

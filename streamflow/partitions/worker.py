@@ -12,65 +12,70 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..engines.lanes import CudaLane, Lane, open_lane
 from ..errors import StreamflowError
 from ..model import Component
 from ..topology import Topology
 from ..transport.arena import map_arena
+from ..transport.device_arena import DeviceArena
 from ..transport.link import RETRY_SECONDS, Link
 from ..transport.postbox import Postbox
+from .checks import Checks
 from .host import FRONT, Host
+from .loading import cache_bytes, estimate_components, grow_caches, load_components, warm_up
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_DEVICE_POLL_SECONDS = 2e-5
 
 
-def estimate_components(topology: Topology, worker: str, configs: dict[str, Path]) -> dict[str, list[int]]:
-    return {
-        name: list(node.component.estimate(topology.setup(name, configs, estimating=True)))
-        for name, node in topology.nodes.items()
-        if topology.placement[name] == worker
-    }
-
-
-def load_components(
-    topology: Topology, worker: str, checkpoints: dict[str, Path], report: Callable[[str], None]
-) -> dict[str, Component]:
-    device = torch.device(topology.workers[worker].device)
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-    components = {}
-    for name, node in topology.nodes.items():
-        if topology.placement[name] == worker:
-            report(f"loading {name}")
-            components[name] = node.component(topology.setup(name, checkpoints))
-            report(f"warming {name}")
-            for job in components[name].warm_up():
-                job.run_alone()
-    return components
-
-
-def serve(host: Host, postbox: Postbox, link: Link) -> None:
+def serve(host: Host, postbox: Postbox, link: Link, checks: Checks | None) -> None:
     inbox = select.poll()
     inbox.register(link, select.POLLIN)
     flushed = link.flush()
     while True:
+        if host.busy and not host.can_proceed:
+            time.sleep(_DEVICE_POLL_SECONDS)  # a stream's progress wakes no descriptor
         if inbox.poll(0 if host.busy else None if flushed else RETRY_SECONDS * 1000):
             for message in link.receive():
-                if message[0] == "audit":
-                    postbox.post(FRONT, ["held", postbox.name, host.held() | {"slots": len(postbox.slots)}])
-                else:
-                    host.handle(message)
+                match message:
+                    case ["ask", "held"]:
+                        postbox.post(FRONT, ["answer", postbox.name, host.held() | {"slots": postbox.slots_held}])
+                    case ["ask", "checks", *paths] if checks:
+                        postbox.post(FRONT, ["answer", postbox.name, checks.report()])
+                        checks.switch(*paths)
+                    case _:
+                        host.handle(message)
         host.advance()
         flushed = link.flush()  # before the step, which is long, so that outputs leave at once
-        if host.busy:
+        if host.can_proceed:
             host.step()
             host.advance()
             flushed = link.flush()
+
+
+def _warm_up(node: str, component: Component) -> None:
+    try:
+        warm_up(component)
+    except Exception as error:
+        if not component._built_from._lane.asynchronous:
+            raise
+        raise RuntimeError(
+            f"{node} failed to warm up. `streamflow verify` finds a fast path at fault. {error!r}"
+        ) from error
+
+
+def _device_arena(dock: Lane) -> DeviceArena | None:
+    assert isinstance(dock, CudaLane)
+    try:
+        return DeviceArena(dock)
+    except (ImportError, RuntimeError) as error:
+        logging.warning("CUDA IPC, which needs cupy, cannot start, so tensors go by the host: %s", str(error).strip())
+        return None
 
 
 def _exit_with_supervisor(lifeline: socket.socket, folder: Path) -> None:
@@ -102,13 +107,26 @@ def _run(name: str, manifest: dict[str, Any]) -> None:
         postbox.post(FRONT, [message[0], name, *message[1:]])
         link.flush()
 
+    def hear() -> Any:
+        while not (messages := link.receive()):
+            select.select([link], [], [])
+        ((_, content),) = messages
+        return content
+
     with torch.inference_mode():
         try:
             topology = Topology.from_json(manifest["topology"])
             tell("needs", estimate_components(topology, name, _as_paths(manifest["configs"])))
-            select.select([link], [], [])
-            ((_, checkpoints),) = link.receive()
-            components = load_components(topology, name, _as_paths(checkpoints), lambda doing: tell("state", doing))
+            components = load_components(topology, name, _as_paths(hear()), lambda doing: tell("state", doing))
+            dock = open_lane(torch.device(topology.workers[name].device), urgent=True)
+            postbox.device_arena = _device_arena(dock) if name in topology.ipc_workers else None
+            checks = Checks(components, postbox) if manifest["checking"] else None
+            for node, component in components.items():
+                tell("state", f"warming {node}")
+                _warm_up(node, component)
+            tell("warm", [torch.cuda.mem_get_info()[0] if dock.asynchronous else 0, cache_bytes(components)])
+            grow_caches(components, hear())
+            postbox.offer_device_arena(peer for peer in topology.ipc_workers if peer != name)
             _settle_memory()
             gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
             while not link.connected:
@@ -119,7 +137,8 @@ def _run(name: str, manifest: dict[str, Any]) -> None:
                 logging.exception("could not start")
             tell("crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}")
             threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
-        serve(Host(name, topology.model, topology.placement, components, postbox.post), postbox, link)
+        host = Host(name, topology.model, topology.placement, components, postbox.post, dock=dock)
+        serve(host, postbox, link, checks)
 
 
 def main() -> None:

@@ -1,35 +1,72 @@
-"""The application: its routes, its key and its error bodies."""
+"""The application: its routes, its guard and its error bodies."""
 
-import hmac
+import asyncio
+import time
+from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse
-from starlette.datastructures import Headers
+from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
 from ..errors import RequestError, StreamflowError
 from ..partitions.supervisor import Supervisor
-from . import chat, speech, stream
+from . import chat, images, openpi, speech, stream, transcriptions
+from .access import Access, ClientSecrets, Guard
+from .chat_reply import SpokenReplies
 from .http import error_response
+from .realtime import routes as realtime
+from .served import Served
+
+_PAGE = Path(__file__).parent / "page"
+_PAGE_FILES = {"/": _PAGE / "index.html"} | {f"/page/{file.name}": file for file in _PAGE.iterdir()}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+_FILES_DECODED_AT_ONCE = 2  # the threads are shared with work that a listener is waiting for
 
 
-def create_app(supervisor: Supervisor, api_key: str | None = None) -> ASGIApp:
+def create_app(supervisor: Supervisor, access: Access) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
-    app.state.supervisor = supervisor
-    app.state.transcripts = chat.Transcripts()
-    app.include_router(chat.router)
-    app.include_router(speech.router)
-    app.include_router(stream.router)
+    state, started = app.state, int(time.time())
+    state.served = served = Served(supervisor)
+    state.access, state.secrets, state.spoken_replies = access, ClientSecrets(), SpokenReplies()
+    state.decoders = asyncio.Semaphore(_FILES_DECODED_AT_ONCE)
+    for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
+        app.include_router(routes.router)
+
+    async def page(request: Request) -> FileResponse:
+        return FileResponse(_PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
+
+    for path in _PAGE_FILES:
+        app.add_route(path, page)
 
     @app.get("/health")
     async def health() -> JSONResponse:
         status = "ready" if supervisor.ready else "failed" if supervisor.failure else "starting"
-        topology = supervisor.topology
-        body = {"status": status, "model": topology.model_name, "tasks": topology.tasks, "workers": supervisor.health()}
+        body = {"status": status, "model": served.name, "tasks": list(served.tasks), "workers": supervisor.health()}
         if supervisor.failure:
             body["error"] = str(supervisor.failure)
         return JSONResponse(body, 200 if supervisor.ready else 503)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(served.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        abilities = {
+            "tasks": list(served.tasks),
+            "voices": list(served.facts.get("voices", ())),
+            "calls_tools": bool(served.facts.get("calls_tools")),
+            "longest_image_edge": served.facts.get("longest_image_edge"),
+            "partitions": list(dict.fromkeys(served.partition_of.values())),
+        }
+        return {"id": name, "object": "model", "created": started, "owned_by": "streamflow", **abilities}
 
     @app.exception_handler(StreamflowError)
     async def refused(request: Request, error: StreamflowError) -> JSONResponse:
@@ -39,18 +76,7 @@ def create_app(supervisor: Supervisor, api_key: str | None = None) -> ASGIApp:
     async def misrouted(request: Request, error: HTTPException) -> JSONResponse:
         return error_response(RequestError(f"{request.method} {request.url.path}: {error.detail}."), error.status_code)
 
-    return _guarded(app, api_key) if api_key else app
-
-
-def _guarded(app: ASGIApp, api_key: str) -> ASGIApp:
-    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), api_key.encode()):
-                if scope["type"] == "websocket":
-                    return await send({"type": "websocket.close"})
-                refusal = error_response(RequestError("The API key is missing or wrong."), 401)
-                return await refusal(scope, receive, send)
-        await app(scope, receive, send)
-
-    return guard
+    guarded = Guard(app, access, state.secrets, ["/health", "/healthz", *_PAGE_FILES])
+    if not access.origins:
+        return guarded
+    return CORSMiddleware(guarded, access.origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])

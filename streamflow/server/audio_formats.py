@@ -1,4 +1,4 @@
-"""Writing audio as it comes, in the formats that OpenAI's routes offer."""
+"""Audio in the formats of OpenAI's routes, written as it comes."""
 
 import asyncio
 import fractions
@@ -8,6 +8,7 @@ import av
 import numpy as np
 
 from ..audio import Audio, wav_header
+from .audio_filters import FilterChain, at_speed
 
 MEDIA_TYPES = {
     "wav": "audio/wav",
@@ -23,9 +24,25 @@ _COMPRESSED: dict[str, tuple[str, dict[str, str], str]] = {
     "opus": ("ogg", {"page_duration": "20000"}, "libopus"),
     "aac": ("adts", {}, "aac"),
     "flac": ("flac", {}, "flac"),
+    "pcmu": ("mulaw", {}, "pcm_mulaw"),
+    "pcma": ("alaw", {}, "pcm_alaw"),
 }
+_G711 = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
 _BITS_PER_SECOND = 64_000
 _FLAC_SAMPLE_COUNT = slice(22, 26)
+
+
+def rate_of(audio_format: str) -> int:
+    return 8000 if audio_format in _G711 else 24000
+
+
+def to_pcm16(audio_format: str, data: bytes) -> bytes:
+    """From one of the formats that have no container."""
+    if audio_format not in _G711 or not data:
+        return data
+    decoder: Any = av.CodecContext.create(_G711[audio_format], "r")
+    decoder.sample_rate, decoder.layout = rate_of(audio_format), "mono"
+    return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data)))
 
 
 class _Pipe:
@@ -42,8 +59,10 @@ class _Pipe:
 class AudioWriter:
     """The bytes from `write` and then `close` join up to one mono file."""
 
-    def __init__(self, audio_format: str, rate: int) -> None:
-        self._format, self._rate = audio_format, rate
+    def __init__(self, audio_format: str, source_rate: int, speed: float = 1) -> None:
+        self._format = audio_format
+        self._rate = rate = rate_of(audio_format)
+        self._filters = FilterChain(source_rate, rate, at_speed(speed))
         self._pipe = _Pipe()
         self._samples = 0
         self._container: Any = None
@@ -54,16 +73,20 @@ class AudioWriter:
             self._container = av.open(self._pipe, "w", muxer, container_options=options | {"flush_packets": "1"})
             self._stream = self._container.add_stream(codec, rate, layout="mono", bit_rate=_BITS_PER_SECOND)
 
+    @property
+    def seconds(self) -> float:
+        return self._samples / self._rate
+
     async def write(self, audio: Audio) -> bytes:
-        pcm = audio.to_pcm16()
-        if self._container is None:
-            self._pipe.write(pcm)
-        elif pcm:
-            await asyncio.to_thread(self._compress, pcm)
-        self._samples += len(audio.samples)
+        filtered = self._filters.process(audio)
+        if self._format in ("pcm", "wav", *_G711):
+            self._encode(filtered)
+        else:
+            await asyncio.to_thread(self._encode, filtered)
         return self._take()
 
     def close(self) -> bytes:
+        self._encode(self._filters.finish())
         if self._container is not None:
             self._container.start_encoding()
             self._container.mux(self._stream.encode(None))
@@ -78,10 +101,15 @@ class AudioWriter:
             return whole[: _FLAC_SAMPLE_COUNT.start] + self._samples.to_bytes(4) + whole[_FLAC_SAMPLE_COUNT.stop :]
         return whole
 
-    def _compress(self, pcm: bytes) -> None:
-        frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
-        frame.sample_rate, frame.pts, frame.time_base = self._rate, self._samples, fractions.Fraction(1, self._rate)
-        self._container.mux(self._stream.encode(frame))
+    def _encode(self, audio: Audio) -> None:
+        pcm = audio.to_pcm16()
+        if self._container is None:
+            self._pipe.write(pcm)
+        elif pcm:
+            frame = av.AudioFrame.from_ndarray(np.frombuffer(pcm, "<i2")[None], "s16", "mono")
+            frame.sample_rate, frame.pts, frame.time_base = self._rate, self._samples, fractions.Fraction(1, self._rate)
+            self._container.mux(self._stream.encode(frame))
+        self._samples += len(audio.samples)
 
     def _take(self) -> bytes:
         pending, self._pipe.pending = self._pipe.pending, bytearray()

@@ -1,28 +1,45 @@
-"""What the HTTP routes share: reading a body, error replies, and streaming a session."""
+"""What the routes share: reading a body, refusing a field, error replies, and streaming a reply."""
 
 import asyncio
+import base64
+import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any
+from collections.abc import AsyncGenerator, Collection, Mapping
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response
 from pydantic import BeforeValidator
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
-from ..partitions.session import Session
 
 _DEEPEST = 64
+_STALL_SECONDS = 30
 
+T = TypeVar("T")
+Body = AsyncGenerator[bytes, None]
 VoiceName = Annotated[str | None, BeforeValidator(lambda v: v.get("id", v) if isinstance(v, dict) else v)]
 """OpenAI's clients give a name, or an object with an id."""
 
 
 def error_response(error: StreamflowError, status: int | None = None) -> JSONResponse:
     status = status or {RequestError: 400, UnavailableError: 503}.get(type(error), 500)
-    return JSONResponse({"error": error_to_json(error)}, status)
+    return _AsciiResponse({"error": error_to_json(error)}, status, {"retry-after": "1"} if status == 429 else None)
+
+
+class _AsciiResponse(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content).encode()  # a message may quote input that UTF-8 cannot hold
+
+
+def refuse_unless_neutral(fields: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]) -> None:
+    """`neutral` has the fields that are not honoured, each with the values that ask for nothing."""
+    for name, values in neutral.items():
+        if fields.get(name) not in (None, *values):
+            raise RequestError(f"`{name}` is not supported; leave it out.", name)
 
 
 def parse_object(text: str | bytes) -> dict[str, Any]:
@@ -32,64 +49,112 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
         raise RequestError(f"Not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError(f"Expected a JSON object, not {type(value).__name__}.")
-    level: list[Any] = [value]
-    for _ in range(_DEEPEST):  # what reads it later is recursive
+    return shallow(value)
+
+
+def shallow(value: T) -> T:
+    """What reads it later is recursive."""
+    level: list[Any] = [[value]]
+    for _ in range(_DEEPEST + 1):
         parts = (part for inner in level for part in (inner.values() if isinstance(inner, dict) else inner))
         level = [part for part in parts if isinstance(part, dict | list)]
     if level:
-        raise RequestError(f"The JSON is nested more than {_DEEPEST} deep.")
+        raise RequestError(f"The message is nested more than {_DEEPEST} deep.")
     return value
 
 
-async def read_object(request: Request, max_bytes: int) -> dict[str, Any]:
-    body = bytearray()
+async def read_body(request: Request, max_bytes: int) -> Body:
+    too_large = RequestError(f"The body is over the limit of {max_bytes >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    pieces, size = request.stream(), 0
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > max_bytes:
-                raise RequestError(f"The body is over the limit of {max_bytes >> 20} MiB.")
-    except ClientDisconnect:
-        raise RequestError("The body was cut short.") from None
-    return parse_object(bytes(body))
+        while piece := await asyncio.wait_for(anext(pieces, b""), _STALL_SECONDS):
+            if (size := size + len(piece)) > max_bytes:
+                raise too_large
+            yield piece
+    except (ClientDisconnect, TimeoutError):
+        raise RequestError(f"The body was cut short, or stalled for {_STALL_SECONDS} seconds.") from None
 
 
-class SessionResponse(Response):
-    """Streams `body`, which reads a session, and cancels that session when the client goes.
+async def read_object(request: Request, max_bytes: int) -> dict[str, Any]:
+    return parse_object(b"".join([piece async for piece in read_body(request, max_bytes)]) or b"{}")
 
-    The status waits for the first piece, so an error before then is an ordinary error reply. After it, an error
-    aborts the transfer, and the body cannot be mistaken for complete.
+
+def is_form(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+async def read_form(request: Request, max_bytes: int, lists: Collection[str], most_files: int) -> dict[str, Any]:
+    """`name[]` makes a list, as does a name in `lists`, and `name[key]` makes an object."""
+    if not is_form(request):
+        raise RequestError("The body must be multipart/form-data.")
+    try:
+        form = await MultiPartParser(request.headers, read_body(request, max_bytes), max_files=most_files).parse()
+    except (MultiPartException, ValueError) as error:
+        raise RequestError(f"The form is malformed: {error}") from None
+    fields: dict[str, Any] = {}
+    for key, value in form.multi_items():
+        name, bracket, inner = key.removesuffix("]").partition("[")
+        if inner and not inner.isdigit():
+            fields[name] = (fields[name] if isinstance(fields.get(name), dict) else {}) | {inner: value}
+        elif bracket or name in lists:
+            fields[name] = [*fields[name], value] if isinstance(fields.get(name), list) else [value]
+        elif value != "":
+            fields[name] = value
+    return fields
+
+
+def to_base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def sse_event(value: Mapping[str, Any]) -> bytes:
+    return b"data: " + json.dumps(value).encode() + b"\n\n"
+
+
+class StreamedResponse(Response):
+    """Streams `body`, and closes it as soon as the client goes.
+
+    The status waits for the first piece, so an error before then is an ordinary error reply, with its `param` as
+    `renamed`. A later one is sent as an event, or else aborts the transfer: the body cannot be taken for complete.
     """
 
-    def __init__(
-        self,
-        session: Session,
-        body: AsyncIterator[bytes],
-        media_type: str,
-        reword: Callable[[StreamflowError], StreamflowError] = lambda error: error,
-    ) -> None:
+    def __init__(self, body: Body, media_type: str, renamed: Mapping[str, str] | None = None) -> None:
         super().__init__()
         self.raw_headers = [(b"content-type", media_type.encode())]
-        self._session, self._pieces, self._reword = session, body, reword
+        self._pieces, self._renamed, self._has_events = body, renamed or {}, media_type == "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def cancel_on_disconnect() -> None:
+        async def disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            self._session.cancel()
 
-        watcher = asyncio.create_task(cancel_on_disconnect())
+        tasks = [asyncio.create_task(self._send(scope, receive, send)), asyncio.create_task(disconnect())]
+        try:
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
         try:
-            piece = await anext(self._pieces, b"")
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            started = True
-            while piece:
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-                piece = await anext(self._pieces, b"")
+            async with contextlib.aclosing(self._pieces):
+                first = await anext(self._pieces, b"")
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                started = True
+                await send({"type": "http.response.body", "body": first, "more_body": True})
+                async for piece in self._pieces:
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})
         except StreamflowError as error:
-            if not started:  # otherwise, returning with the body unfinished makes the server drop the connection
-                await error_response(self._reword(error))(scope, receive, send)
-        finally:
-            watcher.cancel()
-            self._session.cancel()
+            param = self._renamed.get(error.param or "", error.param)
+            error = type(error)(str(error), param, error.code)  # other requests may share the first
+            if not started:
+                await error_response(error)(scope, receive, send)
+            elif self._has_events:
+                event = sse_event({"type": "error", "error": error_to_json(error)})
+                await send({"type": "http.response.body", "body": event})
+            # Otherwise, returning with the body unfinished makes the server drop the connection.

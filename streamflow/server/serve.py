@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
 from ..api.wire import MAX_MESSAGE_BYTES
 from ..errors import StreamflowError
 from ..partitions.supervisor import Supervisor
+from . import vad
+from .access import Access
 from .app import create_app
 
 _SHUTDOWN_SECONDS = 1
@@ -19,7 +20,7 @@ _SHUTDOWN_SECONDS = 1
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # `serve` takes them, so that the workers stop before open connections are waited for
+        yield  # the command takes them, so that the workers stop before open connections are waited for
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,12 +34,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(
-    supervisor: Supervisor, listener: socket.socket, api_key: str | None, ready: Callable[[], None]
-) -> None:
-    """/health answers while the workers load. Returns on SIGINT or SIGTERM, and raises if start-up fails."""
+@contextlib.asynccontextmanager
+async def serving(supervisor: Supervisor, listener: socket.socket, access: Access) -> AsyncIterator[None]:
+    """/health answers while the workers load. The block is entered once they are warm, and raises if they fail."""
     config = uvicorn.Config(
-        create_app(supervisor, api_key),
+        create_app(supervisor, access),
         log_level="warning",
         lifespan="off",
         ws_max_size=MAX_MESSAGE_BYTES,
@@ -47,19 +47,12 @@ async def serve(
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = _Server(config)
-
-    async def run() -> None:
-        await supervisor.start()
-        ready()
-        await asyncio.Event().wait()
-
-    serving, running = asyncio.create_task(server.serve([listener])), asyncio.create_task(run())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, running.cancel)
+    answering = asyncio.create_task(server.serve([listener]))
     try:
-        with contextlib.suppress(asyncio.CancelledError):
-            await running
+        vad.load_model()
+        await supervisor.start()
+        yield
     finally:
         supervisor.stop()
         server.should_exit = True
-        await serving
+        await answering

@@ -9,10 +9,12 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr
 
 from ..api import wire
 from ..errors import RequestError, StreamflowError, error_to_json, suggest
+from ..model import MessagesKind, Task
 from ..model.validation import validate_request
 from ..partitions.session import Session
-from ..partitions.supervisor import Supervisor
 from .http import parse_object
+from .media_urls import MediaFetcher
+from .served import Served
 
 router = APIRouter()
 
@@ -43,8 +45,9 @@ _MESSAGES: dict[str, type[_Message]] = {"start": _Start, "input": _Input, "end":
 
 
 class _Connection:
-    def __init__(self, socket: WebSocket, supervisor: Supervisor) -> None:
-        self._socket, self._supervisor = socket, supervisor
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._served: Served = socket.app.state.served
         self._sessions: dict[RequestId, Session] = {}
         self._cancelled: set[RequestId] = set()
         self._senders: set[asyncio.Task[None]] = set()
@@ -79,10 +82,9 @@ class _Connection:
         if isinstance(message, _Start):
             if session:
                 raise RequestError("A request with this id is in flight already.", "id")
-            inputs = wire.decode_value(list(message.inputs.values()))
-            session = await self._supervisor.open(
-                message.task, message.params, dict(zip(message.inputs, inputs, strict=True)), message.streaming
-            )
+            task = self._served.tasks.get(message.task)
+            inputs = {name: await self._decoded(task, name, value) for name, value in message.inputs.items()}
+            session = await self._served.supervisor.open(message.task, message.params, inputs, message.streaming)
             self._sessions[message.id] = session
             sender = asyncio.create_task(self._send_outputs(message.id, session))
             self._senders.add(sender)
@@ -90,12 +92,18 @@ class _Connection:
         elif session is None:
             pass  # the client may not have seen the request end yet
         elif isinstance(message, _Input):
-            await session.send(message.name, wire.decode_value(message.value))
+            await session.send(message.name, await self._decoded(session.task, message.name, message.value))
         elif isinstance(message, _End):
             await session.end_input(message.name)
         else:
             self._cancelled.add(message.id)
             session.cancel()
+
+    async def _decoded(self, task: Task | None, name: str, value: Any) -> Any:
+        value = wire.decode_value(value)
+        if task and isinstance(task.inputs.get(name), MessagesKind):
+            await MediaFetcher(self._socket.app.state.access.media_hosts).fill_in(name, value)
+        return value
 
     async def _send_outputs(self, request_id: RequestId, session: Session) -> None:
         ending: dict[str, Any] = {}
@@ -119,4 +127,4 @@ class _Connection:
 @router.websocket("/v1/stream")
 async def stream(socket: WebSocket) -> None:
     await socket.accept()
-    await _Connection(socket, socket.app.state.supervisor).serve()
+    await _Connection(socket).serve()

@@ -16,7 +16,7 @@ from ..model.validation import Path as KeyPath
 from ..model.validation import first_problem
 from .document import Document
 from .resolved import Topology, Worker
-from .schema import TopologyFile, parse_device
+from .schema import TopologyFile, WorkerSection, parse_device
 
 
 def load_topology(
@@ -111,8 +111,8 @@ def _workers(document: Document, file: TopologyFile, nodes: Collection[str], dev
     for name, partition in file.partitions.items():
         # Named before the override, so that --device changes where the processes run and not which there are.
         worker_name = partition.worker or partition.device
-        threads = file.workers[worker_name].threads if worker_name in file.workers else None
-        worker = workers.setdefault(worker_name, Worker(partition.device, threads, {}))
+        keys = file.workers.get(worker_name, WorkerSection()).model_dump()
+        worker = workers.setdefault(worker_name, Worker(partition.device, partitions={}, **keys))
         if worker.device != partition.device:
             sentence = f"Worker {worker_name!r} is on {worker.device}, and has one device. Name another worker."
             raise document.error(("partitions", name, "device"), sentence)

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,7 @@ from .resolved import Topology
 PROCESS_BYTES = 400e6
 """Roughly what Python, torch, tokenizers and one step's activations take in a process."""
 
+_UNTOUCHED_BYTES = 2 << 30  # for steps larger than any that was warmed, such as a big image's
 _ALTERNATIVE = " `streamflow up voice` runs a small speech model on any CPU, in 2.5 GB."
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -22,16 +24,17 @@ def in_words(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def estimate(topology: Topology, node: str) -> Memory:
-    """Fetches no weights."""
+def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None) -> Memory:
+    """Fetches no weights. Given one dict as `built` for every node, what nodes share counts only for the first."""
     component = topology.nodes[node].component
+    shared = None if built is None else built.setdefault(topology.placement[node], {})
     try:
         folders = {name: topology.fetch(name, weights=False) for name in component.checkpoints}
     except CheckpointError:
         if node in (known := known_sizes(topology)):
             return known[node]
         raise
-    return component.estimate(topology.setup(node, folders, estimating=True))
+    return component.estimate(topology.setup(node, folders, estimating=True, shared=shared))
 
 
 def known_sizes(topology: Topology) -> dict[str, Memory]:
@@ -74,13 +77,27 @@ def check_memory(topology: Topology, nodes: Mapping[str, Memory]) -> None:
             )
 
 
+def cache_growth(topology: Topology, warm: Mapping[str, Sequence[int]]) -> dict[str, float]:
+    """By what factor each worker's KV caches can grow. `warm` has each one's free device memory and cache bytes.
+
+    Workers on a device divide what the last of them to warm up left, in proportion to the caches that they have.
+    """
+    factors = {}
+    for name, worker in topology.workers.items():
+        sharing = [warm[other] for other, each in topology.workers.items() if each.device == worker.device]
+        spare = max(min(free for free, _ in sharing) - _UNTOUCHED_BYTES, 0)
+        factors[name] = 1 + worker.kv_memory * spare / max(sum(caches for _, caches in sharing), 1)
+    return factors
+
+
 def check_devices(topology: Topology) -> None:
     for name, worker in topology.workers.items():
         device = torch.device(worker.device)
         if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
             size = ""
             with contextlib.suppress(CheckpointError):
-                needed = sum(sum(estimate(topology, node)) for node in topology.nodes)
+                built: dict[str, Any] = {}
+                needed = sum(sum(estimate(topology, node, built)) for node in topology.nodes)
                 size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
             raise TopologyError(
                 f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. {size}"

@@ -1,5 +1,7 @@
 """What a topology will run, and where, in words."""
 
+from typing import Any
+
 from ..errors import CheckpointError
 from ..graph.render import as_text
 from ..model import EngineSettings
@@ -26,9 +28,10 @@ def describe(topology: Topology) -> str:
 def _memory(topology: Topology) -> list[str]:
     processes = len(topology.workers) + 1
     lines, nodes = [f"{processes} processes: {in_words(processes * PROCESS_BYTES)}"], {}
+    built: dict[str, Any] = {}
     for node in topology.placement:
         try:
-            weights, cache = nodes[node] = estimate(topology, node)
+            weights, cache = nodes[node] = estimate(topology, node, built)
             kind = "KV cache" if isinstance(topology.settings[node], EngineSettings) else "cache"
             lines.append(f"{node}: weights {in_words(weights)}" + f", {kind} {in_words(cache)}" * bool(cache))
         except CheckpointError as error:

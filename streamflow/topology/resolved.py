@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..engines.lanes import Lane
 from ..graph import Node
-from ..model import Model, NodeSettings, Setup
+from ..model import AudioKind, Kind, Model, NodeSettings, Setup, TextKind
 from ..model.registry import find_model
 
 
@@ -18,6 +19,8 @@ class Worker(NamedTuple):
     threads: int | None
     partitions: dict[str, list[str]]
     """The nodes of each."""
+    kv_memory: float
+    cuda_ipc: bool
 
 
 @dataclass(frozen=True)
@@ -48,15 +51,48 @@ class Topology:
             for node in nodes
         }
 
+    @cached_property
+    def ipc_workers(self) -> list[str]:
+        """Those that pass tensors to each other in GPU memory."""
+        able = [name for name, worker in self.workers.items() if worker.device != "cpu" and worker.cuda_ipc]
+        return able if len(able) > 1 else []
+
+    @cached_property
+    def audio_nodes(self) -> set[str]:
+        """Those that lead to sound and to no text. A listener notices when they are late."""
+
+        def leading_to(kind: type[Kind]) -> set[str]:
+            return {
+                node.name
+                for task in map(self.model.tasks.__getitem__, self.tasks)
+                for walk in task.walks
+                for output in walk.outputs
+                if isinstance(task.outputs.get(output), kind)
+                for node in walk._nodes_behind(output)
+            }
+
+        return leading_to(AudioKind) - leading_to(TextKind)
+
     def fetch(self, checkpoint: str, *, weights: bool) -> Path:
         kind = self.model.checkpoints[checkpoint]
         made_up = self.random_weights and kind.builds_without_weights
         return kind.fetch(self.checkpoints[checkpoint], weights=weights and not made_up)
 
-    def setup(self, node: str, folders: Mapping[str, Path], *, estimating: bool = False) -> Setup:
+    def setup(
+        self,
+        node: str,
+        folders: Mapping[str, Path],
+        *,
+        estimating: bool = False,
+        lane: Lane | None = None,
+        shared: dict[Any, Any] | None = None,
+    ) -> Setup:
+        """`shared` is one dict for all the nodes of a worker."""
         device = torch.device(self.workers[self.placement[node]].device)
         own = {name: folders[name] for name in self.nodes[node].component.checkpoints}
-        return Setup(self.settings[node], device, own, self.random_weights, estimating)
+        return Setup(
+            self.settings[node], device, own, self.random_weights, estimating, lane, {} if shared is None else shared
+        )
 
     def to_json(self) -> list[Any]:
         settings = {name: values.model_dump(mode="json") for name, values in self.settings.items()}

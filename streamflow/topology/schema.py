@@ -33,7 +33,9 @@ class PartitionSection(_Section):
 
 
 class WorkerSection(_Section):
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
+    kv_memory: float = Field(default=0.8, ge=0, le=1)
+    cuda_ipc: bool = True
 
 
 class TopologyFile(_Section):

@@ -250,19 +250,28 @@ CONVERSATIONS = {
 }
 
 
+def assert_matches(reply, expected):
+    assert (reply["prompt_tokens"], reply["token_ids"]) == (len(expected.prompt), expected.tokens)
+    assert reply["text"] == expected.text
+    assert reply["codes"] == expected.codes
+    np.testing.assert_allclose(reply["samples"], expected.samples, atol=1e-4, rtol=0)
+
+
 def component(node, folder, device="cpu", random_weights=False, **settings):
     kind = MODEL.nodes(MODEL.tasks)[node].component
     return kind(Setup(kind.Settings(**settings), torch.device(device), {"omni": folder}, random_weights))
 
 
 class Omni(Cluster):
-    """The real components in this process, one partition to a host. It notes each step and the codes decoded."""
+    """The real components in this process, a partition to a host unless `together`. It notes steps and codes."""
 
-    def __init__(self, folder, guarded=False, seed=0, **settings):
+    def __init__(self, folder, guarded=False, seed=0, together=False, **settings):
         components = {node: component(node, folder, **settings.get(node, {})) for node in MODEL.nodes(MODEL.tasks)}
         if guarded:
             guard_all(components)
-        placement = dict.fromkeys(components, "thinker") | {"talker": "talker", "code2wav": "code2wav"}
+        placement = dict.fromkeys(components, "thinker") | (
+            {} if together else {"talker": "talker", "code2wav": "code2wav"}
+        )
         super().__init__(MODEL, placement, components, seed)
         self.steps, self.codes = [], {}
         for node, part in components.items():

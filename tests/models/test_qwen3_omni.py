@@ -11,10 +11,22 @@ import torch
 
 from streamflow import Audio, Client
 from streamflow.chunk_policies import Chunk
+from streamflow.engines import Later
 from streamflow.model import Call
 from tests.helpers import ROOT, Server
+from tests.serving.caller import RATE, Caller, audio_of, pcm, text_of
 
-from .omni_fixtures import CONVERSATIONS, NEW_TOKENS, TALKER_STEPS, Omni, as_openai, component, picture, sound
+from .omni_fixtures import (
+    CONVERSATIONS,
+    NEW_TOKENS,
+    TALKER_STEPS,
+    Omni,
+    as_openai,
+    assert_matches,
+    component,
+    picture,
+    sound,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
@@ -31,13 +43,6 @@ def cluster(omni):
     cluster = Omni(omni.folder)
     yield cluster
     assert cluster.held() == {}
-
-
-def assert_matches(reply, expected):
-    assert (reply["prompt_tokens"], reply["token_ids"]) == (len(expected.prompt), expected.tokens)
-    assert reply["text"] == expected.text
-    assert reply["codes"] == expected.codes
-    np.testing.assert_allclose(reply["samples"], expected.samples, atol=1e-4, rtol=0)
 
 
 def test_the_reference_depends_on_its_input_and_is_audible(expected):
@@ -175,7 +180,8 @@ def test_code2wav_in_chunks_equals_whole_decoding(omni, size):
         routine, result = code2wav.decode(call, Chunk(frames.tolist())), None
         with pytest.raises(StopIteration) as returned:
             while True:
-                result = routine.send(result).run_alone()
+                awaited = routine.send(result)
+                result = awaited.value if isinstance(awaited, Later) else awaited.run_alone()
         pieces.append(returned.value.value)
     assert len(pieces[0]) == size * 1920 - 555
     torch.testing.assert_close(torch.cat(pieces), omni.model.code2wav(codes.T[None]).flatten(), atol=1e-5, rtol=0)
@@ -236,10 +242,39 @@ def test_text_to_speech_over_http(server):
         assert speak(input="Hello there.", voice="ethan", instructions="Whisper.").read() != voices[0]
         longer = speak(input="Hello there. And goodbye.", voice="ethan").read()
         assert len(longer) > len(voices[0])
-        for changes, param in [({"voice": "hal"}, "voice"), ({"speed": 2}, "speed"), ({"input": "?!"}, "input")]:
+        for changes, param in [({"voice": "hal"}, "voice"), ({"speed": 9}, "speed"), ({"input": "?!"}, "input")]:
             with pytest.raises(openai.BadRequestError) as caught:
                 speak(**{"input": "Hi", "voice": "ethan"} | changes)
             assert caught.value.param == param
+
+
+def test_a_stop_string_ends_the_speech_too(omni, cluster, expected):
+    conversation, whole = CONVERSATIONS["audio"], expected["audio"].tokens
+    place = next(n for n in range(2, NEW_TOKENS) if (text := omni.tokenizer.decode(whole[n])).isascii())
+    (reply,) = cluster.ask(conversation, stop=[text])
+    assert reply["text"] == omni.tokenizer.decode(whole[:place])
+    assert reply["codes"] == omni.generate(conversation, thinker_eos_token_id=whole[place]).codes
+
+
+def test_transcription_is_a_reply_to_the_published_prompt(omni, cluster):
+    asked = [("user", sound(0.9), "Transcribe the French audio into text.")]
+    heard = cluster.run("transcribe", {"audio": [torch.from_numpy(sound(0.9).samples)]}, language="fr")
+    assert "".join(heard["transcript"]) == omni.generate(asked, max_tokens=25).text
+
+
+def test_realtime_gives_the_model_the_callers_own_audio(omni, server):
+    said = Audio.from_pcm16(pcm(sound(1.5)), RATE)
+    heard = Audio.read(said.to_wav(), rate=16000)
+    options = {"temperature": 0, "max_output_tokens": NEW_TOKENS, "audio": {"input": {"turn_detection": None}}}
+    with Caller(server, **options) as caller:
+        caller.append(said.to_pcm16())
+        caller.send("input_audio_buffer.commit")
+        caller.send("response.create")
+        first, second = caller.until("response.done"), caller.ask("Sure?")[-1]["response"]["usage"]
+    reference = omni.generate([("user", heard)])
+    assert text_of(first[-1]) == reference.text
+    np.testing.assert_allclose(Audio.from_pcm16(audio_of(first), RATE).samples, reference.samples, atol=1e-4, rtol=0)
+    assert second["input_token_details"]["cached_tokens"] >= len(reference.prompt) // 16 * 16
 
 
 def test_bad_media_gets_a_400_that_names_the_part_while_another_request_carries_on(create, expected):

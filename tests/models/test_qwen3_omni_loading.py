@@ -18,17 +18,10 @@ from tests.helpers import ROOT, Server, run_command
 from tests.sync_guard import guard
 
 from .omni_fixtures import CONVERSATIONS, TINY_CONFIG, Omni, component
+from .published import estimated, needs_published, published_tensors
 
 PUBLISHED = ROOT.parent / "shared/models/qwen3_omni"
 NODES = list(MODEL.nodes(MODEL.tasks))
-needs_published = pytest.mark.skipif(not PUBLISHED.exists(), reason="the published config is not beside the checkout")
-
-
-def expanded(pattern):
-    if not (found := re.search(r"\{(\d+)\.\.(\d+)\}", pattern)):
-        return [pattern]
-    numbers = range(int(found[1]), int(found[2]) + 1)
-    return [name for number in numbers for name in expanded(pattern.replace(found[0], str(number), 1))]
 
 
 def rewritten(omni, folder, change):
@@ -43,12 +36,9 @@ def rewritten(omni, folder, change):
 
 @needs_published
 def test_the_published_config_takes_exactly_the_published_tensors(monkeypatch):
-    lines = [line.split(" ", 1) for line in (PUBLISHED / "tensors.txt").read_text().splitlines() if line[0] != "#"]
-    published = {name: tuple(json.loads(shape)) for pattern, shape in lines for name in expanded(pattern)}
-    topology, taken = load_topology("qwen3_omni", checkpoint=str(PUBLISHED)), {}
-    monkeypatch.setattr("streamflow.checkpoints.Weights.finish", lambda weights, ignore: taken.update(weights.taken))
-    sizes = {node: memory.estimate(topology, node) for node in NODES}
-    assert taken == published
+    topology = load_topology("qwen3_omni", checkpoint=str(PUBLISHED))
+    taken, sizes = estimated(topology, monkeypatch)
+    assert taken == published_tensors("qwen3_omni")
     assert (len(taken), sum(map(math.prod, taken.values()))) == (28_010, 35_259_818_545)
 
     sizes["code2wav"] = sizes["code2wav"]._replace(weights=sizes["code2wav"].weights // 2)  # it runs in float32

@@ -6,9 +6,6 @@ import torch
 import transformers
 
 from streamflow import Audio, RequestError
-from streamflow.model import Model, Task
-from streamflow_models.voice import MODEL, graph
-from tests.runtime.cluster import Cluster
 
 from .voice_fixtures import SENTENCES, at_16k, cluster_of, component, fetch
 
@@ -54,14 +51,14 @@ def reference():
 
 def tokens_of(cluster, clips, **params):
     listener, tokens = cluster.components["listener"], {}
-    listener.spell = lambda call, ids, limit: (tokens.setdefault(call.params.seed, ids) and "", False)
+    listener.spell = lambda call, words, limit: (tokens.setdefault(call.params.seed, words) and "", [], False)
     try:
         cluster.finish(
             *(cluster.open("transcribe", {"audio": [clip]}, seed=n, **params) for n, clip in enumerate(clips))
         )
     finally:
         del listener.spell
-    return [tokens[n] for n in range(len(clips))]
+    return [[token for token, _ in tokens[n]] for n in range(len(clips))]
 
 
 def test_greedy_tokens_alone_batched_and_preempted(clips, listener, reference):
@@ -86,29 +83,31 @@ def test_another_size_and_a_given_language(clips):
         cluster.run("transcribe", {"audio": clips[:1]}, language="klingon")
 
 
+def test_a_prompt_steers_the_spelling_as_in_transformers(clips, listener, reference):
+    prompt = "all in lower case with no punctuation"
+    expected = reference.tokens(clips[2], prompt_ids=reference.processor.get_prompt_ids(prompt, return_tensors="pt"))
+    cluster = cluster_of("transcribe", guarded=False, listener=listener)
+    assert tokens_of(cluster, clips[2:3], prompt=prompt) == [expected] != tokens_of(cluster, clips[2:3])
+
+
 def test_whisper_in_transformers_understands_our_speech(clips, reference):
     assert word_errors(SENTENCES, [reference.text(clip) for clip in clips]) <= 0.06
 
 
-def hurried_cluster(listener):
-    def choose(request):
-        request.emit("transcript", (yield from graph._listen(request, request.input("audio"), hurried=True)))
-
-    task = Task(**vars(MODEL.tasks["transcribe"]) | {"choose": choose})
-    return Cluster(Model({"listen": task}, MODEL.checkpoints), components={"listener": listener})
+def heard_in_a_hurry(listener, clips):
+    cluster = cluster_of("transcribe", guarded=False, listener=listener)
+    return [cluster.run("transcribe", {"audio": [clip]}, hurried=True)["transcript"][0] for clip in clips]
 
 
 def test_the_short_window_of_a_conversation_hears_as_well(clips, listener):
-    cluster = hurried_cluster(listener)
-    assert word_errors(SENTENCES, [cluster.run("listen", {"audio": [clip]})["transcript"][0] for clip in clips]) <= 0.06
+    assert word_errors(SENTENCES, heard_in_a_hurry(listener, clips)) <= 0.06
 
 
 def test_a_short_window_that_makes_whisper_loop_is_retried_in_full(clips):
     listener, windows = component("listener", "openai/whisper-tiny", shortest_window_seconds=5), []
     encode = listener.encoder.forward
     listener.encoder.forward = lambda mel: windows.append(mel.shape[1] // 100) or encode(mel)
-    cluster = hurried_cluster(listener)
-    heard = [cluster.run("listen", {"audio": [clip]})["transcript"][0] for clip in clips]
+    heard = heard_in_a_hurry(listener, clips)
     assert 30 in windows
     assert word_errors(SENTENCES, heard) <= 0.1
 
@@ -122,6 +121,6 @@ def test_audio_longer_than_the_window_and_silence(clips, listener):
 
 
 def test_steps_are_device_neutral():
-    encoded, decoded = (job.run_alone() for job in component("listener", "openai/whisper-tiny", "meta").warm_up())
+    encoded, _, decoded = (job.run_alone() for job in component("listener", "openai/whisper-tiny", "meta").warm_up())
     assert encoded.is_meta
     assert decoded.outputs["token"].is_meta

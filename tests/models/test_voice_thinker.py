@@ -10,8 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from streamflow import CheckpointError, RequestError
 from streamflow.engines import Sampling
+from streamflow_models.common.chat_template import ChatTemplate
 from tests.sync_guard import guard
 
+from .templates import TAGGED
 from .voice_fixtures import cluster_of, component, fetch
 
 QUESTIONS = [
@@ -98,6 +100,42 @@ def test_a_later_turn_reuses_the_pages_of_the_prompt_and_the_reply_before_it(clu
 def test_repetition_penalty(cluster, reference, tokenizer, expected):
     penalised = reference_tokens(reference, tokenizer, QUESTIONS[1], repetition_penalty=1.4)
     assert tokens(ask(cluster, QUESTIONS[1:2], repetition_penalty=1.4)) == [penalised] != expected[1:2]
+
+
+def test_logprobs_are_the_references(cluster, reference, tokenizer, expected):
+    (reply,) = ask(cluster, QUESTIONS[3:], logprobs=3)
+    odds = [each for piece in reply["logprobs"] for each in piece]
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": QUESTIONS[3]}], add_generation_prompt=True)
+    with torch.no_grad():
+        logits = reference(torch.tensor([prompt["input_ids"] + expected[3]])).logits[0, len(prompt["input_ids"]) - 1 :]
+    assert len(odds) > 5 and [each["id"] for each in odds] == expected[3][: len(odds)]
+    for each, row in zip(odds, logits.log_softmax(-1), strict=False):
+        assert each["logprob"] == pytest.approx(row[each["id"]].item(), abs=1e-3)
+        assert [other["logprob"] for other in each["top_logprobs"]] == pytest.approx(row.topk(3)[0].tolist(), abs=1e-3)
+    assert b"".join(bytes(each["bytes"]) for each in odds).decode(errors="replace") == "".join(reply["text"])
+
+
+def test_a_stop_string_ends_the_writing_as_well_as_the_text(cluster, tokenizer, expected):
+    whole = tokenizer.decode(expected[1])
+    (reply,) = ask(cluster, QUESTIONS[1:2], stop=[stop := whole[21:30]])
+    assert "".join(reply["text"]) == whole.partition(stop)[0]
+    (written,) = tokens([reply])
+    assert stop in tokenizer.decode(written) and stop not in tokenizer.decode(written[:-1])
+
+
+def test_a_named_tool_is_called_by_a_model_whose_template_has_tools(cluster, monkeypatch):
+    tools = [{"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]
+    with pytest.raises(RequestError, match="template has no tools"):
+        cluster.run("chat", {"text": ["Hi"]}, tools=tools)
+    own = transformers.AutoTokenizer.from_pretrained(fetch("llm"), chat_template=TAGGED)
+    monkeypatch.setattr(cluster.components["thinker"], "template", ChatTemplate(own, ""))
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
+    history = [
+        {"role": "user", "content": "How is the weather in Rome?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    (reply,) = ask(cluster, ["How is the weather in Paris?"], history, tools=tools, tool_choice={"name": "weather"})
+    assert reply["tool_calls"][0] == {"name": "weather", "arguments": '{"city": "Paris"}'}
 
 
 def test_a_seed_fixes_the_reply_whatever_else_is_in_the_batch(cluster):

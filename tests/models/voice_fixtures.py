@@ -5,9 +5,11 @@ from pathlib import Path
 
 import soxr
 import torch
+import yaml
 
 from streamflow.model import Model, Setup
 from streamflow_models.voice import MODEL
+from tests.helpers import ROOT
 from tests.runtime.cluster import Cluster
 from tests.sync_guard import guard_all
 
@@ -46,6 +48,15 @@ def cluster_of(task, guarded=True, **components):
     if guarded:
         guard_all(components)
     return Cluster(Model({task: MODEL.tasks[task]}, MODEL.checkpoints), components=components)
+
+
+def in_float32(name, folder):
+    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the batch."""
+    topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
+    for node in ("listener", "thinker", "code2wav"):
+        topology["nodes"].setdefault(node, {})["dtype"] = "float32"
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology))
+    return path
 
 
 def at_16k(audio):

@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from streamflow.chunk_policies.chunker import END
+from streamflow.engines import lanes
 from streamflow.model import Setup
 from streamflow.partitions.conductor import Conductor
 from streamflow.partitions.host import FRONT, Host
+from streamflow.partitions.loading import warm_up
 from streamflow.transport.postbox import Postbox
 
 
@@ -27,11 +29,26 @@ class Cluster:
         self.postboxes = {place: Postbox(place, arenas) for place in arenas}
         self.conductor = Conductor(model, model.tasks, placement, self.postboxes[FRONT].post)
         self.conductor.facts = {k: v for component in self.components.values() for k, v in component.facts().items()}
+        device = next(iter(self.components.values()))._built_from.device
         self.hosts = {
-            place: Host(place, model, placement, self.components, self.postboxes[place].post) for place in workers
+            place: Host(
+                place, model, placement, self.components, self.postboxes[place].post, dock=lanes.open_lane(device)
+            )
+            for place in workers
         }
         self.links = defaultdict(deque)
         self.frames_sent = 0
+
+    @property
+    def engines(self):
+        return [engine for component in self.components.values() for engine in component._built_from._engines]
+
+    def warmed(self):
+        for component in self.components.values():
+            warm_up(component)
+        for engine in self.engines:
+            engine.runner.replays = engine.runner.eager_steps = 0
+        return self
 
     def open(self, task, inputs, **params):
         """Each input is the list of its items. One that is None stays open, for `send`."""
@@ -92,5 +109,5 @@ class Cluster:
         self.settle()
         counts = {place: host.held() for place, host in {FRONT: self.conductor.host, **self.hosts}.items()}
         for place, postbox in self.postboxes.items():
-            counts[place]["slots"] = len(postbox.slots)
+            counts[place]["slots"] = postbox.slots_held
         return {f"{place}.{what}": count for place, held in counts.items() for what, count in held.items() if count}

@@ -6,7 +6,9 @@ from torch.nn import functional as F
 
 from streamflow import RequestError, StreamflowError
 from streamflow.engines import AutoregressiveEngine, BatchedEngine, Buckets, KVCache, KVContext, KVShape, Sampling
+from streamflow.engines.lanes import Lane
 from streamflow.engines.sampling import Sampler
+from streamflow.engines.staging import Staging
 from tests.sync_guard import HostSync, guard, no_host_sync
 
 CPU = torch.device("cpu")
@@ -40,6 +42,12 @@ def engine_with(tokens=256, step=forward, guarded=True, **options):
     return guard(engine) if guarded else engine
 
 
+def sampler_for(settings, positions, fixed=False, device=CPU):
+    sampler = Sampler(settings, positions, staging := Staging(Lane(device)), fixed)
+    staging.upload()
+    return sampler
+
+
 def submitted(job, rank=0):
     job.rank = rank
     job.engine.submit(job)
@@ -64,15 +72,15 @@ def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attent
             if len(before) + len(ids) <= 40:
                 causal, keep = rng.random() < 0.8, rng.random() < 0.8
                 job = engine.extend(context, {"ids": ids}, keys=ids, causal=causal, keep=keep)
-                pending[submitted(job, rng.randrange(5))] = before, ids, causal
+                pending[submitted(job, rng.randrange(5))] = before, ids, causal, keep
         if pending and rng.random() < 0.1:
             engine.withdraw(job := rng.choice(list(pending)))
             del pending[job]
         for job, result in engine.step() if pending else ():
-            before, ids, causal = pending.pop(job)
+            before, ids, causal, keep = pending.pop(job)
             rows = result.outputs["rows"]
             torch.testing.assert_close(rows, dense(before, ids, causal)[-len(rows) :], atol=1e-5, rtol=0)
-            contexts.append((result.context, before + ids))
+            contexts.append((result.context, before + ids * keep))
             checked += 1
         while len(contexts) > 6:
             contexts.pop(rng.randrange(len(contexts)))
@@ -174,7 +182,7 @@ def test_the_batched_engine_stacks_equal_buckets_and_carries_state():
 )
 def test_samples_follow_the_distribution(settings, expected):
     count = 20_000
-    sampler = Sampler([Sampling(seed=7, **settings)] * count, range(count), CPU)
+    sampler = sampler_for([Sampling(seed=7, **settings)] * count, range(count))
     tokens = sampler.sample(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(count, -1))
     assert (tokens.bincount(minlength=4) / count).tolist() == pytest.approx(expected, abs=0.012)
 
@@ -187,12 +195,12 @@ def test_a_sample_depends_on_seed_position_and_draw_and_not_on_the_batch():
         )
         for seed in range(40)
     ]
-    sampler = Sampler(rows, [5] * 40, CPU)
+    sampler = sampler_for(rows, [5] * 40)
     with no_host_sync():
         together, redrawn = sampler.sample(logits), sampler.sample(logits, draw=1)
-    assert together.tolist() == [int(Sampler([row], [5], CPU).sample(logits[None, row.seed])) for row in rows]
+    assert together.tolist() == [int(sampler_for([row], [5]).sample(logits[None, row.seed])) for row in rows]
     assert not torch.equal(together, redrawn)
-    assert not torch.equal(together, Sampler(rows, [6] * 40, CPU).sample(logits))
+    assert not torch.equal(together, sampler_for(rows, [6] * 40).sample(logits))
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,18 @@ def test_a_reader_waits_for_late_input_and_outlives_it():
     assert cluster.finish(session) == [{"y": [1, 0, 0, 0]}]
 
 
+def test_a_list_of_jobs_gives_its_results_in_order_or_its_error_and_can_be_cancelled():
+    cluster = cluster_for(lambda x: {"y": a.squares(x)})
+    good, bad, cancelled = (cluster.open("task", {"x": [values]}) for values in ([3, 1, 2], [1, [1, 2], 3], [5] * 50))
+    engine = cluster.components["a"].squarer
+    forward, engine.forward = engine.forward, lambda x: forward(x.view(len(x)))
+    assert cluster.finish(good, bad)[0] == {"y": [[9, 1, 4]]}
+    assert "a.squares failed: RuntimeError" in str(bad.error)
+    assert engine.waiting
+    cancelled.cancel()
+    assert cluster.held() == {}
+
+
 def test_a_window_may_be_larger_than_the_credit_of_its_edge():
     cluster = cluster_for(lambda x: {"y": b.total(a.add(x, 0).buffered(1).chunked(Gather()))}, SPLIT)
     assert cluster.run("task", {"x": [1] * 40}) == {"y": [80]}

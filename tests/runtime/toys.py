@@ -42,6 +42,10 @@ class Toy(Component):
         return int((yield self.squarer.run(torch.tensor(x))))
 
     @op()
+    def squares(self, call, values):
+        return list(map(int, (yield [self.squarer.run(torch.tensor(x)) for x in values])))
+
+    @op()
     def burst(self, call, x):
         return Items(range(x, x + x % 4))
 
@@ -74,7 +78,7 @@ class Toy(Component):
 
     @op()
     def divisible(self, call, x, divisor):
-        return x % divisor == 0
+        return self.squarer.fetch(torch.tensor(x)).map(lambda x: int(x) % divisor == 0)
 
     @op(outputs=2)
     def remember(self, call, x, context):

@@ -16,6 +16,8 @@ from streamflow.model import AudioKind, Component, Kind, MessagesKind, Model, Te
 from streamflow_models.common.params import ChatParams
 from tests.helpers import Server
 
+from .caller import sdk_for
+from .clerk import CALLS
 from .parrot import SpeakParams, task
 
 
@@ -143,6 +145,35 @@ def test_a_stream_that_fails_does_not_end_as_though_complete(create):
         create(messages=said("fail"), stream=True)
 
 
+def test_tools_are_called_whole_and_streamed_and_their_results_go_back(office):
+    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    with sdk_for(office) as sdk:
+        request = {"model": "mine", "messages": said("dial"), "tools": tools}
+        whole = sdk.chat.completions.create(**request)
+        with sdk.chat.completions.stream(**request) as stream:
+            chunks = [event.chunk for event in stream if event.type == "chunk"]
+            streamed = stream.get_final_completion()
+        for each in (whole, *chunks):
+            type(each).model_validate(each.to_dict())
+        for (choice,) in (whole.choices, streamed.choices):
+            assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Checking.")
+            assert [
+                call.function.model_dump(include={"name", "arguments"}) for call in choice.message.tool_calls
+            ] == CALLS
+
+        asked = whole.choices[0].message
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "sunny"} for call in asked.tool_calls]
+        reply = sdk.chat.completions.create(**request | {"messages": [asked, *results, *said("recite")]})
+        assert (
+            reply.choices[0].message.content
+            == "assistant: Checking. calls look_up calls look_up" + " | tool: sunny" * 2
+        )
+        assert len(sdk.chat.completions.create(**request, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+        assert sdk.chat.completions.create(**request, tool_choice="none").choices[0].finish_reason == "stop"
+        with pytest.raises(openai.BadRequestError, match="`strict` tools are not supported"):
+            sdk.chat.completions.create(**request | {"tools": [{"function": {"name": "look_up", "strict": True}}]})
+
+
 def image(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -159,14 +190,14 @@ def image(url):
         ({"messages": said(["x"] * 5000)}, "messages[0].content[4096]", "limit of 4096 parts"),
         ({"messages": said([{"type": "txet"}])}, "messages[0].content[0]", "Did you mean 'text'"),
         ({"messages": said([{"type": "image_url"}])}, "messages[0].content[0]", "has no image"),
-        ({"messages": said([image("https://example.invalid/a.png")])}, "messages[0].content[0]", "not fetched"),
-        ({"messages": said([image("file:///a.png")])}, "messages[0].content[0]", "not fetched"),
         ({"messages": said([image("data:;base64,A")])}, "messages[0].content[0]", "not valid base64"),
         ({"messages": [{"role": "system", "content": [image("AAAA")]}]}, "messages[0].content[0]", "Only a user's"),
-        ({"messages": [{"role": "tool", "content": "3"}]}, "messages[0]", "not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "cannot call tools"),
+        ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs`"),
+        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages[0].audio.id", "No recent reply"),
         ({"n": 2}, "n", "not supported"),
-        ({"stop": "\n"}, "stop", "not supported"),
+        ({"stop": [""]}, "stop", "at least 1 character"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
         ({"max_completion_tokens": 0}, "max_completion_tokens", "greater than or equal to 1"),
         ({"max_tokens": 10**30}, None, "does not fit in 64 bits"),

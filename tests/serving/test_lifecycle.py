@@ -7,7 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from streamflow import Client, Pipeline, RequestError, UnavailableError
+from streamflow import Client, Pipeline, UnavailableError
 from tests.helpers import Server, eventually, run_command, running
 
 from .parrot import write_topology
@@ -67,15 +67,6 @@ def test_a_busy_port_and_an_absent_server_are_explained(tmp_path):
     with socket.socket() as deaf, pytest.raises(UnavailableError, match="Is `streamflow up` running"):
         deaf.bind(("127.0.0.1", 0))
         Client(f"http://127.0.0.1:{deaf.getsockname()[1]}").run("echo", {"x": 1})
-
-
-def test_an_api_key_guards_all_but_health(tmp_path):
-    with Server(write_topology(tmp_path), "--api-key", "sesame") as server:
-        assert server.health().status_code == 200
-        assert httpx.post(f"{server.url}/v1/audio/speech", json={"input": "Hi"}).status_code == 401
-        with pytest.raises(RequestError, match="API key"):
-            Client(server.url, api_key="barley").run("echo", {"x": 1})
-        assert Client(server.url, api_key="sesame").run("echo", {"x": 1}) == {"y": 1}
 
 
 def test_closing_a_pipeline_ends_its_workers_and_its_requests(tmp_path):

@@ -1,8 +1,6 @@
-import io
 import json
 import time
 
-import av
 import httpx
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from streamflow import Audio, Client, Pipeline, RequestError, StreamflowError
 from tests.helpers import Server, assert_nothing_held, eventually
 
 from .parrot import write_topology
+from .recordings import encoded
 
 
 @pytest.fixture(scope="module")
@@ -69,15 +68,6 @@ def test_outputs_flow_while_an_input_is_still_coming(requester):
 def test_an_input_that_raises_reaches_the_caller(requester):
     with pytest.raises(ZeroDivisionError):
         requester.run("echo", {"x": (1 / n for n in (1, 0))})
-
-
-def encoded(samples, rate, container, codec):
-    with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, rate=rate, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.stack([samples, samples]), format="fltp", layout="stereo")
-        frame.sample_rate = rate
-        output.mux([*stream.encode(frame), *stream.encode(None)])
-    return file.getvalue()
 
 
 def sine(rate, seconds=1):
@@ -183,13 +173,6 @@ def test_requests_share_a_socket_and_survive_bad_messages(socket):
     assert exchange({"type": "cancel", "id": 2}) == {"type": "cancelled", "id": 2}
     socket.send(json.dumps({"type": "cancel", "id": 2}))
     assert exchange({"type": "end", "id": "a", "name": "x"}) == {"type": "done", "id": "a"}
-
-
-def test_speech_streams_and_a_disconnect_cancels_it(server):
-    with httpx.stream("POST", f"{server.url}/v1/audio/speech", json={"input": "for ever", "voice": None}) as response:
-        assert response.headers["content-type"] == "audio/wav"
-        assert next(response.iter_bytes(100_000)).count(b"RIFF") == 1
-    assert falls_silent(Client(server.url))
 
 
 def test_speech_that_fails_in_mid_stream_does_not_end_as_though_complete(server):

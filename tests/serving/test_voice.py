@@ -12,34 +12,21 @@ import numpy as np
 import openai
 import psutil
 import pytest
-import yaml
 
 from streamflow import Audio, Client, Pipeline, RequestError
-from tests.helpers import COMMAND, ROOT, Server, assert_nothing_held, eventually, run_command, running
+from tests.helpers import COMMAND, assert_nothing_held, eventually, run_command, running
+from tests.models.voice_fixtures import SENTENCES, in_float32
+
+from .caller import RATE, TRANSCRIBED, Caller, audio_of, cough, of_type, sdk_for, text_of
 
 QUESTION = "What is the capital of France?"
 STORY = {"text": "Tell me a long story about a lighthouse."}
 PHOTO = {"type": "image", "image": b"any"}
 
 
-def in_float32(name, folder):
-    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the batch."""
-    topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
-    for node in ("listener", "thinker", "code2wav"):
-        topology["nodes"].setdefault(node, {})["dtype"] = "float32"
-    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology))
-    return path
-
-
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(in_float32("voice", tmp_path_factory.mktemp("topology"))) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    return Client(server.url)
+def client(voice):
+    return Client(voice.url)
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +100,8 @@ def test_bad_requests_name_their_cause_while_another_carries_on(client):
     assert bystander.collect()["audio"].to_pcm16() == expected
 
 
-def test_the_openai_client(server, client):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
+def test_the_openai_client(voice, client):
+    with openai.OpenAI(base_url=f"{voice.url}/v1", api_key="none") as sdk:
         request = {"model": "tts-1", "input": QUESTION, "extra_body": {"seed": 1}}
         pcm = sdk.audio.speech.create(**request, voice="alloy", response_format="pcm").read()
         wav = Audio.read(sdk.audio.speech.create(**request, voice={"id": "nova"}, response_format="wav").read())
@@ -126,10 +113,10 @@ def test_the_openai_client(server, client):
             assert caught.value.param == param
 
 
-def test_chat_completions_hear_speak_and_remember(server, client, question):
+def test_chat_completions_hear_speak_and_remember(voice, client, question):
     recording = {"type": "input_audio", "input_audio": {"data": base64.b64encode(question).decode(), "format": "wav"}}
     messages = [{"role": "user", "content": [recording]}]
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
+    with openai.OpenAI(base_url=f"{voice.url}/v1", api_key="none") as sdk:
         create = functools.partial(sdk.chat.completions.create, model="gpt-audio", temperature=0, max_tokens=16)
         aloud = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "mp3"}}
         spoken = create(messages=messages, **aloud).choices[0].message.audio
@@ -143,10 +130,66 @@ def test_chat_completions_hear_speak_and_remember(server, client, question):
         )
 
 
-def test_say_and_talk_use_a_server(server, tmp_path):
-    said = run_command("say", "-", "--url", server.url, "--seed", 1, "--out", tmp_path / "q.wav", input=QUESTION)
+def test_a_realtime_conversation_hears_answers_and_reuses_its_history(voice, client, speech):
+    options = {"temperature": 0, "max_output_tokens": 24, "audio": {"input": {"transcription": {"model": "any"}}}}
+    with Caller(voice, instructions="Answer in one short sentence.", **options) as caller:
+        caller.say(speech(QUESTION))
+        first = caller.until("response.done")
+        assert of_type(first, TRANSCRIBED)[0]["transcript"] == QUESTION
+        assert "Paris" in text_of(first[-1])
+        assert "Paris" in client.run("transcribe", {"audio": Audio.from_pcm16(audio_of(first), RATE)})["transcript"]
+
+        caller.say(cough())
+        assert not caller.sync()
+        caller.say(speech("Which city did you just name?"))
+        second = caller.expect("response.done")
+        assert "Paris" in text_of(second)
+        usage = second["response"]["usage"]
+        assert usage["input_token_details"]["cached_tokens"] > first[-1]["response"]["usage"]["total_tokens"] - 16
+
+
+def test_what_is_left_of_a_cut_answer_is_what_whisper_hears_before_the_cut(voice, client):
+    text = " ".join(SENTENCES[:2])
+    with Caller(voice, temperature=0) as caller:
+        events = caller.ask(f"Repeat this exactly: {text}", max_output_tokens=40)
+        audio, item_id = audio_of(events), events[-1]["response"]["output"][0]["id"]
+        half = len(audio) // 4
+        caller.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=half * 1000 // RATE)
+        kept = text_of(caller.retrieve(item_id))
+    heard = client.run("transcribe", {"audio": Audio.from_pcm16(audio[: 2 * half], RATE)})["transcript"]
+    assert text_of(events[-1]).startswith(kept) and len(kept.split()) > 2
+    assert len(kept.split()) == pytest.approx(len(heard.split()), abs=2)
+
+
+def test_numbers_abbreviations_and_markdown_are_read_as_a_person_would(client):
+    def said(text):
+        return client.run("speak", {"text": text}, seed=1)["audio"].to_pcm16()
+
+    assert said("## **Dr. Lee** paid $3.50 for `2 kg`.") == said(
+        "Doctor Lee paid 3 dollars and 50 cents for 2 kilograms."
+    )
+
+
+def test_chat_has_stop_strings_and_logprobs(voice):
+    with sdk_for(voice) as sdk:
+        messages = [{"role": "user", "content": QUESTION}]
+        create = functools.partial(sdk.chat.completions.create, model="any", messages=messages, temperature=0)
+        whole = create(stop=["nce is", "zebra"], logprobs=True, top_logprobs=2)
+        (choice,) = type(whole).model_validate(whole.to_dict()).choices
+        assert (choice.message.content, choice.finish_reason) == ("The capital of Fra", "stop")
+        chunks = [chunk.choices[0] for chunk in create(max_tokens=5, logprobs=True, stream=True)]
+        scored = [each for chunk in chunks for each in chunk.logprobs.content]
+        assert "".join(each.token for each in scored) == "".join(chunk.delta.content or "" for chunk in chunks)
+        assert [each.logprob for each in choice.logprobs.content[:3]] == pytest.approx(
+            [each.logprob for each in scored[:3]], abs=1e-4
+        )
+        assert all(len(each.top_logprobs) == 2 for each in choice.logprobs.content)
+
+
+def test_say_and_talk_use_a_server(voice, tmp_path):
+    said = run_command("say", "-", "--url", voice.url, "--seed", 1, "--out", tmp_path / "q.wav", input=QUESTION)
     assert all(figure in said.stderr for figure in ("first audio", "buffer", "real-time factor"))
-    talked = run_command("talk", "--in", tmp_path / "q.wav", "--url", server.url, "--out", tmp_path / "a.wav")
+    talked = run_command("talk", "--in", tmp_path / "q.wav", "--url", voice.url, "--out", tmp_path / "a.wav")
     assert talked.stdout.startswith(f"You: {QUESTION}\nReply: ")
     with wave.open(str(tmp_path / "a.wav")) as answer:
         assert answer.getframerate() == 24000 < 2 * answer.getnframes() == (tmp_path / "a.wav").stat().st_size - 44

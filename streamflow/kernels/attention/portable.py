@@ -1,48 +1,21 @@
-"""Attention over paged keys and values.
-
-A plan is built on the host, once for all layers. Running it reads nothing back from the device.
-"""
+"""Attention by gathering pages for torch, or for single rows on a CPU by the C kernel. It is the reference."""
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import native
-
-BLANK_PAGE = 0
-"""Always zero. It pads page lists, since a masked NaN in someone else's page would still poison the sum."""
+from .. import native
+from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage
 
 _SHORT_CONTEXT = 256
-
-
-class Span(NamedTuple):
-    """`queries` consecutive rows of a step, which attend to the first `length` entries stored in `pages`."""
-
-    queries: int
-    length: int
-    pages: Sequence[int]
-    causal: bool
 
 
 def shape_class(queries: int, length: int) -> tuple[int, int]:
     """Neighbouring spans of one class share a call. Padding within a class at most doubles a long context."""
     return queries, max(length, _SHORT_CONTEXT).bit_length()
-
-
-def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
-    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads, size]."""
-    key_stride, value_stride = native.row_stride(key), native.row_stride(value)
-    rows, heads, size = key.shape
-    fits = value.shape == key.shape and slots.shape[2:] == (heads, size) and indices.numel() == rows
-    if key_stride and value_stride and fits and native.takes(slots):
-        sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
-        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size)
-    else:
-        slots.index_copy_(0, indices, torch.stack((key, value), 1))
 
 
 class _Group:
@@ -52,14 +25,6 @@ class _Group:
         self.queries, (self.count, self._pages_each) = queries, pages.shape
         self._pages, self._lengths, self._causal, self._first = pages.flatten(), lengths, causal, first
         self._biases: dict[int | None, Tensor] = {}
-
-    @classmethod
-    def of(cls, spans: list[Span], page_size: int, device: torch.device) -> "_Group":
-        used = [list(span.pages[: -(-span.length // page_size)]) for span in spans]
-        most = max(map(len, used))
-        pages = torch.tensor([pages + [BLANK_PAGE] * (most - len(pages)) for pages in used]).to(device)
-        lengths = torch.tensor([span.length for span in spans]).to(device)
-        return cls(spans[0].queries, pages, lengths, torch.tensor([span.causal for span in spans]).to(device), None)
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
         (rows, heads, size), (_, page_size, _, kv_heads, stored_size) = query.shape, stored.shape
@@ -101,23 +66,40 @@ class _Group:
         return torch.where(visible if window is None else visible & (keys > own_entry - window), 0.0, -torch.inf)
 
 
-class AttentionPlan:
-    def __init__(self, spans: Sequence[Span], page_size: int, device: torch.device) -> None:
-        classes = itertools.groupby(spans, key=lambda span: shape_class(span.queries, span.length))
-        self._groups = [_Group.of(list(group), page_size, device) for _, group in classes]
-        self._rows = [group.count * group.queries for group in self._groups]
+class _TorchPlan(Plan):
+    def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
+        self._groups = []
+        for _, members in itertools.groupby(spans, lambda span: fixed or shape_class(span.queries, span.length)):
+            group = list(members)
+            used = [list(span.pages[: -(-span.length // page_size)]) for span in group]
+            most = max(map(len, used))
+            if fixed:
+                most = max(1 << (most - 1).bit_length(), _SHORT_CONTEXT // page_size)
+            pages = torch.tensor([pages + [BLANK_PAGE] * (most - len(pages)) for pages in used])
+            lengths, causal = torch.tensor([s.length for s in group]), torch.tensor([s.causal for s in group])
+            self._groups.append((group[0].queries, stage(pages), stage(lengths), stage(causal)))
 
-    @classmethod
-    def of_whole_pages(cls, pages: Tensor, queries: int, length: int, first: Tensor | None) -> "AttentionPlan":
-        """Causal, with each sequence in one page and hidden before its `first` entry. A step may build this one."""
-        plan = cls((), 0, pages.device)
-        causal = torch.ones_like(pages, dtype=torch.bool)
-        plan._groups = [_Group(queries, pages[:, None], torch.full_like(pages, length), causal, first)]
-        return plan
+    def begin(self) -> Attend:
+        groups = [
+            _Group(queries, pages(), lengths(), causal(), None) for queries, pages, lengths, causal in self._groups
+        ]
+        rows = [group.count * group.queries for group in groups]
 
-    def run(self, query: Tensor, stored: Tensor, window: int | None = None, scale: float | None = None) -> Tensor:
-        """query [rows, heads, size], stored [pages, page_size, 2, kv_heads, size] -> [rows, heads * size]."""
-        if len(self._groups) == 1:
-            return self._groups[0].attend(query, stored, window, scale)
-        parts = zip(self._groups, query.split(self._rows), strict=True)
-        return torch.cat([group.attend(rows, stored, window, scale) for group, rows in parts])
+        def attend(query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
+            parts = zip(groups, query.split(rows), strict=True)
+            return torch.cat([group.attend(part, stored, window, scale) for group, part in parts])
+
+        return groups[0].attend if len(groups) == 1 else attend
+
+
+class TorchBackend(Backend):
+    captures_prompts = False
+
+    def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
+        return _TorchPlan(spans, page_size, stage, fixed)
+
+
+def attend_within_pages(count: int, queries: int, length: int, first: Tensor | None, device: torch.device) -> Attend:
+    pages = torch.arange(count, device=device)
+    causal = torch.ones_like(pages, dtype=torch.bool)
+    return _Group(queries, pages[:, None], torch.full_like(pages, length), causal, first).attend

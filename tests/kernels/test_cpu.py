@@ -6,11 +6,11 @@ import torch
 from torch.nn import functional as F
 
 from streamflow.kernels import native
-from streamflow.kernels.attention import AttentionPlan, Span
+from streamflow.kernels.attention import Span, plainly
 from streamflow.kernels.cpu import widest_vectors
 from streamflow.kernels.experts import pack_experts
 from streamflow.kernels.linear import fits_in_half, pack_linear
-from streamflow.kernels.rowwise import gated_silu, rms_norm, rotate_halves, snake, top_k
+from streamflow.kernels.rowwise import gated_silu, rms_norm, rotate_halves, snake, tanh_gelu, top_k
 from tests.sync_guard import no_host_sync
 
 pytestmark = pytest.mark.usefixtures("seeded")
@@ -39,6 +39,8 @@ def test_rowwise_kernels(rows, size):
     assert_twins_agree(rms_norm, heads * 0, torch.randn(size), 1e-5)
     assert_twins_agree(rotate_halves, heads, torch.rand(rows, 1, size), torch.rand(rows, 1, size))
     assert_twins_agree(gated_silu, heads[:, 0].contiguous())
+    for rows_apart in (heads, heads[:, 0], heads[:, 0].T):
+        assert_twins_agree(tanh_gelu, rows_apart)
     assert_twins_agree(snake, heads, torch.rand(size) * 3, torch.rand(size))
 
 
@@ -57,9 +59,10 @@ def test_top_k(rows, width, count):
         assert sorted(top_k(torch.full((1, width), value), count)[1][0].tolist()) == list(range(count))
 
 
-def test_silu_over_the_whole_range():
+def test_silu_and_gelu_over_the_whole_range():
     gate = torch.cat((torch.linspace(-120, 120, 4001), torch.tensor([1e20, -1e20, torch.nan])))
     assert_twins_agree(gated_silu, torch.cat((gate, torch.ones_like(gate)))[None])
+    assert_twins_agree(tanh_gelu, gate[None])
 
 
 @pytest.mark.parametrize("window", [None, 1, 21])
@@ -68,7 +71,7 @@ def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
     stored, lengths = torch.randn(60, 16, 2, kv_heads, size), [1, 15, 16, 17, 200, 700]
     spans = [Span(1, length, (torch.randperm(59) + 1).tolist(), True) for length in lengths]
     query = torch.randn(len(spans), heads + 1, size)[:, :heads]
-    assert_twins_agree(AttentionPlan(spans, 16, stored.device).run, query, stored, window)
+    assert_twins_agree(plainly(spans, 16, stored.device), query, stored, window, None)
 
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])

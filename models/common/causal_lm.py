@@ -11,7 +11,7 @@ from streamflow.checkpoints import Weights, read_config
 from streamflow.engines import TokenStep
 from streamflow.layers import Decoder, Embedding, Linear, Rotary, rope_frequencies
 
-from ..common.decoders import decoder_config
+from .decoders import decoder_config
 
 _FAMILIES: dict[str, dict[str, bool]] = {"llama": {}, "qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}}
 
@@ -32,22 +32,37 @@ def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
     return ROPE_INIT_FUNCTIONS[kind](config)
 
 
-class CausalLM:
+class Backbone:
+    """All but the head."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         shape = decoder_config(config, **_FAMILIES[config.model_type])
         frequencies, self._rope_scale = _rope(config, shape.head_size)
         self._frequencies = frequencies.to(weights.device)
         self.kv_shape = shape.kv_shape
-        self._embed = Embedding(weights.under("model.embed_tokens"), config.vocab_size, shape.width)
+        # A fine-tune's config may be out by a few added tokens.
+        self._vocabulary = (weights.shape_of("model.embed_tokens.weight") or (config.vocab_size,))[0]
+        self._embed = Embedding(weights.under("model.embed_tokens"), self._vocabulary, shape.width)
         self._decoder = Decoder(weights.under("model"), shape)
-        if "lm_head.weight" in weights or not config.tie_word_embeddings:
-            self._head = Linear.load(weights, shape.width, {"lm_head": config.vocab_size})
-        else:
-            self._head = self._embed.tied_head()
+
+    def take_head(self, weights: Weights, config: Any) -> Tensor:
+        """A stored one counts even if the config says that it is tied. This is the last use of `weights`."""
+        stored = "lm_head.weight" in weights or not config.tie_word_embeddings
+        head = weights.take("lm_head.weight", self._vocabulary, config.hidden_size) if stored else self._embed.table
         weights.finish(ignore=["*.rotary_emb.inv_freq"])
+        return head
+
+    def __call__(self, step: TokenStep, ids: Tensor) -> Tensor:
+        """The final state of each request's last row."""
+        rotary = Rotary(step.positions[:, None] * self._frequencies, self._rope_scale)
+        return self._decoder(self._embed(ids), step, rotary).index_select(0, step.last_rows)
+
+
+class CausalLM:
+    def __init__(self, weights: Weights, config: Any) -> None:
+        self._backbone = Backbone(weights, config)
+        self.kv_shape, self._head = self._backbone.kv_shape, Linear(self._backbone.take_head(weights, config))
 
     def __call__(self, step: TokenStep, ids: Tensor) -> dict[str, Tensor]:
-        x = self._embed(ids)
-        rotary = Rotary(step.positions[:, None] * self._frequencies, self._rope_scale)
-        logits = self._head(self._decoder(x, step, rotary).index_select(0, step.last_rows))
+        logits = self._head(self._backbone(step, ids))
         return {"token": step.sample(logits), "logits": logits}

@@ -1,0 +1,189 @@
+"""What the GPU benchmark runs for each family: its steps one at a time, and whole requests."""
+
+import functools
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from streamflow.checkpoints import read_config
+from streamflow.chunk_policies import Chunk
+from streamflow.engines import Sampling
+from streamflow_models.bagel.trunk import EMPTY
+from streamflow_models.orpheus.speaker import _Passage
+
+FRAMES, CONTEXT, CHUNK = 125, 256, 8
+
+
+class Step(NamedTuple):
+    jobs: Callable[[Any, int], Callable[[list[Any]], list[Any]]]
+    """From a component and a number of requests, a function from the last step's results to the next one's jobs."""
+    reads: Callable[[str, Any, int], float] = lambda name, setup, requests: "embed" not in name
+    """How many times a step reads the tensor of this name."""
+    counts: tuple[int, ...] | None = None
+
+
+class Family(NamedTuple):
+    checkpoints: Mapping[str, str]
+    """The subfolder that has each one's configs."""
+    settings: Mapping[str, Mapping[str, Any]]
+    steps: Mapping[str, Step]
+    request: Callable[[str], tuple[str, dict[str, Any], dict[str, Any]]]
+    """From a name that makes it differ from the others: a task, its inputs and its parameters."""
+    unit: str
+    aims: Mapping[int, float | None]
+    """By the number of requests at once."""
+    worth: Callable[[str, Any], float] = lambda output, value: value.seconds if output == "audio" else 0
+    """Of an output, in the unit times seconds."""
+
+
+def _decoding(extend: Callable[[Any, Any, list[int]], Any]) -> Callable[[Any, int], Any]:
+    """The first step is each request's prompt."""
+
+    def jobs(component, requests):
+        def following(results):
+            contexts = [result.context for result in results] or [None] * requests
+            return [extend(component, each, random.choices(range(256), k=1 if each else CONTEXT)) for each in contexts]
+
+        return following
+
+    return jobs
+
+
+def _repeating(job: Callable[[Any], Any]) -> Callable[[Any, int], Any]:
+    return lambda component, requests: lambda results: [job(component) for _ in range(requests)]
+
+
+def _positions(context, ids):
+    return list(range(start := context.length if context else 0, start + len(ids)))
+
+
+def _think(thinker, context, ids):
+    rows = {"ids": ids, "positions": [[float(each)] * 3 for each in _positions(context, ids)]}
+    return thinker.engine.extend(context, rows, sampling=Sampling())
+
+
+def _talk(talker, context, ids):
+    rows = {"words": ids, "positions": [[float(each)] * 3 for each in _positions(context, ids)]}
+    sampling = talker._sampling(ids[0], greedy=False, penalised=ids)
+    return talker.engine.extend(context, rows | {"sound": talker._silence(len(ids))}, sampling=sampling)
+
+
+def _vocode(code2wav):
+    return code2wav.engine.run(torch.randint(64, (CHUNK, code2wav._vocoder.groups)), *code2wav._vocoder.first_state)
+
+
+@functools.cache
+def _omni_config(folder):
+    return read_config(folder, ("qwen3_omni_moe",))
+
+
+def _omni_reads(name, setup, requests):
+    """Requests are taken to choose their experts independently."""
+    if ".experts." in name:
+        text = getattr(_omni_config(setup.checkpoints["omni"]), f"{name.partition('.')[0]}_config").text_config
+        return 1 - (1 - text.num_experts_per_tok / text.num_experts) ** requests
+    if "embed" in name or "_projection" in name:
+        return 0
+    if "code_predictor.model" in name:
+        return _omni_config(setup.checkpoints["omni"]).talker_config.code_predictor_config.num_code_groups - 1
+    return 1
+
+
+def _write_code(llm, context, ids):
+    written = context.length - CONTEXT + 1 + ids[0] % 7 if context else 0
+    return llm._extend(_Passage(ids[0], ids, context, written), [0.6, 0, 0.8, 1.3])
+
+
+def _decode_codes(snac):
+    return snac._decode(Chunk([0] * CHUNK * 7), 0, 0, 1.0)
+
+
+def _read(llm, context, ids):
+    return llm.engine.extend(
+        context, {"ids": ids, "positions": _positions(context, ids)}, sampling=llm.usual_sampling()
+    )
+
+
+def _flow(main):
+    side = main.facts()["longest_image_edge"] // 16
+    return main._extend(EMPTY, torch.zeros(side, side, 64), 0.5, keep=False)
+
+
+def _read_prefix(prefix):
+    return prefix._extend(prefix._blank.expand(3 * 256, -1), [0] * 64)
+
+
+_VIEW = np.zeros((224, 224, 3), np.uint8)
+_OBSERVATION = {"observation/image": _VIEW, "observation/wrist_image": _VIEW, "observation/state": np.zeros(8)}
+
+FAMILIES = {
+    "qwen3_omni": Family(
+        {"omni": "qwen3_omni"},
+        {"talker": {"max_new_tokens": FRAMES + 1}},
+        {
+            "thinker": Step(_decoding(_think), _omni_reads),
+            "talker": Step(_decoding(_talk), _omni_reads),
+            "code2wav": Step(_repeating(_vocode)),
+        },
+        lambda name: ("converse", {"text": f"{name}: tell me something."}, {"max_tokens": 32, "ignore_eos": True}),
+        "audio seconds a second",
+        {1: 12, 32: 114},
+    ),
+    "orpheus": Family(
+        {"llm": "orpheus", "snac": "snac"},
+        {"llm": {"max_frames": FRAMES}},
+        {
+            "llm": Step(_decoding(_write_code), lambda name, *_: "embed" not in name and "lm_head" not in name),
+            "snac": Step(_repeating(_decode_codes)),
+        },
+        lambda name: ("speak", {"text": f"{name}: a sentence that is long enough to reach the limit of frames."}, {}),
+        "audio seconds a second",
+        {1: 6.6, 16: 48},
+    ),
+    "bagel": Family(
+        {"bagel": "bagel"},
+        {},
+        {"llm": Step(_decoding(_read)), "main": Step(_repeating(_flow), counts=(1, 2))},
+        lambda name: ("draw", {"text": f"{name}: a lighthouse at dawn."}, {}),
+        "images a minute",
+        {1: 60 / 18},
+        lambda output, value: 60 * (output == "image"),
+    ),
+    "pi05": Family(
+        {"pi05": "pi05"},
+        {},
+        {
+            "vision": Step(_repeating(lambda vision: next(vision.warm_up())), counts=(3,)),
+            "prefix": Step(_repeating(_read_prefix), lambda name, *_: "lm_head" not in name, (1,)),
+            "expert": Step(_repeating(lambda expert: next(expert.warm_up())), lambda name, *_: "dense" not in name),
+        },
+        lambda name: ("act", {"observation": _OBSERVATION | {"prompt": name}}, {}),
+        "chunks a second",
+        {1: None, 8: None},
+        lambda output, value: 1,
+    ),
+    "vjepa2": Family(
+        {"vjepa2": "vjepa2"},
+        {},
+        {"encoder": Step(_repeating(lambda encoder: next(encoder.warm_up())))},
+        lambda name: ("encode", {"video": [_VIEW] * 64}, {"pool": True}),
+        "clips of 64 frames a second",
+        {1: None},
+        lambda output, value: 1,
+    ),
+    "vjepa2_ac": Family(
+        {"vjepa2_ac": "vjepa2_ac"},
+        {},
+        {
+            node: Step(_repeating(lambda part: next(part.warm_up())), counts=(1, 16))
+            for node in ("encoder", "predictor")
+        },
+        lambda name: ("rollout", {"frames": _VIEW, "states": np.zeros(7), "actions": np.zeros((30, 7))}, {}),
+        "rollout steps a second",
+        {1: None, 4: None},
+        lambda output, value: 1,
+    ),
+}

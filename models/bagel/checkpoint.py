@@ -1,0 +1,80 @@
+"""The one checkpoint that every node reads, each its own parts. Its config.json is not: some copies are broken."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from streamflow import CheckpointError
+from streamflow.checkpoints import TransformersFolder, Weights, read_json
+from streamflow.layers import DecoderConfig
+from streamflow.model import Setup
+
+from ..common.chat_template import load_tokenizer
+from ..common.decoders import decoder_config
+
+CHECKPOINT = "bagel"
+FORMAT = TransformersFolder(config="llm_config.json", weights=("ema.safetensors", "ae.safetensors"))
+
+LATENT_STRIDE = 16
+"""The pixels along the edge of a latent token."""
+LATENT_WIDTH = 64
+
+_MARKERS = ("<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>")
+# A tensor belongs to the first part that matches it.
+_PARTS = {
+    "flow": r".*_moe_gen\.|(time_embedder|vae2llm|llm2vae|latent_pos_embed)\.",
+    "trunk": r"language_model\.model\.",
+    "head": r"language_model\.lm_head\.",
+    "vit": r"(vit_model|connector|vit_pos_embed)\.",
+    "vae_encoder": r"encoder\.",
+    "vae_decoder": r"decoder\.",
+}
+
+Network = TypeVar("Network")
+
+
+def folder_of(setup: Setup) -> Path:
+    return setup.checkpoints[CHECKPOINT]
+
+
+def read_settings(setup: Setup, name: str) -> Any:
+    if not (keys := read_json(folder_of(setup) / name)):
+        raise CheckpointError(f"{folder_of(setup)} has no {name}.")
+    return SimpleNamespace(**keys)
+
+
+def trunk_config(setup: Setup) -> DecoderConfig:
+    return decoder_config(read_settings(setup, "llm_config.json"), qkv_bias=True, qk_norm=True)
+
+
+def load_part(setup: Setup, part: str, build: Callable[[Weights], Network]) -> Network:
+    """A tensor that belongs to no part is an error in all of them."""
+
+    def is_anothers(name: str) -> bool:
+        return next((owner for owner, pattern in _PARTS.items() if re.match(pattern, name)), part) != part
+
+    weights = setup.weights(CHECKPOINT, "ae.safetensors" if part.startswith("vae") else "ema.safetensors")
+    network = build(weights)
+    weights.finish(ignore=is_anothers)
+    return network
+
+
+def latent_side(weights: Weights) -> int:
+    """How many latent tokens an image may have along each edge."""
+    return table_side(weights, "latent_pos_embed.pos_embed", 64)
+
+
+def table_side(weights: Weights, name: str, without_a_file: int) -> int:
+    return math.isqrt(shape[0]) if (shape := weights.shape_of(name)) else without_a_file
+
+
+def tokenizer_and_markers(setup: Setup) -> tuple[Any, list[int]]:
+    """The ids that start and end a text, and those that start and end an image."""
+    words = {word: token for token, word in enumerate(_MARKERS, 256)}
+    tokenizer = setup.shared("tokenizer", lambda: load_tokenizer(setup, CHECKPOINT, 260, words, family="qwen2"))
+    if missing := [word for word in _MARKERS if word not in tokenizer.get_added_vocab()]:
+        raise CheckpointError(f"The tokenizer in {folder_of(setup)} lacks {', '.join(missing)}.")
+    return tokenizer, tokenizer.convert_tokens_to_ids(_MARKERS)

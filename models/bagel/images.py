@@ -1,0 +1,65 @@
+"""From an image's file to the pixels that the VAE and the ViT take. It runs in the front process."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from streamflow import RequestError
+from streamflow.model import CONTEXT_FULL, MediaPart, read_image
+
+_MOST_PIXELS = 1_806_336
+MOST_IMAGES = 32
+
+
+class Limits(NamedTuple):
+    longest: int
+    shortest: int
+    stride: int
+
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        """The published rule, with its roundings in their order."""
+
+        def scaled(scale: float) -> tuple[int, int]:
+            across, down = (max(round(round(edge * scale) / self.stride), 1) * self.stride for edge in (width, height))
+            return across, down
+
+        width, height = scaled(max(min(self.longest / max(width, height), 1), self.shortest / min(width, height)))
+        if width * height > _MOST_PIXELS:
+            width, height = scaled(_MOST_PIXELS / (width * height))
+        if max(width, height) > self.longest:
+            width, height = scaled(self.longest / max(width, height))
+        return width, height
+
+
+@dataclass(frozen=True)
+class Picture:
+    """[height, width, 3] bytes."""
+
+    for_vae: Tensor
+    for_vit: Tensor
+
+
+class PictureReader:
+    def __init__(self, facts: Mapping[str, Any]) -> None:
+        self._stages, self._count = [Limits(*each) for each in facts.get("resizes", ())], 0
+
+    def __call__(self, part: MediaPart) -> Picture:
+        if part.kind != "image" or not self._stages:
+            raise RequestError(f"What is being served takes no {part.kind}.")
+        self._count += 1
+        if self._count > MOST_IMAGES:
+            raise RequestError(f"A request may have only {MOST_IMAGES} images.", code=CONTEXT_FULL)
+        image, stages = read_image(part.data), []
+        for limits in self._stages:
+            image = image.resize(limits.fit(*image.size), Image.Resampling.BICUBIC)
+            stages.append(torch.from_numpy(np.array(image)))
+        return Picture(*stages)
+
+
+def as_signal(pixels: Tensor) -> Tensor:
+    return pixels.float() / 127.5 - 1

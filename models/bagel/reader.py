@@ -1,0 +1,98 @@
+"""The node that reads text and what the ViT has seen, and writes text."""
+
+from collections.abc import Generator, Iterator
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow.engines import Extended, Job, KVContext, Later, TokenStep
+from streamflow.graph import op
+from streamflow.layers import Linear
+from streamflow.model import Call, Memory, Setup
+
+from ..common.chat_template import ChatTemplate
+from ..common.writer import Rows, Writer, WriterSettings
+from .checkpoint import CHECKPOINT, load_part, read_settings, tokenizer_and_markers
+from .trunk import Context, Trunk, after_image
+
+_A_PATCH = -1
+
+
+class TextModel:
+    def __init__(self, setup: Setup) -> None:
+        self._trunk = trunk = Trunk.of(setup)
+        self.kv_shape = trunk.config.kv_shape
+        outputs = {"language_model.lm_head": trunk.vocabulary}
+        self._head = load_part(setup, "head", lambda weights: Linear.load(weights, trunk.config.width, outputs))
+
+    def __call__(
+        self, step: TokenStep, ids: Tensor, positions: Tensor, patches: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        x = self._trunk.embed(ids.clamp(min=0))
+        if patches is not None:
+            x = torch.where((ids == _A_PATCH)[:, None], patches.to(x.dtype), x)
+        hidden = self._trunk.decoder(x, step, self._trunk.rotary(positions))
+        logits = self._head(hidden.index_select(0, step.last_rows))
+        return {"token": step.sample(logits), "logits": logits}
+
+
+class ReaderSettings(WriterSettings):
+    kv_cache_tokens: int = Field(32768, ge=32)
+    top_k: int = Field(0, ge=0, lt=2**31)
+
+
+class Reader(Writer):
+    Settings = ReaderSettings
+    checkpoints = (CHECKPOINT,)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        tokenizer, (self._start, self._end, *self._around_image) = tokenizer_and_markers(setup)
+        tokenizer.chat_template = None  # the model was trained with no roles and no tools
+        self.template, self.stop_ids = ChatTemplate(tokenizer, " "), {self._end}
+        model = TextModel(setup)
+        self.engine = setup.autoregressive_engine(model, model.kv_shape)
+        longest = read_settings(setup, "llm_config.json").max_position_embeddings
+        self.context_size = min(longest, setup.settings.kv_cache_tokens)
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        return Memory(cache=setup.cache_bytes(TextModel(setup).kv_shape), weights=setup.bytes_taken)
+
+    def warm_up(self) -> Iterator[Job]:
+        for rows in (24, 1):
+            yield self.engine.extend(None, {"ids": [0] * rows, "positions": [0] * rows}, sampling=self.usual_sampling())
+
+    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
+        return {"ids": [token], "positions": [rows["positions"][-1] + 1]}
+
+    @op()
+    def read(self, call: Call, context: Context, texts: list[str]) -> Generator[Job, Extended, Context]:
+        rows, _ = self._rows(call, context, texts, [])
+        extended = yield self.engine.extend(context["entries"], rows, keys=rows["ids"])
+        return {**context, "entries": extended.context, "position": rows["positions"][-1] + 1}
+
+    @op()
+    def look(self, call: Call, context: Context, patches: Tensor) -> Generator[Job, Extended, Context]:
+        ids = [self._around_image[0], *[_A_PATCH] * len(patches), self._around_image[1]]
+        self.token_limit(call, _length(context) + len(ids))
+        rows = {"ids": ids, "positions": [context["position"]] * len(ids), "patches": F.pad(patches, (0, 0, 1, 1))}
+        extended = yield self.engine.extend(context["entries"], rows, causal=False)
+        return after_image(context, extended.context, len(ids))
+
+    @op(outputs=3)
+    def prompt(self, call: Call, context: Context, texts: list[str]) -> tuple[Rows, int, KVContext | None]:
+        """The last texts and the start of the reply, the most tokens that it may have, and what they follow."""
+        return *self._rows(call, context, texts, [self._start]), context["entries"]
+
+    def _rows(self, call: Call, context: Context, texts: list[str], ending: list[int]) -> tuple[Rows, int]:
+        self.require_room(sum(map(len, texts)))
+        ids = [token for text in texts for token in (self._start, *self.template.plain(text), self._end)] + ending
+        positions = list(range(context["position"], context["position"] + len(ids)))
+        return {"ids": ids, "positions": positions}, self.token_limit(call, _length(context) + len(ids))
+
+
+def _length(context: Context) -> int:
+    return context["entries"].length if context["entries"] else 0

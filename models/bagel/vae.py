@@ -1,0 +1,66 @@
+"""The nodes between pixels and latent tokens."""
+
+from collections.abc import Generator, Iterator
+from typing import Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from streamflow import StreamflowError
+from streamflow.engines import Job
+from streamflow.graph import Items, op
+from streamflow.model import Call, Component, Dtype, Memory, NodeSettings, Setup
+
+from . import autoencoder
+from .checkpoint import CHECKPOINT, LATENT_WIDTH, load_part
+
+
+class VaeSettings(NodeSettings):
+    dtype: Dtype = "float32"
+    # One large image takes gigabytes while it runs, which a graph would hold for good.
+    max_batch: int | None = Field(1, ge=1)
+    cuda_graphs: bool = False
+
+
+class _Half(Component):
+    Settings = VaeSettings
+    checkpoints = (CHECKPOINT,)
+    part: ClassVar[str]
+    network: ClassVar[type[Any]]
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.engine = setup.batched_engine(load_part(setup, self.part, self.network))
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        load_part(setup, cls.part, cls.network)
+        return Memory(setup.bytes_taken)
+
+
+class VaeEncoder(_Half):
+    part, network = "vae_encoder", autoencoder.Encoder
+
+    def warm_up(self) -> Iterator[Job]:
+        yield self.engine.run(torch.zeros(32, 32, 3, dtype=torch.uint8), torch.zeros(LATENT_WIDTH // 4, 4, 4))
+
+    @op()
+    def encode(self, call: Call, pixels: Tensor, noise: Tensor) -> Generator[Job, Tensor, Tensor]:
+        return (yield self.engine.run(pixels, noise))
+
+
+class VaeDecoder(_Half):
+    part, network = "vae_decoder", autoencoder.Decoder
+
+    def warm_up(self) -> Iterator[Job]:
+        yield self.engine.run(torch.zeros(2, 2, LATENT_WIDTH))
+
+    @op(outputs=3)
+    def decode(self, call: Call, shown: dict[str, Any]) -> Generator[Any, Any, tuple[Any, Any, Any]]:
+        """A preview, or else the image and its latent."""
+        pixels, finite = yield self.engine.run(shown["latent"])
+        pixels, latent, finite = map(self.engine.fetch, (pixels, shown["latent"], finite))
+        if not (yield finite):
+            raise StreamflowError("The image is not finite.")
+        return (Items(), pixels.value, latent.value) if shown["final"] else (pixels.value, Items(), Items())

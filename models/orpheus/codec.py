@@ -1,0 +1,67 @@
+"""The node that turns codes into sound."""
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from streamflow.chunk_policies import Chunk, Ramp
+from streamflow.engines import Buckets, Job, derive_seed
+from streamflow.graph import op
+from streamflow.model import Call, Component, Dtype, Memory, NodeSettings, Setup
+
+from .snac_decoder import CONTEXT_FRAMES, SAMPLES_PER_FRAME, SLOTS, SnacDecoder, read_snac_config
+
+
+def _load(setup: Setup) -> SnacDecoder:
+    folder = setup.checkpoints["snac"]
+    config, file = read_snac_config(folder), None if (folder / "model.safetensors").exists() else "pytorch_model.bin"
+    return SnacDecoder(setup.weights("snac", file), config)
+
+
+class CodecSettings(NodeSettings):
+    dtype: Dtype = "float32"  # samples in bfloat16 have only eight bits
+    first_frames: int = Field(1, ge=1, le=256)
+    max_frames: int = Field(8, ge=1, le=256)
+    look_ahead_frames: int = Field(CONTEXT_FRAMES, ge=0, le=CONTEXT_FRAMES)
+
+
+class Codec(Component):
+    Settings = CodecSettings
+    checkpoints = ("snac",)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.engine = setup.batched_engine(_load(setup))
+        first, largest = setup.settings.first_frames, self.windows().size // SLOTS
+        self._sizes = Buckets(min(first << power, largest) for power in range(largest.bit_length() + 1))
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        _load(setup)
+        return Memory(setup.bytes_taken)
+
+    def warm_up(self) -> Iterator[Job]:
+        for frames in self._sizes:
+            yield self._decode(Chunk([0] * frames * SLOTS), 0, 0, 1.0)
+
+    def windows(self) -> Ramp:
+        first, largest, right = self.settings.first_frames, self.settings.max_frames, self.settings.look_ahead_frames
+        return Ramp(first * SLOTS, max(first, largest) * SLOTS, left=CONTEXT_FRAMES * SLOTS, right=right * SLOTS)
+
+    @op()
+    def decode(self, call: Call, window: Chunk) -> Generator[Any, Tensor, Tensor]:
+        passage, done = call.state.get("reached", (-1, 0))
+        passage, done = (passage, done) if window.left else (passage + 1, 0)
+        frames = len(window.new) // SLOTS
+        call.state["reached"] = passage, done + frames
+        samples = yield self._decode(window, done, derive_seed(call.seed, passage), float(call.params.temperature != 0))
+        return (yield self.engine.fetch(samples[: frames * SAMPLES_PER_FRAME]))
+
+    def _decode(self, window: Chunk, done: int, seed: int, loudness: float) -> Job:
+        known, left = torch.tensor(window.items).view(-1, SLOTS), window.left // SLOTS
+        codes = known.new_zeros(self._sizes.fit(len(window.new) // SLOTS) + 2 * CONTEXT_FRAMES, SLOTS)
+        codes[CONTEXT_FRAMES - left :][: len(known)] = known
+        return self.engine.run(codes, torch.tensor([done, done + len(known) - left, seed]), torch.tensor(loudness))

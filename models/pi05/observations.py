@@ -1,0 +1,174 @@
+"""From what a robot sends to the model's inputs, and from the model's actions to the robot's. It runs in the front."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from streamflow import RequestError
+
+from ..common.arrays import numbers, pixels, resized
+from .statistics import Range
+
+ALOHA_RESET_POSE = [0, -1.5, 1.5, 0, 0, 0]
+
+Vector = NDArray[np.float64]
+
+_GRIPPERS = [6, 13]
+_ALOHA_SIGNS = np.array([1, -1, -1, 1, 1, 1, 1] * 2)
+_LONGEST_TASK = 4096
+
+
+class Conventions(NamedTuple):
+    robot: str | None
+    """None if the observation's keys decide."""
+    is_openpi: bool
+    state: Range | None
+    action: Range | None
+    cameras: list[str]
+    renamed: dict[str, str]
+    state_in_prompt: bool | None
+    pad_state: bool
+    adapt_aloha: bool
+    relative_actions: list[int]
+
+
+class _Layout(NamedTuple):
+    state: dict[str, int | None]
+    """Its keys in order, and the size of each."""
+    cameras: list[str]
+    required_cameras: int
+    actions: int | None
+
+
+_LAYOUTS = {
+    "droid": _Layout(
+        {"observation/joint_position": 7, "observation/gripper_position": 1},
+        ["observation/exterior_image_1_left", "observation/wrist_image_left"],
+        2,
+        8,
+    ),
+    "libero": _Layout({"observation/state": 8}, ["observation/image", "observation/wrist_image"], 2, 7),
+    "aloha": _Layout({"state": 14}, [f"images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")], 1, 14),
+    "lerobot": _Layout({"observation.state": None}, [], 0, None),
+}
+
+
+@dataclass(frozen=True)
+class Observation:
+    cameras: Tensor
+    """[cameras, 3, size, size], from -1 to 1."""
+    prompt: list[str]
+    """Pieces that are tokenised apart."""
+    state: Vector
+    conventions: Conventions
+    action_size: int
+    is_adapted: bool
+
+    def for_robot(self, normalised: Tensor) -> NDArray[np.float32]:
+        actions = normalised[:, : self.action_size].double().numpy()
+        if self.conventions.action:
+            low, span = np.array(self.conventions.action)
+            actions = (actions + 1) / 2 * span + low
+        joints = sorted(set(range(14)) - set(_GRIPPERS)) if self.is_adapted else self.conventions.relative_actions
+        actions[:, joints] += self.state[joints]
+        if self.is_adapted:
+            actions *= _ALOHA_SIGNS
+            actions[:, _GRIPPERS] = (actions[:, _GRIPPERS] + 1.1689) / 2.1123
+        return actions.astype(np.float32)
+
+
+def read_observation(value: Any, facts: Mapping[str, Any]) -> list[Observation]:
+    conventions, (_, width) = Conventions(**facts["conventions"]), facts["noise_shape"]
+    if not isinstance(value, dict):
+        raise RequestError(f"An observation is a map, not {type(value).__name__}.")
+    nested = value["images"] if isinstance(value.get("images"), dict) else {}
+    given = {conventions.renamed.get(key, str(key)): each for key, each in value.items()}
+    given |= {f"images.{name}": image for name, image in nested.items()}
+    robot = _robot_of(given, conventions)
+    layout = _LAYOUTS[robot]
+    state = np.concatenate([_state(given, key, size) for key, size in layout.state.items()])
+    action_size = layout.actions or (len(conventions.action[0]) if conventions.action else width)
+    for what, size, known in (("state", len(state), conventions.state), ("action", action_size, conventions.action)):
+        if size != len(known[0]) if known else size > width:
+            expected = len(known[0]) if known else f"at most {width}"
+            raise RequestError(f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}.")
+    if any(not 0 <= joint < min(len(state), action_size) for joint in conventions.relative_actions):
+        raise RequestError("The topology's `relative_actions` names a dimension that this robot lacks.")
+    if is_adapted := robot == "aloha" and conventions.adapt_aloha:
+        state = _from_aloha(state)
+    images = [
+        _fitted(image, facts["image_size"], conventions.is_openpi) for image in _images(given, layout, conventions)
+    ]
+    prompt = _prompt(given, state, robot, conventions, width)
+    return [Observation(torch.stack(images), prompt, state, conventions, action_size, is_adapted)]
+
+
+def _robot_of(given: Mapping[str, Any], conventions: Conventions) -> str:
+    possible = {name: next(iter(each.state)) for name, each in _LAYOUTS.items() if conventions.robot in (name, None)}
+    for name, key in possible.items():
+        if key in given:
+            return name
+    wanted = " or ".join(f"{key!r} ({name})" for name, key in possible.items())
+    raise RequestError(f"The observation has no state. This checkpoint takes it as {wanted}.")
+
+
+def _state(given: Mapping[str, Any], key: str, size: int | None) -> Vector:
+    if key not in given:
+        raise RequestError(f"The observation lacks {key!r}.")
+    state = np.atleast_1d(numbers(given[key], repr(key)).numpy())
+    if state.shape != (size or max(len(state), 1),):
+        raise RequestError(f"{key!r} must be a vector of {size or 'some'} numbers, not of the shape {state.shape}.")
+    return state
+
+
+def _from_aloha(state: Vector) -> Vector:
+    """Into the joint signs and gripper angles of the robots that the model was trained on."""
+    state = state * _ALOHA_SIGNS
+    linear = 0.01844 + 0.03956 * state[_GRIPPERS]
+    with np.errstate(divide="ignore"):
+        sine = np.clip((linear**2 + 0.022**2 - 0.036**2) / (0.044 * linear), -1, 1)
+    state[_GRIPPERS] = (np.arcsin(sine) - 0.5476) / 1.082
+    return state
+
+
+def _images(given: Mapping[str, Any], layout: _Layout, conventions: Conventions) -> list[Tensor]:
+    keys = layout.cameras or conventions.cameras
+    for key in given:
+        if key.startswith(("images.", "observation.images.")) and key not in (*keys, "images.cam_low"):
+            raise RequestError(f"The checkpoint has no camera {key!r:.80}. It has {', '.join(keys)}.")
+    if missing := [key for key in keys[: layout.required_cameras] if key not in given]:
+        raise RequestError(f"The observation lacks {missing[0]!r}.")
+    if not (images := [pixels(given[key], repr(key)) for key in keys if key in given]):
+        raise RequestError(f"The observation has no image. The cameras are {', '.join(keys)}.")
+    return images
+
+
+def _fitted(image: Tensor, size: int, as_openpi: bool) -> Tensor:
+    """Centred on black. openpi works in bytes and antialiases, and lerobot does neither."""
+    ratio, canvas = max(image.shape[:2]) / size, torch.zeros(size, size, 3)
+    height, width = (max(int(edge / ratio), 1) for edge in image.shape[:2])
+    scaled = resized(image.byte(), height, width, True).round() if as_openpi else resized(image, height, width, False)
+    canvas[(size - height) // 2 :, (size - width) // 2 :][:height, :width] = scaled
+    return (canvas / 127.5 - 1).permute(2, 0, 1)
+
+
+def _prompt(given: Mapping[str, Any], state: Vector, robot: str, conventions: Conventions, width: int) -> list[str]:
+    task = given.get("prompt", given.get("task"))
+    task = task.item() if isinstance(task, np.ndarray) and task.size == 1 else task
+    task = task.decode(errors="replace") if isinstance(task, bytes) else task
+    if not (isinstance(task, str) and task.strip() and len(task) <= _LONGEST_TASK):
+        raise RequestError(f"The observation needs a 'prompt': a text of 1 to {_LONGEST_TASK} characters.")
+    task, with_state = task.strip().replace("_", " ").replace("\n", " "), conventions.state_in_prompt
+    if not (with_state if with_state is not None else not (conventions.is_openpi and robot == "libero")):
+        return [task, "\n"]
+    if conventions.state:
+        low, span = np.array(conventions.state)
+        state = 2 * (state - low) / span - 1
+    state = np.pad(state, (0, (width - len(state)) * conventions.pad_state))
+    bins = np.floor((state + 1) * 128).clip(-1, 255).astype(int)
+    return [f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: "]

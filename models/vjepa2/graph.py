@@ -1,0 +1,94 @@
+"""Encoding a clip, and predicting its masked tokens."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from streamflow import RequestError
+from streamflow.checkpoints import TransformersFolder
+from streamflow.graph import Node, Stream, Visit, Walk
+from streamflow.model import Kind, Model, Params, ParsedKind, Request, Task
+
+from ..common.arrays import numbers
+from ..common.conversation import Choices, gather, items_of
+from ..common.examples import PICTURE
+from .frames import MOST_FRAMES, read_clip
+from .masked import ClipEncoder, MaskedPredictor
+from .transformer import PATCH, TUBELET
+
+encoder, predictor = Node("encoder", ClipEncoder), Node("predictor", MaskedPredictor)
+
+
+@Walk
+def encode(clip: Stream, tokens: Stream) -> dict[str, Stream]:
+    return {"latents": encoder.present(encoder.encode(clip, tokens))}
+
+
+@Walk
+def predict(clip: Stream, tokens: Stream, context: Stream, target: Stream) -> dict[str, Stream]:
+    return {"latents": predictor.predict(encoder.encode(clip, tokens), context, target)}
+
+
+class EncodeParams(Params):
+    pool: bool = False
+
+
+class PredictParams(Params):
+    blind: bool = False
+    mask_token: int = Field(1, ge=0, lt=2**31)
+
+
+def _read_tokens(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
+    tokens, most = numbers(value, "A token").flatten(), MOST_FRAMES // TUBELET * (facts["frame_size"] // PATCH) ** 2
+    if not (0 < len(tokens) <= most and ((tokens >= 0) & (tokens < most) & (tokens == tokens.round())).all()):
+        raise RequestError(f"Give 1 to {most} tokens, each a whole number from 0 to {most - 1}.")
+    return [tokens.long()]
+
+
+def _clip(request: Request) -> Generator[Visit, dict[str, Any], tuple[Tensor, Tensor]]:
+    """The frames, with the last repeated to fill a patch, and all their tokens."""
+    frames = yield from items_of(request, "video")
+    clip = torch.stack(frames + frames[-1:] * (-len(frames) % TUBELET))
+    return clip, torch.arange(clip[::TUBELET, ::PATCH, ::PATCH, 0].numel())
+
+
+def _encode_task(request: Request) -> Choices:
+    clip, tokens = yield from _clip(request)
+    yield encode(clip=clip, tokens=tokens)
+
+
+def _predict_task(request: Request) -> Choices:
+    clip, tokens = yield from _clip(request)
+    (target,) = yield from items_of(request, "target")
+    (context,) = yield from items_of(request, "context", [tokens[~torch.isin(tokens, target)]])
+    if not len(context) or context.max() >= len(tokens):
+        raise RequestError(f"The context must be among the clip's {len(tokens)} tokens, and not empty.", "context")
+    yield predict(clip=clip, tokens=context if request.params.blind else tokens, context=context, target=target)
+
+
+VIDEO, TOKENS = ParsedKind(read_clip, MOST_FRAMES), ParsedKind(_read_tokens)
+
+MODEL = Model(
+    checkpoints={"vjepa2": TransformersFolder()},
+    tasks={
+        "encode": Task(
+            choose=_encode_task,
+            walks=(gather, encode),
+            params=EncodeParams,
+            inputs={"video": VIDEO},
+            outputs={"latents": Kind()},
+        ),
+        "predict": Task(
+            choose=_predict_task,
+            walks=(gather, predict),
+            params=PredictParams,
+            inputs={"video": VIDEO, "context": TOKENS, "target": TOKENS},
+            outputs={"latents": Kind()},
+            examples=[({"video": [PICTURE], "target": np.arange(4)}, {})],
+        ),
+    },
+)

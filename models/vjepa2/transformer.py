@@ -1,0 +1,82 @@
+"""The blocks that every V-JEPA 2 network is made of, and its encoder."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow.checkpoints import Weights
+from streamflow.engines import TokenStep
+from streamflow.layers import MLP, EncoderBlock, LayerNorm, Linear
+
+EPS = 1e-6
+PATCH, TUBELET = 16, 2
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+class Sizes(NamedTuple):
+    width: int
+    layers: int
+    heads: int
+    inner: int
+
+
+def rotation(tokens: Tensor, side: int, head_size: int) -> Callable[[Tensor], Tensor]:
+    """For rows with these indices in a grid of time, row and column.
+
+    It is no true rotation: the two channels of a pair have different frequencies. The weights were trained that way.
+    """
+    size = head_size // 6 * 2
+    frequencies = (torch.arange(size, device=tokens.device) % (size // 2) * (-math.log(10000) / (size // 2))).exp()
+    places = torch.stack((tokens // side**2, tokens // side % side, tokens % side), 1)
+    angles = F.pad((places[:, :, None] * frequencies).flatten(1), (0, head_size - 3 * size))[:, None]
+    cos, sin = angles.cos(), angles.sin() * (torch.arange(head_size, device=tokens.device) % 2 * 2 - 1)
+    return lambda x: torch.addcmul(x * cos, x.unflatten(2, (-1, 2)).flip(3).flatten(2), sin).to(x.dtype)
+
+
+class Stack:
+    """Blocks and a final norm. Meta's files hold query, key and value as one tensor, and transformers' as three."""
+
+    def __init__(self, blocks: Weights, norm: Weights, sizes: Sizes, side: int, fused: bool) -> None:
+        width, self._side, self._head_size = sizes.width, side, sizes.width // sizes.heads
+        name = "attn" if fused else "attention"
+        projections: Mapping[str, int] = (
+            {"qkv": 3 * width} if fused else dict.fromkeys(("query", "key", "value"), width)
+        )
+        self._blocks = [
+            EncoderBlock(
+                sizes.heads,
+                LayerNorm.load(own.under("norm1"), width, EPS),
+                Linear.load(own.under(name), width, projections, bias=True),
+                Linear.load(own.under(name), width, {"proj": width}, bias=True),
+                LayerNorm.load(own.under("norm2"), width, EPS),
+                MLP(own.under("mlp"), ("fc1", "fc2"), (width, sizes.inner, width), F.gelu),
+            )
+            for own in map(blocks.under, map(str, range(sizes.layers)))
+        ]
+        self._norm = LayerNorm.load(norm, width, EPS)
+
+    def __call__(self, x: Tensor, tokens: Tensor, step: TokenStep | None = None) -> Tensor:
+        """x: [batch, rows, width], or [rows, width] for an engine's `step`. `tokens` are the rows' places."""
+        rotate = rotation(tokens.flatten(), self._side, self._head_size)
+        for layer, block in enumerate(self._blocks):
+            x = block.cached(x, step, layer, rotate) if step else block(x, rotary=rotate)
+        return self._norm(x)
+
+
+class Encoder:
+    def __init__(self, projection: Weights, stack: Stack, width: int) -> None:
+        kernel = projection.take("weight", width, 3, TUBELET, PATCH, PATCH)
+        self._embed, self._stack = Linear(kernel.flatten(1), projection.take("bias", width)), stack
+        self._mean, self._std = (255 * torch.tensor(each).to(projection.device) for each in (_MEAN, _STD))
+        self._dtype = projection.dtype
+
+    def __call__(self, pixels: Tensor, tokens: Tensor) -> Tensor:
+        """[batch, frames, height, width, 3] from 0 to 255, and which [batch, tokens] to encode -> their latents."""
+        signal = ((pixels - self._mean) / self._std).to(self._dtype)
+        cubes = signal.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH)).unflatten(1, (-1, TUBELET))
+        patches = cubes.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(4).flatten(1, 3)
+        return self._stack(self._embed(patches.take_along_dim(tokens[:, :, None], 1)), tokens).float()

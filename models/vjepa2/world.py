@@ -1,0 +1,185 @@
+"""The world model's nodes: one encodes frames, and the other rolls them forward and plans."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from streamflow import RequestError, StreamflowError
+from streamflow.engines import Extended, Job, KVContext, Later, derive_seed
+from streamflow.graph import op
+from streamflow.model import Call, Component, EngineSettings, Memory, Setup
+
+from .planning import Search, as_actions
+from .poses import POSE, moved
+from .world_networks import CHECKPOINT, MOST_FRAMES, Config, Dynamics, FrameEncoder, load_part
+
+_PAGE_SLACK = 32
+
+
+class Viewer(Component):
+    checkpoints = (CHECKPOINT,)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._size = Config(setup).frame_size
+        self.engine = setup.batched_engine(load_part(setup, "encoder", FrameEncoder))
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        load_part(setup, "encoder", FrameEncoder)
+        return Memory(setup.bytes_taken)
+
+    def facts(self) -> dict[str, Any]:
+        return {"frame_size": self._size, "most_frames": MOST_FRAMES}
+
+    def warm_up(self) -> Iterator[Job]:
+        yield self.engine.run(torch.zeros(self._size, self._size, 3))
+
+    @op()
+    def encode(self, call: Call, frames: list[Tensor]) -> Generator[list[Job], list[Tensor], list[Tensor]]:
+        return (yield list(map(self.engine.run, frames))) if frames else []
+
+    @op()
+    def present(self, call: Call, latents: list[Tensor]) -> Generator[Later[Tensor], Tensor, Tensor]:
+        return (yield self.engine.fetch(torch.stack(latents)))
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One or more candidates, at the same time. A list of one stands for all of them."""
+
+    seen: list[Tensor]
+    """The latents of the frames that the client gave."""
+    poses: Tensor
+    """The poses that the client gave: [times, candidates, 7]."""
+    goal: Tensor | None
+    latents: list[Tensor]
+    pose: Tensor
+    contexts: list[KVContext | None]
+    time: int = 0
+    to_do: Tensor | None = None
+    """In planning, the actions that remain: [times, candidates, 7]."""
+
+
+class PredictorSettings(EngineSettings):
+    kv_cache_tokens: int = Field(32768, ge=32)
+    prefill_tokens: int = Field(8256, ge=1)  # a frame of 32 candidates
+
+
+class Predictor(Component):
+    Settings = PredictorSettings
+    checkpoints = (CHECKPOINT,)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        model, self._device = load_part(setup, "predictor", Dynamics), setup.device
+        self._rows, self._width = model.rows, Config(setup).encoder.width
+        self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("latents",))
+
+    @classmethod
+    def estimate(cls, setup: Setup) -> Memory:
+        return Memory(
+            cache=setup.cache_bytes(load_part(setup, "predictor", Dynamics).kv_shape), weights=setup.bytes_taken
+        )
+
+    def warm_up(self) -> Iterator[Job]:
+        yield self._extend(None, torch.zeros(self._rows - 2, self._width), torch.zeros(POSE), torch.zeros(POSE), False)
+
+    @op()
+    def begin(self, call: Call, seen: list[Tensor], poses: Tensor, goals: list[Tensor]) -> Rollout:
+        goal = goals[-1].to(self._device, non_blocking=True) if goals else None
+        return Rollout(seen, poses, goal, seen[:1], poses[0], [None])
+
+    @op(outputs=3)
+    def step(self, call: Call, rollout: Rollout, action: Tensor) -> Generator[Any, Any, tuple[Rollout, Any, Any]]:
+        """The next rollout and, once it is past the given frames, its latents and their energies."""
+        rollout = yield from self._advance(rollout, action.view(-1, POSE), keep=True)
+        if rollout.time < len(rollout.seen):
+            return rollout, None, None
+        latents = torch.stack(rollout.latents).expand(count := max(len(rollout.pose), action.numel() // POSE), -1, -1)
+        latents = latents if action.ndim > 1 or count > 1 else latents[0]
+        energies = None if rollout.goal is None else self.engine.fetch(_energies(latents, rollout.goal))
+        return rollout, self.engine.fetch(latents) if call.params.latents else None, energies
+
+    @op()
+    def count(self, call: Call, rollout: Rollout) -> int:
+        return rollout.time
+
+    @op(outputs=2)
+    def propose(self, call: Call, search: Search | None, start: Rollout, noise: Tensor | None) -> tuple[Search, int]:
+        """A round's samples, and in how many groups they are rolled out."""
+        params = call.params
+        generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
+        drawn = (
+            torch.randn(params.horizon, params.samples, 4, generator=generator) if noise is None else noise[call.index]
+        )
+        return (search or Search.start(params)).sampled(params, drawn), -(-params.samples // self._group(call, start))
+
+    @op(outputs=2)
+    def launch(self, call: Call, search: Search, start: Rollout) -> tuple[Rollout, int]:
+        moves = search.moves.split(self._group(call, start), 1)[len(search.energies)]
+        return replace(start, to_do=as_actions(moves)), len(moves)
+
+    @op()
+    def imagine(self, call: Call, rollout: Rollout) -> Generator[Any, Any, Rollout]:
+        assert rollout.to_do is not None
+        following = yield from self._advance(rollout, rollout.to_do[0], keep=len(rollout.to_do) > 1)
+        return replace(following, to_do=rollout.to_do[1:])
+
+    @op()
+    def score(self, call: Call, search: Search, rollout: Rollout) -> Search:
+        assert rollout.goal is not None
+        energies = _energies(torch.stack(rollout.latents), rollout.goal).expand(len(rollout.pose))
+        return replace(search, energies=(*search.energies, energies))
+
+    @op(outputs=2)
+    def refine(self, call: Call, search: Search) -> Generator[Any, Tensor, tuple[Search, Tensor]]:
+        energies = yield self.engine.fetch(torch.cat(search.energies))
+        if not energies.isfinite().all():
+            raise StreamflowError("A rollout is not finite, so no plan can be trusted.")
+        return search.refined(call.params, energies), energies
+
+    @op(outputs=2)
+    def decide(self, call: Call, search: Search) -> tuple[Tensor, Tensor]:
+        plan = search.plan()
+        return plan, plan[0]
+
+    def _group(self, call: Call, start: Rollout) -> int:
+        """As many candidates as fit in the cache beside the frames that they share."""
+        room = self.settings.kv_cache_tokens - start.time * self._rows
+        return int(max(room // (call.params.horizon * self._rows + _PAGE_SLACK), 1))
+
+    def _advance(self, rollout: Rollout, actions: Tensor, keep: bool) -> Generator[list[Job], list[Extended], Rollout]:
+        count, time = max(len(actions), len(rollout.pose)), rollout.time + 1
+        if not {len(actions), len(rollout.pose), rollout.poses.shape[1]} <= {1, count}:
+            raise RequestError("All actions and states must be for the same number of candidates.", "actions")
+        actions, poses = actions.expand(count, -1), rollout.pose.expand(count, -1)
+        alike = len(rollout.contexts) == 1 and bool((actions == actions[0]).all() and (poses == poses[0]).all())
+        distinct = 1 if alike else count
+        if rollout.to_do is None and distinct * time * self._rows > self.settings.kv_cache_tokens:
+            raise RequestError(f"{count} candidates of {time} frames are more than the KV cache holds.", "actions")
+        contexts = rollout.contexts * (distinct // len(rollout.contexts))
+        latents = rollout.latents * (distinct // len(rollout.latents))
+        results = yield [
+            self._extend(*each, keep=keep) for each in zip(contexts, latents, actions, poses, strict=False)
+        ]
+        return replace(
+            rollout,
+            latents=rollout.seen[time : time + 1] or [each.outputs["latents"][2:] for each in results],
+            pose=rollout.poses[time] if time < len(rollout.poses) else moved(poses, actions),
+            contexts=[each.context for each in results],
+            time=time,
+        )
+
+    def _extend(self, context: KVContext | None, latents: Tensor, action: Tensor, pose: Tensor, keep: bool) -> Job:
+        rows, once = {"latents": F.pad(latents, (0, 0, 2, 0))}, {"action": action.float(), "pose": pose.float()}
+        return self.engine.extend(context, rows, once=once, causal=False, keep=keep)
+
+
+def _energies(latents: Tensor, goal: Tensor) -> Tensor:
+    return (latents - goal).abs().mean((-2, -1))

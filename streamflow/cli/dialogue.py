@@ -1,0 +1,110 @@
+"""`streamflow talk` with a microphone: a client of /v1/realtime."""
+
+import asyncio
+import base64
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, WebSocketException
+
+from ..api.client import connection_error, socket_address
+from ..audio import Audio
+from ..errors import StreamflowError, UnavailableError, error_from_json
+from .display import StartupProgress, console, save
+from .sound import Speakers, microphone
+
+_RATE = 24000
+
+
+class Dialogue:
+    def __init__(self, voice: str | None, seed: int | None, out: Path | None, aloud: bool, barge_in: bool) -> None:
+        self._session = {"seed": seed, "audio": {"input": {"transcription": {}}, "output": {"voice": voice}}}
+        self._out, self._aloud, self._barge_in = out, aloud, barge_in
+        self._speakers = Speakers()
+        self._item_id: str | None = None
+        self._pieces: list[Audio] = []
+
+    async def hold(self, url: str, api_key: str | None) -> None:
+        """Until it is cancelled."""
+        address = socket_address(url, "realtime")
+        try:
+            socket = await connect(address, additional_headers={"Authorization": f"Bearer {api_key or 'none'}"})
+        except (OSError, ValueError, WebSocketException) as error:
+            raise connection_error(address, error) from None
+        async with socket:
+            tasks = [asyncio.create_task(self._listen(socket)), asyncio.create_task(self._send_microphone(socket))]
+            try:
+                with contextlib.suppress(ConnectionClosed):
+                    for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                        task.result()
+                raise UnavailableError("The server has closed the connection.")
+            finally:
+                for task in tasks:
+                    task.cancel()
+                self._speakers.finish(at_once=True)
+
+    async def _send_microphone(self, socket: ClientConnection) -> None:
+        await _send(socket, "session.update", session=self._session)
+        async with contextlib.aclosing(microphone(_RATE)) as blocks:
+            async for block in blocks:
+                pcm = block.to_pcm16()
+                pcm = bytes(len(pcm)) if self._speakers.busy and not self._barge_in else pcm
+                await _send(socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
+
+    async def _listen(self, socket: ClientConnection) -> None:
+        async for message in socket:
+            match event := json.loads(message):
+                case {"type": "session.updated"}:
+                    advice = "Talk over the answer to interrupt it; without headphones, use --no-barge-in. "
+                    console.print(f"Listening. {advice * self._barge_in}Ctrl-C ends the conversation.")
+                case {"type": "input_audio_buffer.speech_started"} if self._speakers.busy:
+                    self._speakers.finish(at_once=True)
+                    heard = {"content_index": 0, "audio_end_ms": int(self._speakers.seconds_played * 1000)}
+                    await _send(socket, "conversation.item.truncate", item_id=self._item_id, **heard)
+                    console.print("(interrupted)", style="dim")
+                case {"type": "conversation.item.input_audio_transcription.completed"} if event["transcript"]:
+                    print(f"You: {event['transcript']}", flush=True)
+                case {"type": "response.output_audio.delta"}:
+                    await self._play(event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE))
+                case {"type": "response.output_audio_transcript.done"}:
+                    print(f"Reply: {event['transcript']}", flush=True)
+                    if self._out and self._pieces:
+                        save(Audio.join(self._pieces), self._out)
+                case {"type": "response.done", "response": {"status_details": {"error": error}}}:
+                    console.print(f"error: {error['message']}")
+                case {"type": "error"}:
+                    raise error_from_json(event["error"])
+
+    async def _play(self, item_id: str, audio: Audio) -> None:
+        if self._speakers.problem:
+            raise StreamflowError(f"Cannot play: {self._speakers.problem}. Write a file with --out instead.")
+        if item_id != self._item_id:
+            await asyncio.to_thread(self._speakers.finish)
+            self._speakers, self._item_id, self._pieces = Speakers(), item_id, []
+        self._pieces.append(audio)
+        if self._aloud:
+            self._speakers.play(audio)
+
+
+async def _send(socket: ClientConnection, event_type: str, **fields: Any) -> None:
+    await socket.send(json.dumps({"type": event_type, **fields}))
+
+
+@contextlib.asynccontextmanager
+async def own_server(topology: str) -> AsyncIterator[tuple[str, str]]:
+    """Its URL, and a key that no other program has."""
+    from ..partitions.supervisor import Supervisor
+    from ..server.access import Access
+    from ..server.serve import listen, serving
+    from ..server.served import new_id
+    from ..topology import load_topology
+
+    progress, key = StartupProgress(), new_id("key")
+    with listen("127.0.0.1", 0) as listener:
+        async with serving(Supervisor(load_topology(topology), progress), listener, Access(key)):
+            progress.finish("Ready")
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}", key

@@ -1,0 +1,150 @@
+"""Runs an engine's steps: eagerly, or by replaying a graph that was captured for their shapes."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.choice import Compare, Kernels, using
+from .lanes import CudaLane, Lane, open_lane
+from .staging import Staging
+
+Outputs = Mapping[Any, Tensor]
+
+_SIGHTINGS_BEFORE_CAPTURE = 3
+_MOST_LATE_CAPTURES, _LARGEST_LATE_INPUT_BYTES, _MOST_SHAPES_COUNTED = 64, 8 << 20, 4096
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The fast paths that an engine takes. The last two need a GPU."""
+
+    kernels: Kernels = Kernels()  # noqa: RUF009
+    graphs: bool = True
+    overlap: bool = True
+    compare_replays: Compare | None = None
+
+
+class _Graph(NamedTuple):
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: Outputs
+
+
+class Runner:
+    """Shapes are captured while `rehearsing`. Another is captured if it recurs, which makes that one step slow."""
+
+    def __init__(self, lane: Lane, paths: Paths) -> None:
+        self.lane, self.paths = lane, paths
+        self.rehearsing = False
+        self.replays = self.eager_steps = 0
+        self.refusal: str | None = None
+        """Why this engine's steps cannot be captured."""
+        self._graphs: dict[Hashable, _Graph | None] = {}
+        self._sightings: Counter[Hashable] = Counter()
+        self._late_captures = 0
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    @classmethod
+    def on(cls, device: torch.device) -> "Runner":
+        """For an engine that is made without a `Setup`. In a worker, it joins the lane of the node being built."""
+        lane = CudaLane.entered if CudaLane.entered and CudaLane.entered.device == device else open_lane(device)
+        return cls(lane, Paths(Kernels.best(device)))
+
+    @property
+    def captures(self) -> bool:
+        return self.paths.graphs and self.lane.asynchronous and not self.refusal
+
+    def forget_graphs(self) -> None:
+        """For when memory that they refer to has moved."""
+        self.lane.drain()
+        self._graphs.clear()
+
+    def run(
+        self,
+        staging: Staging,
+        step: Callable[[], Outputs],
+        variant: Hashable | None,
+        before_replay: Callable[[], None] = lambda: None,
+    ) -> Outputs:
+        """`step` reads `staging`. `variant` is whatever else decides what it launches, or None to run it eagerly."""
+        inputs, step = staging.upload(), using(self.paths.kernels)(step)
+        graph = None
+        if variant is not None and self.captures:
+            key = variant, self.paths.kernels, tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+            if key not in self._graphs and self._worth_capturing(key, inputs):
+                self._graphs[key] = self._capture(inputs, step)
+            graph = self._graphs.get(key)
+        if graph is None:
+            self.eager_steps += 1
+            return step()
+
+        def replay() -> Outputs:
+            for buffer, tensor in zip(graph.inputs, inputs, strict=True):
+                buffer.copy_(tensor)
+            before_replay()
+            graph.replay()
+            return {name: tensor.clone() for name, tensor in graph.outputs.items()}
+
+        self.replays += 1
+        compare = self.paths.compare_replays
+        return compare("graph replay", replay, step) if compare else replay()
+
+    def _worth_capturing(self, key: Hashable, inputs: list[Tensor]) -> bool:
+        if self.rehearsing:
+            return True
+        if self._late_captures == _MOST_LATE_CAPTURES or sum(t.nbytes for t in inputs) > _LARGEST_LATE_INPUT_BYTES:
+            return False
+        if len(self._sightings) == _MOST_SHAPES_COUNTED:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        self._late_captures += (recurs := self._sightings[key] == _SIGHTINGS_BEFORE_CAPTURE)
+        return recurs
+
+    def _capture(self, inputs: list[Tensor], step: Callable[[], Outputs]) -> _Graph | None:
+        """The step is run more than once, which is harmless: all that it writes is the same KV entries."""
+        assert isinstance(self.lane, CudaLane)
+        given = list(inputs)
+        try:
+            inputs[:] = [self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(given)]
+            # Kernels are compiled and workspaces made in this run. A fault here is the jobs' own, and is raised.
+            outputs = {name: self._buffer(("out", name), tensor) for name, tensor in step().items()}
+
+            def work() -> None:
+                for name, tensor in step().items():
+                    outputs[name].copy_(tensor)
+
+            try:
+                for buffer, tensor in zip(inputs, given, strict=True):
+                    buffer.copy_(tensor)
+                with self.lane.refusing_syncs():
+                    step()
+                return _Graph(list(inputs), self.lane.capture(work), outputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self.refusal = f"{type(error).__name__}: {error}"
+                log.warning("A step cannot be captured as a CUDA graph, so it runs eagerly.", exc_info=True)
+        except torch.OutOfMemoryError:
+            log.warning("There is no memory to capture a step as a CUDA graph, so that shape runs eagerly.")
+        finally:
+            inputs[:] = given
+        return None
+
+    def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
+        """All the graphs share these: inputs are copied in just before a replay, and outputs out just after."""
+        if name not in self._buffers or len(self._buffers[name]) < like.nbytes:
+            size = max(1 << (like.nbytes - 1).bit_length(), 16)
+            self._buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.lane.device)
+        return self._buffers[name][: like.nbytes].view(like.dtype).view(like.shape)
+
+
+def batch_buckets(largest: int) -> list[int]:
+    """Powers of two up to 16, then multiples of 8 up to 64, then of 32."""
+    return [size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, largest, 32)) if size < largest] + [largest]

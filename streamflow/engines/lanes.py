@@ -1,0 +1,187 @@
+"""A partition's queue of work on its device. On a CPU the work is done as it is queued."""
+
+import contextlib
+import dataclasses
+import gc
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .later import PASSED, Later, Mark
+
+_ALIGNMENT = 16
+
+
+class Lane:
+    asynchronous = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def enter(self) -> None:
+        """Send the tensor operations that follow to this lane."""
+
+    def visit(self) -> contextlib.AbstractContextManager[None]:
+        """The same for a block, which is ordered after what the caller has queued and before what it will."""
+        return contextlib.nullcontext()
+
+    def receive(self, items: Any, source: "Lane") -> None:
+        """Make the tensors in `items`, which `source` may still be writing, safe to use here."""
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """The same for the result of a `visit`, and the lane that paid it."""
+        return tensor
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self.device) for tensor in tensors]
+
+    def fetch(self, tensor: Tensor) -> Later[Tensor]:
+        return Later(tensor.cpu)
+
+    def mark(self) -> Mark:
+        return PASSED
+
+    def poll(self) -> None:
+        """Note which marks have been passed."""
+
+    def drain(self) -> None:
+        """Wait for all that is queued."""
+
+
+class CudaLane(Lane):
+    """A stream, a second one for uploads, and the memory pool of its graphs, which never run at the same time."""
+
+    asynchronous = True
+    entered: ClassVar["CudaLane | None"] = None  # mirrors torch's current stream, which is slow to ask for
+
+    def __init__(self, device: torch.device, urgent: bool = False) -> None:
+        super().__init__(device)
+        self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
+        self._uploads = torch.cuda.Stream(device, priority=-1)
+        self._marks: deque[Mark] = deque()
+        self._first_graph: Any = None  # torch cannot reuse a pool once all its graphs are gone
+
+    def enter(self) -> None:
+        if CudaLane.entered is not self:
+            torch.cuda.set_stream(self.stream)
+            CudaLane.entered = self
+
+    @contextlib.contextmanager
+    def visit(self) -> Iterator[None]:
+        if (before := CudaLane.entered) is self:
+            yield
+            return
+        stream = torch.cuda.current_stream(self.device)
+        self.stream.wait_stream(stream)
+        self.enter()
+        try:
+            yield
+        finally:
+            stream.wait_stream(self.stream)
+            torch.cuda.set_stream(stream)
+            CudaLane.entered = before
+
+    def receive(self, items: Any, source: Lane) -> None:
+        if tensors := [tensor for tensor in _tensors_in(items) if tensor.device.type == self.device.type]:
+            assert isinstance(source, CudaLane)
+            self.stream.wait_stream(source.stream)
+            for tensor in tensors:
+                tensor.record_stream(self.stream)  # or once dropped, its memory could be reused while we read it
+
+    def share(self, tensor: Tensor) -> Tensor:
+        tensor.record_stream(torch.cuda.current_stream(self.device))
+        return tensor
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """In one copy, which runs beside the step that the lane is busy with."""
+        if not tensors:
+            return []
+        starts = [0]
+        for tensor in tensors:
+            starts.append(starts[-1] + tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
+
+        def parts(packed: Tensor) -> list[Tensor]:
+            places = zip(tensors, starts, strict=False)
+            return [packed[start : start + t.nbytes].view(t.dtype).view(t.shape) for t, start in places]
+
+        host = self._pinned((starts[-1],), torch.uint8)
+        for part, tensor in zip(parts(host), tensors, strict=True):
+            part.copy_(tensor)
+        with self.visit():
+            torch.cuda.set_stream(self._uploads)
+            try:
+                packed = torch.empty_like(host, device=self.device, pin_memory=False).copy_(host, non_blocking=True)
+            finally:
+                torch.cuda.set_stream(self.stream)
+            self.stream.wait_stream(self._uploads)
+            packed.record_stream(self.stream)
+        return parts(packed)
+
+    def fetch(self, tensor: Tensor) -> Later[Tensor]:
+        with self.visit():
+            host = self._pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+            return Later(lambda: host, self.mark())
+
+    def mark(self) -> Mark:
+        self._marks.append(mark := Mark(self, self.stream.record_event()))
+        return mark
+
+    def poll(self) -> None:
+        while self._marks and self._marks[0].event.query():
+            self._marks.popleft().passed = True
+
+    def drain(self) -> None:
+        self.stream.synchronize()
+        self.poll()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns what replays `work`, which is not run now. It must have been run before, under `refusing_syncs`."""
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        pool = self._first_graph.pool() if self._first_graph else None
+        work = torch.inference_mode(torch.is_inference_mode_enabled())(work)
+        gc.disable()  # freeing a graph or pinned memory would spoil the capture
+        try:
+            with torch.inference_mode(False):  # this makes the generator's state, which any later capture updates
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
+        self._first_graph = self._first_graph or graph
+        return graph.replay
+
+    @contextlib.contextmanager
+    def refusing_syncs(self) -> Iterator[None]:
+        """Waiting for the device raises here, and does no harm. In a capture, it would leave the stream unusable."""
+        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    def _pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """torch does not reuse such memory until the copies that involve it are done."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+
+
+def open_lane(device: torch.device, urgent: bool = False) -> Lane:
+    return CudaLane(device, urgent) if device.type == "cuda" else Lane(device)
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            if not isinstance(part, int | float | str):
+                yield from _tensors_in(part)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])

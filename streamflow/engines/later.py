@@ -1,0 +1,79 @@
+"""Values that the device is still computing."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+U = TypeVar("U")
+_UNREAD: Any = object()
+
+
+class Mark:
+    """A point in a lane's work. `passed` changes only when the lane is polled, so all see it change at one moment."""
+
+    __slots__ = ("event", "lane", "passed")
+
+    def __init__(self, lane: Any = None, event: Any = None) -> None:
+        self.lane, self.event, self.passed = lane, event, event is None
+
+    def wait(self) -> None:
+        if not self.passed:
+            self.event.synchronize()
+
+
+PASSED = Mark()
+
+
+class Later(Generic[T]):
+    """A value that will reach the host. An op may yield one to wait for it, which holds up no other request."""
+
+    __slots__ = ("_mark", "_offset", "_read", "_source", "_value")
+
+    def __init__(
+        self, read: Callable[[], T], mark: Mark = PASSED, source: Tensor | None = None, offset: int = 0
+    ) -> None:
+        self._read, self._mark, self._value = read, mark, _UNREAD
+        self._source, self._offset = source, offset
+
+    @property
+    def ready(self) -> bool:
+        return self._mark.passed
+
+    @property
+    def value(self) -> T:
+        """Unless it is `ready`, this stops the whole worker until it is."""
+        if self._value is _UNREAD:
+            self._mark.wait()
+            self._value, self._read, self._source = self._read(), _UNREAD, None
+        return self._value
+
+    def map(self, function: Callable[[T], U]) -> "Later[U]":
+        """`function` must have no effects: it may be called late, or never."""
+        return Later(lambda: function(self.value), self._mark)
+
+    def item(self: "Later[list[int]]", index: int = 0) -> "Later[int]":
+        """One of a step's sampled ids. A later step can take it as an input without waiting for the host."""
+        return Later(lambda: self.value[index], self._mark, self._source, self._offset + index)
+
+    def _place_on(self, lane: Any) -> tuple[Tensor, int] | None:
+        """Where the lane's steps can find it, for as long as the host cannot."""
+        usable = self._source is not None and not self._mark.passed and self._mark.lane is lane
+        return (self._source, self._offset) if usable and self._source is not None else None
+
+
+def value_of(item: Any) -> Any:
+    return item.value if type(item) is Later else item
+
+
+def is_pending(item: Any) -> bool:
+    return type(item) is Later and not item.ready
+
+
+def ends_loop(stop: Later[Any]) -> bool:
+    """A stop signal that fails ends its loop too. The gate reports why."""
+    try:
+        return bool(stop.value)
+    except Exception:
+        return True

@@ -1,0 +1,97 @@
+"""A mixture of experts as two grouped products. The grids depend on sizes alone, and unchosen weights are not read."""
+
+from collections.abc import Callable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import launching
+from .launching import blocks
+
+_FEW_ROWS = 128
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _group(
+    members: tl.tensor, counts: tl.tensor, chosen: tl.tensor, rows: tl.tensor, EACH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Lists, for each expert, the places in `chosen` that name it."""
+    expert, count = tl.program_id(0), 0
+    for start in range(0, rows * EACH, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        mine = tl.load(chosen + pairs, pairs < rows * EACH, -1) == expert
+        tl.store(members + expert * rows + count + tl.cumsum(mine.to(tl.int32)) - 1, pairs, mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _project(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    EACH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Without `shares`, the gated projection up from the rows. With them, the projection down from its result."""
+    expert, columns = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    count = tl.load(counts + expert)
+    matrix = weights + expert.to(tl.int64) * ((2 if shares is None else 1) * WIDTH * DEPTH) + columns[None, :] * DEPTH
+    for start in range(0, count, BLOCK_M):
+        places = start + tl.arange(0, BLOCK_M)
+        real = places < count
+        pairs = tl.load(members + expert * rows + places, real, 0).to(tl.int64)
+        sources = x + (pairs // EACH if shares is None else pairs)[:, None] * DEPTH
+        total, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        for offset in range(0, DEPTH, BLOCK_K):
+            depth = offset + tl.arange(0, BLOCK_K)
+            inputs = tl.load(sources + depth[None, :], real[:, None] & (depth[None, :] < DEPTH), 0.0)
+            tile, inside = matrix + depth[:, None], (depth[:, None] < DEPTH) & (columns[None, :] < WIDTH)
+            total = tl.dot(inputs, tl.load(tile, inside, 0.0), total, input_precision="ieee")
+            if shares is None:
+                up = tl.dot(inputs, tl.load(tile + WIDTH * DEPTH, inside, 0.0), up, input_precision="ieee")
+        if shares is None:
+            total *= tl.sigmoid(total) * up
+        else:
+            total *= tl.load(shares + pairs, real, 0.0).to(tl.float32)[:, None]
+        tl.store(out + pairs[:, None] * WIDTH + columns[None, :], total, real[:, None] & (columns[None, :] < WIDTH))
+
+
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    (rows, each), (experts, width, inner) = chosen.shape, down.shape
+    project = _projector(x, chosen, experts)
+    hidden = project(x.new_empty(rows * each, inner), x, gate_up, None)
+    return project(x.new_empty(rows, each, width), hidden, down, shares.contiguous()).sum(1)
+
+
+def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
+    project = _projector(x, chosen[:, None], len(matrices))
+    return project(x.new_empty(len(x), matrices.shape[1]), x, matrices, x.new_ones(len(x)))
+
+
+def _projector(x: Tensor, chosen: Tensor, experts: int) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]:
+    rows, each = chosen.shape
+    members, counts = x.new_empty(experts, rows, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
+    launching.launch(_group, (experts,), members, counts, chosen.contiguous(), rows, EACH=each, BLOCK=512)
+
+    # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many processors.
+    tall, wide, deep = (16, 32, 256) if rows <= _FEW_ROWS else (64, 64, 128)
+    tiles = {"EACH": each, "BLOCK_M": tall, "BLOCK_N": wide, "BLOCK_K": deep // x.element_size(), "num_stages": 4}
+
+    def project(out: Tensor, source: Tensor, weights: Tensor, shares: Tensor | None) -> Tensor:
+        arguments = out, source.contiguous(), weights, members, counts, shares, rows
+        sizes = {"DEPTH": source.shape[-1], "WIDTH": out.shape[-1]}
+        launching.launch(_project, (blocks(out.shape[-1], wide), experts), *arguments, **sizes, **tiles)
+        return out
+
+    return project

@@ -1,0 +1,84 @@
+"""Temperature, top-k, top-p and the draw in one kernel, for as many logits as fit in a processor's registers."""
+
+from types import NotImplementedType
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..sampling import COLDEST, DRAW_STRIDE, NO_TOKEN
+from . import launching
+from .launching import power_of_two
+
+_WIDEST = 8192
+
+
+@triton.jit
+def _least_kept(depths: tl.tensor, weights: tl.tensor, enough: tl.tensor) -> tl.tensor:
+    """The least depth down to which the weights add up to `enough`, found one bit at a time."""
+    depth = 0
+    for bit in range(30, -1, -1):
+        short = tl.sum(tl.where(depths < depth + (1 << bit), weights, 0.0)) < enough
+        depth = tl.where(short, depth + (1 << bit), depth)
+    return depth
+
+
+@triton.jit(do_not_specialize=["draw"])
+def _draw(
+    out: tl.tensor,
+    logits: tl.tensor,
+    token_ids: tl.tensor,
+    shaping: tl.tensor,
+    counts: tl.tensor,
+    draw: tl.tensor,
+    COLDEST: tl.constexpr,
+    NO_TOKEN: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    scores = tl.load(logits + row * WIDTH + columns, inside, float("-inf")).to(tl.float32)
+    ids = columns if token_ids is None else tl.load(token_ids + row * WIDTH + columns, inside, 0).to(tl.int32)
+    temperature, top_p = tl.load(shaping + 2 * row), tl.load(shaping + 2 * row + 1)
+    top_k, key = tl.load(counts + 2 * row), tl.load(counts + 2 * row + 1) + draw.to(tl.int64) * STRIDE
+    best = tl.max(tl.where(scores != scores, float("inf"), scores))
+
+    if temperature >= COLDEST:
+        scores = (scores - best) / temperature
+        depths = tl.abs(scores).to(tl.int32, bitcast=True)  # floats that are not negative sort as their bits do
+        if top_k < WIDTH:
+            scores = tl.where(depths <= _least_kept(depths, 1.0, top_k.to(tl.float32)), scores, float("-inf"))
+        if top_p < 1:
+            shares = tl.exp(scores)
+            enough = tl.maximum(top_p * tl.sum(shares), 1.0)  # the best token's share is 1, and it always stays
+            scores = tl.where(depths <= _least_kept(depths, shares, enough), scores, float("-inf"))
+        bits = (key + ids.to(tl.int64) * 0x9E3779B9).to(tl.uint32)
+        bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
+        bits = (bits ^ (bits >> 15)) * 0x735A2D97
+        scores -= tl.log(-tl.log((((bits ^ (bits >> 15)) >> 9).to(tl.float32) + 0.5) / 2**23))
+    token = tl.min(tl.where(scores == tl.max(scores), ids, 2**31 - 1))
+    tl.store(out + row, tl.where(tl.abs(best) < float("inf"), token, NO_TOKEN))
+
+
+def draw_tokens(
+    logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int | None, draw: int
+) -> Tensor | NotImplementedType:
+    ids = None
+    if logits.shape[1] > _WIDEST:
+        if candidates is None or candidates > _WIDEST:
+            return NotImplemented
+        logits, ids = logits.topk(candidates, sorted=False)
+    (rows, width), out = logits.shape, logits.new_empty(len(logits), dtype=torch.int64)
+    arguments = out, logits.contiguous(), ids, shaping, counts, draw
+    constants = {
+        "COLDEST": COLDEST,
+        "NO_TOKEN": NO_TOKEN,
+        "STRIDE": DRAW_STRIDE,
+        "WIDTH": width,
+        "BLOCK": power_of_two(width),
+    }
+    launching.launch(_draw, (rows,), *arguments, **constants, num_warps=min(max(power_of_two(width) // 512, 1), 8))
+    return out

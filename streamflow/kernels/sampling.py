@@ -1,0 +1,54 @@
+"""Drawing a token from each row of logits, with noise that is a hash of the row's key and the token's id."""
+
+import torch
+from torch import Tensor
+
+from .choice import fusable
+from .rowwise import top_k
+
+NO_TOKEN = -1
+"""What is sampled from logits that are not finite."""
+COLDEST = 1e-5
+"""A lower temperature is greedy."""
+DRAW_STRIDE = 0x632BE5AB
+LOW_32 = 0xFFFFFFFF
+
+
+@fusable
+def draw_tokens(logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int | None, draw: int) -> Tensor:
+    """[rows, vocabulary] -> [rows]. shaping: [rows, (temperature, top_p)]; counts: [rows, (top_k, key)].
+
+    Only the `candidates` best tokens can be drawn. It is None if no row leaves any out.
+    """
+    logits = logits.float()
+    best, token = logits.max(-1, keepdim=True)
+    if candidates != 1:
+        (temperature, top_p), (most, key) = shaping.split(1, 1), counts.split(1, 1)
+        scores = (logits - best) / temperature.clamp(min=COLDEST)
+        ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
+        if candidates:
+            ranks = ids[:, :candidates]
+            scores, ids = top_k(scores, ranks.shape[1])
+            scores = scores.masked_fill(ranks >= most, -torch.inf)
+            shares = scores.softmax(-1)
+            scores = scores.masked_fill((shares.cumsum(-1) - shares >= top_p) & (ranks > 0), -torch.inf)
+        # Noise belongs to the token, not to its rank, so rounding in the logits seldom changes the winner.
+        drawn = ids.gather(1, (scores + _gumbel(key + draw * DRAW_STRIDE, ids)).argmax(-1, keepdim=True))
+        token = torch.where(temperature >= COLDEST, drawn, token)
+    return torch.where(best.isfinite(), token, NO_TOKEN).squeeze(1)
+
+
+def hashed_normal(key: Tensor, places: Tensor) -> Tensor:
+    """Gaussian noise that is a function of two integers alone, so no batch, chunk or device changes it."""
+    return (2 * _uniform(key & LOW_32, places) - 1).erfinv_().mul_(2**0.5)
+
+
+def _gumbel(key: Tensor, ids: Tensor) -> Tensor:
+    return -(-_uniform(key, ids).log()).log()
+
+
+def _uniform(key: Tensor, ids: Tensor) -> Tensor:
+    bits = (key + ids * 0x9E3779B9) & LOW_32
+    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+        bits = ((bits ^ (bits >> shift)) * multiplier) & LOW_32
+    return (((bits ^ (bits >> 15)) >> 9).float() + 0.5) * 2.0**-23

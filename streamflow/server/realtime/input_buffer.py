@@ -1,0 +1,69 @@
+"""The audio that a caller has sent and not yet committed."""
+
+import base64
+from collections.abc import Iterator
+
+from ...audio import Audio
+from ...errors import RequestError
+from ..audio_formats import rate_of, to_pcm16
+from ..vad import SpeechMeter
+
+MAX_APPEND_BYTES = 15 << 20
+_MAX_SECONDS = 600
+
+
+def decode_audio(encoded: str, param: str) -> bytes:
+    if len(encoded) * 3 // 4 > MAX_APPEND_BYTES:
+        raise RequestError(f"The audio is over the limit of {MAX_APPEND_BYTES >> 20} MiB for one event.", param)
+    try:
+        return base64.b64decode(encoded, validate=True)
+    except ValueError:
+        raise RequestError("The audio is not valid base64.", param, "invalid_value") from None
+
+
+class InputBuffer:
+    """Times are in milliseconds since the connection's first audio, and None is the end."""
+
+    def __init__(self, audio_format: str, start: int = 0) -> None:
+        self.format, self._rate = audio_format, rate_of(audio_format)
+        self._first_sample = start * self._rate // 1000
+        self._pcm, self._odd_byte = bytearray(), b""
+        self._meter = SpeechMeter(self._rate)
+
+    @property
+    def start(self) -> int:
+        return self._first_sample * 1000 // self._rate
+
+    @property
+    def end(self) -> int:
+        return (self._first_sample + len(self._pcm) // 2) * 1000 // self._rate
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._pcm
+
+    def require_room(self, data: bytes) -> None:
+        samples = len(self._pcm) // 2 + len(data) // (2 if self.format == "pcm" else 1)
+        if samples > _MAX_SECONDS * self._rate:
+            raise RequestError(f"The buffer would be over the limit of {_MAX_SECONDS} seconds. Commit it.", "audio")
+
+    def extend(self, data: bytes) -> Iterator[list[float]]:
+        """A second at a time, each with the probability of speech in the frames that it completes."""
+        pcm = self._odd_byte + to_pcm16(self.format, data)
+        whole, second = len(pcm) // 2 * 2, 2 * self._rate
+        self._odd_byte = pcm[whole:]
+        for start in range(0, whole, second):
+            self._pcm += (piece := pcm[start : min(start + second, whole)])
+            yield self._meter.measure(Audio.from_pcm16(piece, self._rate))
+
+    def between(self, start: int, end: int | None) -> Audio:
+        return Audio.from_pcm16(bytes(self._pcm[self._offset(start) : self._offset(end)]), self._rate)
+
+    def drop_until(self, time: int | None) -> None:
+        offset = self._offset(time)
+        del self._pcm[:offset]
+        self._first_sample += offset // 2
+
+    def _offset(self, time: int | None) -> int:
+        wanted = len(self._pcm) if time is None else 2 * (time * self._rate // 1000 - self._first_sample)
+        return min(max(wanted, 0), len(self._pcm))

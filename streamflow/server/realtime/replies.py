@@ -1,0 +1,148 @@
+"""A connection's responses: which run, which wait, and the work that is done ahead of them."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from ...errors import RequestError
+from .generation import Generation
+from .items import Item
+from .line import Line
+from .response import Response
+from .settings import Settings
+
+_OUT_OF_BAND_AT_ONCE, _MOST_RESPONSES = 4, 256
+_LAST_WORDS_SECONDS = 1.0
+
+
+class Replies:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._active: list[Response] = []
+        self.latest: Response | None = None
+        """Of those in the conversation."""
+        self._ahead: Generation | None = None
+        self._draft: tuple[Item, Settings] | None = None
+        self._ahead_of: tuple[int, Settings] | None = None
+        self._answer_owed = False
+
+    @property
+    def writing(self) -> bool:
+        return bool(self.latest and self.latest.active)
+
+    @property
+    def holding_the_floor(self) -> bool:
+        """What is said over an answer's last words is the next turn, and no interruption."""
+        return self.writing or bool(self.latest and self.latest.seconds_unplayed > _LAST_WORDS_SECONDS)
+
+    def create(
+        self,
+        settings: Settings,
+        own_input: Sequence[Item] | None = None,
+        in_conversation: bool = True,
+        metadata: dict[str, Any] | None = None,
+        generation: Generation | None = None,
+    ) -> None:
+        if in_conversation and self.writing:
+            message = "The conversation has a response in progress. Wait for it, or cancel it."
+            raise RequestError(message, code="conversation_already_has_active_response")
+        if len(self._active) >= _MOST_RESPONSES:
+            raise RequestError(f"A connection may have only {_MOST_RESPONSES} responses in progress.")
+        if generation is None:
+            settings, items = _seeded(settings), self._line.conversation.items if own_input is None else own_input
+            generation = Generation(self._line, settings, items, own_input is not None)
+        response = Response(self._line, settings, generation, in_conversation, metadata, self._ended)
+        self._active.append(response)
+        if in_conversation:
+            self.drop_work_ahead()
+            self.latest, self._answer_owed = response, False
+        self._start_those_due()
+
+    def cancel(self, response_id: str | None) -> None:
+        found = [each for each in self._active if (each.id == response_id if response_id else each.in_conversation)]
+        if not found:
+            raise RequestError("There is no such response in progress.", code="response_cancel_not_active")
+        found[0].cancel("client_cancelled")
+
+    def truncated(self, item: Item) -> None:
+        """The client has stopped playing it, so more of it would not be heard either."""
+        if self.latest and item in self.latest.output:
+            self.latest.cancel("client_cancelled")
+
+    def interrupt(self) -> Response | None:
+        """Returns the response that the caller has talked over, if any."""
+        interrupted, self._answer_owed = self.latest if self.holding_the_floor else None, False
+        if self.latest:
+            self.latest.cancel("turn_detected")
+        return interrupted
+
+    def answer_again(self, interrupted: Response) -> None:
+        """What cut it off was a murmur. With the same seed, it is the same answer."""
+        conversation = self._line.conversation
+        if not self.writing and not any(item.fields for item in interrupted.output):  # a call is not made twice
+            for item in set(interrupted.output) & set(conversation.items):
+                conversation.delete(item)
+            self.create(interrupted.settings)
+
+    def rehearse(self) -> None:
+        """Have the model read the conversation so far, while the caller is listening or talking."""
+        line = self._line
+        if line.settings.type == "realtime" and not self.writing and self._ahead_of != self._state():
+            self.drop_work_ahead()
+            self._ahead, self._ahead_of = Generation(line, line.settings, line.conversation.items), self._state()
+            self._ahead.rehearse()
+
+    def draft(self, turn: Item) -> None:
+        """Begin the answer to a turn that may not be over."""
+        line = self._line
+        if not self.writing:
+            self.drop_work_ahead()
+            self._draft, self._ahead_of = (turn, _seeded(line.settings)), self._state()
+            self._ahead = Generation(line, self._draft[1], [*line.conversation.items, turn])
+            self._ahead.start()
+
+    def take_draft(self, turn: Item) -> tuple[Settings, Generation] | None:
+        """It holds only if nothing has changed since it was begun."""
+        if not (self._ahead and self._draft and self._draft[0] is turn and self._ahead_of == self._state()):
+            return None
+        taken, self._ahead = (self._draft[1], self._ahead), None
+        return taken
+
+    def answer(self, draft: tuple[Settings, Generation] | None) -> None:
+        if self.writing:
+            self._answer_owed = True
+        elif draft:
+            self.create(draft[0], generation=draft[1])
+        else:
+            self.create(self._line.settings)
+
+    def drop_draft(self) -> None:
+        if self._draft:
+            self.drop_work_ahead()
+
+    def drop_work_ahead(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+        self._ahead = self._draft = self._ahead_of = None
+
+    def _state(self) -> tuple[int, Settings]:
+        return self._line.conversation.revision, self._line.settings
+
+    def _ended(self, response: Response) -> None:
+        self._active.remove(response)
+        self._start_those_due()
+        if response.in_conversation and self._answer_owed:
+            self.create(self._line.settings)
+        elif response.in_conversation and response.status in ("completed", "incomplete") and response.speech.seconds:
+            self.rehearse()
+
+    def _start_those_due(self) -> None:
+        """A client may send a whole page at once, sentence by sentence, and it is waiting for the first."""
+        others = [each for each in self._active if not each.in_conversation][:_OUT_OF_BAND_AT_ONCE]
+        for response in self._active:
+            if (response.in_conversation or response in others) and not response.started:
+                response.start()
+
+
+def _seeded(settings: Settings) -> Settings:
+    return settings if settings.seed is not None else settings.model_copy(update={"seed": secrets.randbits(63)})

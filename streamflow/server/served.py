@@ -1,0 +1,84 @@
+"""What the model can do. The routes learn it from the tasks and facts, never from the model's name."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from ..errors import RequestError, suggest
+from ..model import AudioKind, Task
+from ..model.validation import validate_request
+from ..partitions.conductor import Watcher
+from ..partitions.session import Session
+from ..partitions.supervisor import Supervisor
+
+_INABILITIES = {
+    "speak": "does not speak",
+    "transcribe": "does not transcribe",
+    "chat": "gives no text-only replies",
+    "converse": "gives no spoken replies",
+    "draw": "makes no images",
+    "act": "gives no actions",
+    "edit": "edits no images",
+}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(12)}"
+
+
+class Served:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.supervisor = supervisor
+        topology = supervisor.topology
+        self.name = topology.model_name
+        self.tasks = {name: topology.model.tasks[name] for name in topology.tasks}
+        workers = topology.workers.values()
+        self.partition_of = {
+            node: name for each in workers for name, nodes in each.partitions.items() for node in nodes
+        }
+
+    @property
+    def facts(self) -> Mapping[str, Any]:
+        return self.supervisor.facts
+
+    def task(self, name: str, param: str | None = None) -> Task:
+        if name not in self.tasks:
+            raise RequestError(f"The topology that is being served {_INABILITIES[name]}.", param)
+        return self.tasks[name]
+
+    def takes(self, task: str, param: str) -> bool:
+        return param in self.task(task).params.model_fields
+
+    def rate_of(self, task: str) -> int:
+        kind = self.task(task).outputs["audio"]
+        assert isinstance(kind, AudioKind)
+        return kind.rate
+
+    def honoured(self, task: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that ask for something. The task must have them all."""
+        given = {name: value for name, value in params.items() if value not in (None, "", [])}
+        for name in given:
+            if not self.takes(task, name):
+                raise RequestError(f"This model cannot follow `{name}`; leave it out.", name)
+        return given
+
+    def check(self, task: str, params: Mapping[str, Any]) -> None:
+        """Refuse now what a later request would be refused for."""
+        self.supervisor.require_ready()
+        checked = validate_request(self.task(task).params, self.honoured(task, params))
+        for name in ("voice", "language"):
+            chosen, known = getattr(checked, name, None), self.facts.get(f"{name}s")
+            if chosen is not None and known is not None and chosen not in known:
+                raise RequestError(f"There is no {name} {chosen!r:.80}. {suggest(chosen, known)}", name)
+
+    @contextlib.asynccontextmanager
+    async def request(
+        self, task: str, params: Mapping[str, Any], inputs: Mapping[str, Any], watcher: Watcher | None = None
+    ) -> AsyncIterator[Session]:
+        """Leaving the block cancels what is left of it."""
+        session = await self.supervisor.open(task, self.honoured(task, params), inputs, watcher=watcher)
+        try:
+            yield session
+        finally:
+            session.cancel()

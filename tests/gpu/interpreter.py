@@ -1,0 +1,35 @@
+"""Triton's interpreter, for machines with no GPU. Import this before any kernel."""
+
+import os
+
+import numpy as np
+import torch
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _mend_interpreter():
+    """It fails on a loop bound read from memory under NumPy 2.4, and multiplies bfloat16's bits as integers."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    interpreter._patch_lang_tensor = patch_with_index
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
+
+if DEVICE.type == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"
+    _mend_interpreter()
+else:  # or float32 would have only ten bits
+    torch.backends.cudnn.allow_tf32 = False

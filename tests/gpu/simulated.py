@@ -1,0 +1,41 @@
+"""Qwen3-Omni, for a topology whose CPU workers should act as if each had a GPU."""
+
+import os
+import sys
+
+import torch
+
+from streamflow.engines import Later
+from streamflow.kernels import choice
+from streamflow.topology import Topology
+from streamflow.transport.device_arena import DeviceArena
+from streamflow_models.qwen3_omni import MODEL
+
+from .cuda_runtime import SharedRuntime
+from .stand_in import StandIn
+
+__all__ = ["MODEL"]
+
+Topology.ipc_workers = property(lambda topology: list(topology.workers))
+
+
+def plant_faults(worker):
+    kernels, read = choice.triton_kernels(), DeviceArena.read
+    if worker == "code2wav":
+        kernels.snake = lambda x, frequency, gain: x
+        kernels.attend = lambda *arguments, **options: 1 / 0
+    if worker == "talker":
+        DeviceArena.read = lambda *arguments: _halved(read(*arguments))
+    if worker == "thinker":
+        Later._place_on = lambda later, lane: None if later.ready else (torch.ones(1, dtype=torch.int64), 0)
+
+
+def _halved(tensor):
+    return tensor / 2 if tensor.is_floating_point() else tensor
+
+
+if sys.argv[0].endswith("worker.py"):
+    gpu = StandIn().__enter__()
+    sys.modules["cupy.cuda.runtime"] = SharedRuntime(gpu)
+    if os.environ.get("PLANT_FAULTS"):
+        plant_faults(sys.argv[2])

@@ -1,0 +1,240 @@
+"""Each Triton kernel against torch: in the interpreter, or on a GPU if there is one."""
+
+import random
+
+import pytest
+import torch
+
+from streamflow.engines import Sampling
+from streamflow.kernels import attention, rowwise
+from streamflow.kernels.attention import Span
+from streamflow.kernels.choice import PLAIN, Kernels, using
+from streamflow.kernels.experts import chosen_product, mix_experts
+from streamflow.kernels.gpu import launching
+from tests.gpu.interpreter import DEVICE
+from tests.runtime.test_engines import sampler_for
+
+pytestmark = pytest.mark.on_gpu
+
+TRITON = Kernels("triton", "triton")
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def launches(monkeypatch):
+    """Seeds the test, and fails it if torch did all the work."""
+    torch.manual_seed(0)
+    seen, launch = [], launching.launch
+    monkeypatch.setattr(launching, "launch", lambda kernel, *a, **k: seen.append(kernel) or launch(kernel, *a, **k))
+    yield seen
+    assert seen
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(*shape).to(DEVICE, dtype)
+
+
+def widened(value):
+    return value.cpu().float() if isinstance(value, torch.Tensor) and value.is_floating_point() else on_cpu(value)
+
+
+def on_cpu(value):
+    return value.cpu() if isinstance(value, torch.Tensor) else value
+
+
+def assert_close(ours, exact, dtype):
+    for part, expected in zip(*(x if isinstance(x, tuple) else (x,) for x in (ours, exact)), strict=True):
+        assert part.dtype == dtype
+        torch.testing.assert_close(
+            widened(part), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype], equal_nan=True
+        )
+
+
+def assert_matches_torch(function, *arguments):
+    """Which works in float32 on the CPU, from the same rounded inputs."""
+    exact = using(PLAIN)(function)(*map(widened, arguments))
+    assert_close(using(TRITON)(function)(*arguments), exact, arguments[0].dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "size"), [(0, 8), (1, 2), (3, 70), (2, 256)])
+def test_rowwise_kernels_on_slices_of_a_projection(rows, size, dtype):
+    heads, weights = noise(rows, 9, size, dtype=dtype)[:, 1:7], noise(2, size, dtype=dtype)
+    cos, sin = noise(2, rows, 1, size).clamp(-1, 1)
+    assert_matches_torch(rowwise.rms_norm, heads, weights[0], 1e-5)
+    assert_matches_torch(rowwise.rms_norm, heads * 0, weights[0], 1e-5)
+    assert_matches_torch(rowwise.add_rms_norm, heads[:, 0], heads[:, 1], weights[0], 1e-5)
+    assert_matches_torch(rowwise.rotate_halves, heads, cos, sin)
+    assert_matches_torch(rowwise.rotate_halves, heads[:, ::2], cos, sin)
+    assert_matches_torch(rowwise.norm_and_rotate, heads, 4, *weights, 1e-6, cos, sin)
+    assert_matches_torch(rowwise.gated_silu, heads.flatten(1).repeat(1, 3))
+    assert_matches_torch(rowwise.snake, heads.mT, noise(6, dtype=dtype), noise(6, dtype=dtype))
+
+
+def test_operands_that_a_kernel_would_read_past_go_to_torch_or_are_refused():
+    heads, (cos, sin) = noise(3, 4, 8), noise(2, 1, 1, 8)
+    assert_matches_torch(rowwise.rotate_halves, heads, cos, sin)
+    assert_matches_torch(rowwise.norm_and_rotate, heads, 2, noise(8), noise(8), 1e-6, cos, sin)
+    assert_matches_torch(rowwise.snake, heads, noise(1), noise(1))
+    with pytest.raises(ValueError, match="width 7"):
+        using(TRITON)(rowwise.rms_norm)(heads, noise(7), 1e-6)
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_a_kv_write_touches_only_its_slots(rows, dtype):
+    slots, projected = noise(40, 2, 3, 12, dtype=dtype), noise(rows, 10, 12, dtype=dtype)
+    indices, expected = torch.tensor([39, 15, 16, 0, 7])[:rows].to(DEVICE), slots.clone()
+    expected[indices, 0], expected[indices, 1] = projected[:, 4:7], projected[:, 7:]
+    using(TRITON)(rowwise.store_entries)(slots, indices, projected[:, 4:7], projected[:, 7:])
+    assert torch.equal(slots, expected)
+
+
+@pytest.mark.parametrize(("rows", "width", "count"), [(0, 4, 2), (1, 1, 1), (3, 6, 6), (2, 128, 8)])
+def test_top_k(rows, width, count):
+    select, x = using(TRITON)(rowwise.top_k), noise(rows, width)
+    torch.testing.assert_close(select(x, count), tuple(x.topk(count)))
+    for value in (torch.nan, -torch.inf, 1.0):  # the indices are used unchecked
+        values, indices = select(torch.full((1, width), value, device=DEVICE), count)
+        assert indices.tolist() == [list(range(count))]
+        torch.testing.assert_close(values, torch.full_like(values, value), equal_nan=True)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "experts", "each", "width", "inner"), [(1, 9, 3, 136, 40), (19, 2, 2, 32, 16), (140, 5, 4, 72, 24)]
+)
+def test_experts(rows, experts, each, width, inner, dtype):
+    gate_up, down = noise(experts, 2 * inner, width, dtype=dtype) / 8, noise(experts, width, inner, dtype=dtype) / 8
+    shares, chosen = torch.rand(rows, experts).to(DEVICE).topk(each)
+    assert_matches_torch(mix_experts, noise(rows, width, dtype=dtype), chosen, shares, gate_up, down)
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [1, 20])
+def test_chosen_product(rows, dtype):
+    chosen, matrices = torch.randint(3, (rows,)).to(DEVICE), noise(4, 40, 24, dtype=dtype) / 8
+    assert_matches_torch(chosen_product, noise(rows, 24, dtype=dtype), chosen, matrices)
+
+
+def test_experts_keep_a_nan_to_its_row_and_take_no_rows():
+    x, gate_up, down = noise(3, 16), noise(4, 32, 16), noise(4, 16, 16)
+    shares, chosen = torch.rand(3, 4).to(DEVICE).topk(2)
+    x[1] = torch.nan
+    mix = using(TRITON)(mix_experts)
+    assert mix(x, chosen, shares, gate_up, down).isnan().any(1).tolist() == [False, True, False]
+    assert mix(x[:0], chosen[:0], shares[:0], gate_up, down).shape == (0, 16)
+
+
+def dense_attention(query, stored, spans, window, scale, first=None):
+    """One row at a time, from the definition."""
+    query, entries, outputs = widened(query), widened(stored), []
+    for index, span in enumerate(spans):
+        key, value = (
+            entries[list(span.pages)].flatten(0, 1).repeat_interleave(query.shape[1] // stored.shape[3], 2).unbind(1)
+        )
+        for own in range(span.length - span.queries, span.length):
+            begin = max(0, own + 1 - window if window else 0, first[index] if first else 0)
+            seen = slice(begin, own + 1 if span.causal else span.length)
+            scores = torch.einsum("hd,nhd->hn", query[len(outputs)], key[seen]) * (scale or query.shape[2] ** -0.5)
+            outputs.append(torch.einsum("hn,nhd->hd", scores.softmax(-1), value[seen]).flatten())
+    return torch.stack(outputs)
+
+
+def paged_case(shapes, heads, kv_heads, size, dtype):
+    """Whatever no span should read is NaN."""
+    counts = [-(-length // 16) for _, length, _ in shapes]
+    stored = torch.full((sum(counts) + 3, 16, 2, kv_heads, size), torch.nan, dtype=dtype, device=DEVICE)
+    tables = (torch.randperm(len(stored) - 1) + 1)[: sum(counts)].split(counts)
+    spans = [
+        Span(queries, length, t.tolist(), causal) for (queries, length, causal), t in zip(shapes, tables, strict=True)
+    ]
+    for span in spans:
+        slots = [span.pages[entry // 16] * 16 + entry % 16 for entry in range(span.length)]
+        stored.flatten(0, 1)[slots] = noise(span.length, 2, kv_heads, size, dtype=dtype)
+    return noise(sum(span.queries for span in spans), heads + 2, size, dtype=dtype)[:, :heads], stored, spans
+
+
+def attend_with(backend, query, stored, spans, window=None, scale=None, fixed=False):
+    plan = backend.plan(spans, 16, lambda host: lambda: host.to(DEVICE), fixed)
+    return plan.begin()(query, stored, window, scale)
+
+
+STEPS = {
+    "decode": [(1, length, True) for length in (1, 16, 17, 200)],
+    "prompts": [(1, 33, True), (37, 37, True), (16, 80, True), (1, 1, True), (5, 130, True)],
+    "blocks": [(20, 20, False), (3, 67, False)],
+    "both masks": [(9, 48, False), (1, 15, False), (8, 49, True)],
+}
+
+
+@pytest.mark.parametrize("window", [None, 21])
+@pytest.mark.parametrize("step", STEPS)
+def test_attention_with_each_mask(step, window):
+    query, stored, spans = paged_case(STEPS[step], 6, 2, 10, torch.float32)
+    ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans, window, 0.4, fixed=bool(window))
+    assert_close(ours, dense_attention(query, stored, spans, window, 0.4), torch.float32)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (1, 1, 72), (7, 1, 128), (8, 1, 256)])
+def test_attention_at_each_head_size(heads, kv_heads, size, dtype):
+    for shapes in ([(1, 70, True)], [(11, 40, True), (1, 17, True)]):
+        query, stored, spans = paged_case(shapes, heads, kv_heads, size, dtype)
+        ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans)
+        assert_close(ours, dense_attention(query, stored, spans, None, None), dtype)
+
+
+def test_decoding_splits_its_keys_unless_the_batch_fills_the_device(launches):
+    for shapes, kernels in (([(1, 2100, True)], 2), ([(1, 3, True)] * 32, 1)):
+        launches.clear()
+        query, stored, spans = paged_case(shapes, *((2, 1) if kernels == 2 else (8, 8)), 16, torch.float32)
+        ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans)
+        assert_close(ours, dense_attention(query, stored, spans, None, None), torch.float32)
+        assert len(launches) == kernels
+
+
+def test_cross_attention_may_have_more_rows_than_entries():
+    query, stored, spans = paged_case([(9, 1, False), (4, 40, False)], 2, 2, 16, torch.float32)
+    ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans)
+    assert_close(ours, dense_attention(query, stored, spans, None, None), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("queries", "length", "window", "first"),
+    [(1, 1, None, None), (2, 2, None, None), (1, 11, None, None), (20, 91, 72, [71, -9, 30])],
+)
+def test_attention_within_pages(queries, length, window, first):
+    query, stored = noise(3 * queries, 4, 16), noise(3, length + 5, 2, 2, 16)
+    with using(TRITON):
+        attend = attention.within_pages(3, queries, length, first and torch.tensor(first).to(DEVICE), DEVICE)
+    spans = [Span(queries, length, [page], True) for page in range(3)]
+    assert_close(
+        attend(query, stored, window, None), dense_attention(query, stored, spans, window, None, first), torch.float32
+    )
+    assert attend(query[:0], stored[:0], window, None).shape == (0, 64)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("vocabulary", "top_ks"), [(1, [0]), (300, [0, 1, 20, 999]), (2048, [50]), (9000, [1, 20, 50])]
+)
+def test_draws_equal_those_of_torch(vocabulary, top_ks, fixed):
+    rng, logits = random.Random(0), noise(24, vocabulary) * 2
+    logits[:, 5:90] = -torch.inf
+    logits[0, -1], logits[1], logits[2, 0] = torch.nan, -torch.inf, torch.inf
+    rows = [
+        Sampling(
+            seed,
+            rng.choice([0, 0.7, 1.5]),
+            rng.choice(top_ks),
+            rng.choice([1, 0.8, 0]),
+            1.3,
+            range(min(seed % 3 * 99, vocabulary)),
+        )
+        for seed in range(24)
+    ]
+    ours = using(TRITON)(sampler_for(rows, range(24), fixed, DEVICE).sample)(logits, 14).tolist()
+    assert ours == using(PLAIN)(sampler_for(rows, range(24)).sample)(logits.cpu(), 14).tolist()
+    assert ours[:3] == [-1] * 3

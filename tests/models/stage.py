@@ -1,0 +1,68 @@
+"""A topology's real components in this process."""
+
+import collections
+
+import yaml
+
+from streamflow.model import Model
+from streamflow.partitions.loading import load_components
+from streamflow.topology import load_topology
+from tests.helpers import ROOT
+from tests.runtime.cluster import Cluster
+
+
+def topology_with(name, folder, checkpoint, **settings):
+    """A shipped one, in float32, with settings for each node and for `every` one."""
+    topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
+    topology["checkpoints"][next(iter(topology["checkpoints"]))] = str(checkpoint)
+    for node in (node for partition in topology["partitions"].values() for node in partition["nodes"]):
+        own = topology.setdefault("nodes", {}).setdefault(node, {})
+        own |= {"dtype": "float32"} | settings.get("every", {}) | settings.get(node, {})
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))
+    return path
+
+
+def listed(requester, task, inputs, params):
+    """A request's outputs, with the list of items for each name."""
+    outputs = collections.defaultdict(list)
+    for name, value in requester.stream(task, inputs, **params):
+        outputs[name].append(value)
+    return outputs
+
+
+class Stage(Cluster):
+    """It notes each step's node and jobs."""
+
+    def __init__(self, path, device="cpu", **options):
+        topology, components = load_topology(path, device=device, **options), {}
+        folders = {name: topology.fetch(name, weights=True) for name in topology.checkpoints}
+        for worker in topology.workers:
+            components |= load_components(topology, worker, folders, lambda doing: None)
+        super().__init__(
+            Model({task: topology.model.tasks[task] for task in topology.tasks}, topology.model.checkpoints),
+            topology.placement,
+            components,
+        )
+        self._tasks, self.steps = topology.model.tasks, []
+        for node, component in components.items():
+            for engine in component._built_from._engines:
+                engine._run = self._noting(node, engine._run)
+
+    def start(self, task, inputs, params):
+        """The inputs are as a client gives them."""
+        kinds, facts = self._tasks[task].inputs, self.conductor.facts
+        return self.open(task, {key: kinds[key].intake(key, facts).accept(inputs[key]) for key in inputs}, **params)
+
+    def ask(self, *requests):
+        self.steps.clear()
+        sessions = [self.start(*request) for request in requests]
+        outputs = self.finish(*sessions)
+        for error in filter(None, (session.error for session in sessions)):
+            raise error
+        return outputs
+
+    def batches(self, node):
+        return [len(jobs) for stepped, jobs in self.steps if stepped == node]
+
+    def _noting(self, node, run):
+        return lambda batch: self.steps.append((node, [getattr(job, "once", None) for job in batch])) or run(batch)
