@@ -6,6 +6,8 @@ from typing import Any
 
 CONTEXT_FULL = "context_length_exceeded"
 """The `code` of an error that a shorter conversation would not have met."""
+BUSY = "rate_limit_exceeded"
+"""The `code` of a refusal for want of capacity."""
 
 
 class StreamflowError(Exception):
@@ -25,9 +27,11 @@ class RequestError(StreamflowError):
 
 
 class UnavailableError(StreamflowError):
-    """The server cannot be reached, is not ready, or has lost a worker."""
+    """The server cannot be reached, is not ready, is busy, or has lost a worker."""
 
     kind = "unavailable_error"
+    retry_after: int | None = None
+    """The seconds after which to try again, if the server has said."""
 
 
 class TopologyError(StreamflowError):
@@ -44,12 +48,18 @@ class GraphError(StreamflowError):
 
 def error_to_json(error: StreamflowError) -> dict[str, Any]:
     """The shape of OpenAI's error object, used between processes as well as towards clients."""
-    return {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
+    fields: dict[str, Any] = {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
+    if isinstance(error, UnavailableError) and error.retry_after:
+        fields["retry_after"] = error.retry_after
+    return fields
 
 
 def error_from_json(fields: dict[str, Any]) -> StreamflowError:
     kinds = {each.kind: each for each in (RequestError, UnavailableError)}
-    return kinds.get(fields["type"], StreamflowError)(fields["message"], fields["param"], fields["code"])
+    error = kinds.get(fields["type"], StreamflowError)(fields["message"], fields["param"], fields["code"])
+    if isinstance(error, UnavailableError):
+        error.retry_after = fields.get("retry_after")
+    return error
 
 
 def suggest(wrong: object, choices: Iterable[str]) -> str:

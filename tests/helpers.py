@@ -67,7 +67,7 @@ class Server:
         return self
 
     def __exit__(self, *exception):
-        self.process.send_signal(signal.SIGTERM)
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(30)
 
     def _await(self, pattern):

@@ -72,6 +72,7 @@ class Painter(Component):
 
     Settings = PainterSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -24,8 +24,8 @@ class TextModel:
     def __init__(self, setup: Setup) -> None:
         self._trunk = trunk = Trunk.of(setup)
         self.kv_shape = trunk.config.kv_shape
-        outputs = {"language_model.lm_head": trunk.vocabulary}
-        self._head = load_part(setup, "head", lambda weights: Linear.load(weights, trunk.config.width, outputs))
+        head = trunk.config.width, "language_model.lm_head", trunk.vocabulary
+        self._head = load_part(setup, "head", lambda weights: Linear.head(weights, *head))
 
     def __call__(
         self, step: TokenStep, ids: Tensor, positions: Tensor, patches: Tensor | None = None
@@ -46,6 +46,7 @@ class ReaderSettings(WriterSettings):
 class Reader(Writer):
     Settings = ReaderSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -48,6 +48,7 @@ class VitSettings(NodeSettings):
 class Vit(Component):
     Settings = VitSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

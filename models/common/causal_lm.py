@@ -13,6 +13,7 @@ from streamflow.layers import Decoder, Embedding, Linear, Rotary, rope_frequenci
 
 from .decoders import decoder_config
 
+UNUSED = ["*.rotary_emb.inv_freq"]
 _FAMILIES: dict[str, dict[str, bool]] = {"llama": {}, "qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}}
 
 
@@ -41,27 +42,27 @@ class Backbone:
         self._frequencies = frequencies.to(weights.device)
         self.kv_shape = shape.kv_shape
         # A fine-tune's config may be out by a few added tokens.
-        self._vocabulary = (weights.shape_of("model.embed_tokens.weight") or (config.vocab_size,))[0]
-        self._embed = Embedding(weights.under("model.embed_tokens"), self._vocabulary, shape.width)
+        self.vocabulary = (weights.shape_of("model.embed_tokens.weight") or (config.vocab_size,))[0]
+        self.embed = Embedding(weights.under("model.embed_tokens"), self.vocabulary, shape.width)
         self._decoder = Decoder(weights.under("model"), shape)
-
-    def take_head(self, weights: Weights, config: Any) -> Tensor:
-        """A stored one counts even if the config says that it is tied. This is the last use of `weights`."""
-        stored = "lm_head.weight" in weights or not config.tie_word_embeddings
-        head = weights.take("lm_head.weight", self._vocabulary, config.hidden_size) if stored else self._embed.table
-        weights.finish(ignore=["*.rotary_emb.inv_freq"])
-        return head
+        # A stored head counts even if the config says that it is tied.
+        self.tied = config.tie_word_embeddings and "lm_head.weight" not in weights
 
     def __call__(self, step: TokenStep, ids: Tensor) -> Tensor:
         """The final state of each request's last row."""
         rotary = Rotary(step.positions[:, None] * self._frequencies, self._rope_scale)
-        return self._decoder(self._embed(ids), step, rotary).index_select(0, step.last_rows)
+        return self._decoder(self.embed(ids), step, rotary).index_select(0, step.last_rows)
 
 
 class CausalLM:
     def __init__(self, weights: Weights, config: Any) -> None:
-        self._backbone = Backbone(weights, config)
-        self.kv_shape, self._head = self._backbone.kv_shape, Linear(self._backbone.take_head(weights, config))
+        self._backbone = backbone = Backbone(weights, config)
+        self.kv_shape = backbone.kv_shape
+        if backbone.tied:
+            self._head = backbone.embed.as_head()
+        else:
+            self._head = Linear.head(weights, config.hidden_size, "lm_head", backbone.vocabulary)
+        weights.finish(ignore=UNUSED)
 
     def __call__(self, step: TokenStep, ids: Tensor) -> dict[str, Tensor]:
         logits = self._head(self._backbone(step, ids))

@@ -79,7 +79,7 @@ def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | No
         rows, context, word, stop = writer.think(rows, context)
         return Turn(carry=(rows, context), emit=(word, context), stop=stop)
 
-    last, context, words, contexts = Loop(token, limit=limit)(prompt, before)
+    last, context, words, contexts = Loop(token, limit=limit)(*writer.prefill(prompt, before))
     text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
     usage = writer.count(words.chunked(Gather()), last, context)
     return Reply(tokens, contexts, {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage})

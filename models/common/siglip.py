@@ -5,21 +5,20 @@ from typing import Any
 from torch import Tensor
 
 from streamflow.checkpoints import Weights
-from streamflow.layers import MLP, EncoderBlock, LayerNorm, Linear, tanh_gelu
+from streamflow.layers import EncoderBlock, EncoderNames, LayerNorm, tanh_gelu
 
 _EPS = 1e-6
+_NAMES = EncoderNames(
+    norms=("layer_norm1", "layer_norm2"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    output="self_attn.out_proj",
+    mlp=("mlp.fc1", "mlp.fc2"),
+)
 
 
 def _block(weights: Weights, config: Any) -> EncoderBlock:
-    width, attention = config.hidden_size, weights.under("self_attn")
-    return EncoderBlock(
-        config.num_attention_heads,
-        LayerNorm.load(weights.under("layer_norm1"), width, _EPS),
-        Linear.load(attention, width, dict.fromkeys(("q_proj", "k_proj", "v_proj"), width), bias=True),
-        Linear.load(attention, width, {"out_proj": width}, bias=True),
-        LayerNorm.load(weights.under("layer_norm2"), width, _EPS),
-        MLP(weights.under("mlp"), ("fc1", "fc2"), (width, config.intermediate_size, width), tanh_gelu),
-    )
+    width, heads, inner = config.hidden_size, config.num_attention_heads, config.intermediate_size
+    return EncoderBlock(weights, _NAMES, width=width, heads=heads, inner=inner, activation=tanh_gelu, eps=_EPS)
 
 
 class SiglipLayers:

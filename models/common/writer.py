@@ -77,6 +77,16 @@ class Writer(Component):
     def usual_sampling(self) -> Sampling:
         return Sampling(0, *(getattr(self.settings, name) for name in _KNOBS))
 
+    @op(outputs=2)
+    def prefill(self, call: Call, rows: Rows, context: KVContext | None) -> Generator[Job, Extended, tuple[Any, ...]]:
+        """If another worker is to write the reply, this one reads all but the prompt's last row. Else `think` does."""
+        if not call.hands_over or len(rows["ids"]) == 1:
+            return rows, context
+        leading = {name: values[:-1] for name, values in rows.items()}
+        keys = leading.pop("keys", leading["ids"])
+        extended = yield self.engine.extend(context, leading, keys=keys, sampling=self.usual_sampling())
+        return {name: values[-1:] for name, values in rows.items()} | {"seen": list(set(rows["ids"]))}, extended.context
+
     @op(outputs=4)
     def think(self, call: Call, rows: Rows, context: KVContext | None) -> Generator[Job, Extended, tuple[Any, ...]]:
         """One token: the next rows and context, its `Word` unless it is the end token, and whether the reply ends."""

@@ -23,8 +23,8 @@ def speak(text: Stream) -> dict[str, Stream]:
         state, code, stop = llm.write(state)
         return Turn(carry=state, emit=code, stop=stop)
 
-    start, limit = llm.read(text.flattened().chunked(Speaker.passages))
-    _, codes = Loop(token, limit=limit)(start)
+    prompt, limit = llm.read(text.flattened().chunked(Speaker.passages))
+    _, codes = Loop(token, limit=limit)(llm.begin(*llm.prefill(prompt)))
     return {"audio": snac.decode(codes.buffered(128).chunked(Codec.windows)), "utterances": limit}
 
 

@@ -16,7 +16,7 @@ from streamflow.graph import Items, op
 from streamflow.layers import Linear, SwitchedLinear
 from streamflow.model import OPENAI_VOICES, Call, Component, EngineSettings, Memory, Setup
 
-from ..common.causal_lm import Backbone, read_lm_config
+from ..common.causal_lm import UNUSED, Backbone, read_lm_config
 from ..common.chat_template import load_tokenizer
 from ..common.spoken import without_markup
 from .snac_decoder import CODES, SLOTS
@@ -36,11 +36,12 @@ class CodeModel:
     def __init__(self, weights: Weights, config: Any) -> None:
         self._backbone = Backbone(weights, config)
         self.kv_shape = self._backbone.kv_shape
-        head = self._backbone.take_head(weights, config)
-        if len(head) < _FIRST_AUDIO_ID + SLOTS * CODES:
-            raise CheckpointError(f"The checkpoint has only {len(head)} tokens, so it has none for audio.")
-        self._codes = SwitchedLinear(head[_FIRST_AUDIO_ID:][: SLOTS * CODES].view(SLOTS, CODES, -1).clone())
-        self._stop = Linear(head[_END_OF_SPEECH, None].clone())
+        if (tokens := self._backbone.vocabulary) < _FIRST_AUDIO_ID + SLOTS * CODES:
+            raise CheckpointError(f"The checkpoint has only {tokens} tokens, so it has none for audio.")
+        head = "model.embed_tokens.weight" if self._backbone.tied else "lm_head.weight", tokens, config.hidden_size
+        self._codes = SwitchedLinear(weights, *head, first=_FIRST_AUDIO_ID, choices=SLOTS, outputs=CODES)
+        self._stop = Linear(weights.take(*head, part=lambda rows: rows[_END_OF_SPEECH, None]))
+        weights.finish(ignore=UNUSED)
 
     def __call__(self, step: TokenStep, ids: Tensor, offsets: Tensor, slot: Tensor, may_stop: Tensor) -> dict[str, Any]:
         hidden = self._backbone(step, ids + offsets)
@@ -71,6 +72,7 @@ class _Passage(NamedTuple):
 class Speaker(Component):
     Settings = SpeakerSettings
     checkpoints = ("llm",)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -90,14 +92,14 @@ class Speaker(Component):
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):
-            yield self._extend(_Passage(0, [0] * rows), [getattr(self.settings, name) for name in _KNOBS])
+            yield self._extend(_Passage(0, [0] * rows), self._usual_knobs())
 
     def passages(self) -> Clauses:
         return Clauses(shortest=200, uncut=self.settings.passage_characters)
 
     @op(outputs=2)
     def read(self, call: Call, passage: str) -> tuple[Any, Any]:
-        """The loop's first state, and the most codes that the passage may take."""
+        """The prompt, and the most codes that the passage may take."""
         text = " ".join(without_markup(passage).split())
         if not any(map(str.isalnum, text)):
             return Items(), Items()
@@ -105,8 +107,18 @@ class Speaker(Component):
         options = {"add_special_tokens": False, "split_special_tokens": True}
         ids = [token for piece in pieces for token in self._tokenizer.encode(piece, **options)]
         frames = _SPARE_FRAMES + _FRAMES_PER_BYTE * len(text.encode()) + _MORE_FOR_A_DIGIT * sum(map(str.isdigit, text))
-        start = _Passage(derive_seed(call.seed, call.index), _BEFORE_TEXT + ids + _AFTER_TEXT)
-        return start, SLOTS * min(frames, self.settings.max_frames)
+        return _BEFORE_TEXT + ids + _AFTER_TEXT, SLOTS * min(frames, self.settings.max_frames)
+
+    @op(outputs=2)
+    def prefill(self, call: Call, prompt: list[int]) -> Generator[Job, Extended, tuple[list[int], KVContext | None]]:
+        """As `Writer.prefill`."""
+        if not call.hands_over:
+            return prompt, None
+        return prompt[-1:], (yield self._extend(_Passage(0, prompt[:-1]), self._usual_knobs())).context
+
+    @op()
+    def begin(self, call: Call, ids: list[int], context: KVContext | None) -> _Passage:
+        return _Passage(derive_seed(call.seed, call.index), ids, context)
 
     @op(outputs=3)
     def write(self, call: Call, state: _Passage) -> Generator[Job, Extended, tuple[_Passage, Later[Any], Later[bool]]]:
@@ -117,6 +129,9 @@ class Speaker(Component):
         seen = (*state.seen[:slot], remember(state.seen[slot], code), *state.seen[slot + 1 :])
         following = _Passage(state.seed, [code], extended.context, state.written + 1, seen)
         return following, code.map(lambda code: None if code == _STOP else code), code.map(_STOP.__eq__)
+
+    def _usual_knobs(self) -> list[Any]:
+        return [getattr(self.settings, name) for name in _KNOBS]
 
     def _extend(self, state: _Passage, knobs: list[Any]) -> Job:
         slot, last_slot = state.written % SLOTS, (state.written - 1) % SLOTS

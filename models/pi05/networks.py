@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.engines import TokenStep
-from streamflow.layers import Embedding, Linear, Rotary, rope_frequencies, tanh_gelu
+from streamflow.layers import Attention, DecoderConfig, Embedding, Linear, Rotary, rope_frequencies, tanh_gelu
 
 from ..common.siglip import SiglipLayers
 from .checkpoint import EXPERT, Config, Gemma
@@ -45,21 +45,23 @@ class _Layer:
     """Without its norms, which differ between the two Gemmas."""
 
     def __init__(self, weights: Weights, sizes: Gemma) -> None:
-        self._heads, self._size = (sizes.heads, sizes.kv_heads), sizes.head_size
-        queries, keys = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-        self._qkv = Linear.load(
-            weights.under("self_attn"), sizes.width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        config = DecoderConfig(
+            layers=sizes.layers,
+            width=sizes.width,
+            heads=sizes.heads,
+            kv_heads=sizes.kv_heads,
+            head_size=sizes.head_size,
+            mlp_width=sizes.inner,
+            norm_eps=_EPS,
         )
-        self.output = Linear.load(weights, queries, {"self_attn.o_proj": sizes.width})
-        self._gate_up = Linear.load(
-            weights.under("mlp"), sizes.width, dict.fromkeys(("gate_proj", "up_proj"), sizes.inner)
-        )
-        self._down = Linear.load(weights, sizes.inner, {"mlp.down_proj": sizes.width})
+        self._attention = Attention(weights.under("self_attn"), config)
+        self.output = self._attention.output
+        projections = dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), sizes.inner)
+        self._gate_up = Linear.by_columns(weights, sizes.width, projections)
+        self._down = Linear.by_rows(weights, sizes.inner, "mlp.down_proj", sizes.width)
 
     def attend(self, x: Tensor, step: TokenStep, layer: int, rotary: Rotary) -> Tensor:
-        query_key, value = self._qkv(x).view(len(x), -1, self._size).split((sum(self._heads), self._heads[1]), 1)
-        query, key = rotary(query_key).split(self._heads, 1)
-        return step.attend(layer, query, key, value)
+        return step.attend(layer, *self._attention.project(x, rotary))
 
     def mlp(self, x: Tensor) -> Tensor:
         gate, up = self._gate_up(x).chunk(2, -1)

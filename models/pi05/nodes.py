@@ -19,6 +19,7 @@ from .checkpoint import CHECKPOINT, Config, load_part
 
 class Vision(Component):
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -51,6 +52,7 @@ class GemmaSettings(EngineSettings):
 class Prefix(Component):
     Settings = GemmaSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -91,6 +93,7 @@ def _load_expert(setup: Setup) -> tuple[networks.Expert, int]:
 class Expert(Component):
     Settings = ExpertSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -21,6 +21,7 @@ class EncoderSettings(NodeSettings):
 
 class Encoder(Component):
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

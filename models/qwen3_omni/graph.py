@@ -86,9 +86,14 @@ def _answer(messages: list[Message], walk: Walk, **inputs: Any) -> Choices:
     media = [part for message in messages for part in message["content"] if not isinstance(part, str)]
     rows: dict[str, Any] = {}
     for name, encode, field in (("heard", hear, "samples"), ("seen", see, "frames")):
-        data = {part["key"]: part.pop(field) for part in media if field in part}
+        data = {part["key"]: part[field] for part in media if field in part}
         rows[name] = (yield encode(media=data))["rows"] if data else {}
-    yield walk(messages=messages, **rows, **inputs)
+    light = [message | {"content": list(map(_without_data, message["content"]))} for message in messages]
+    yield walk(messages=light, **rows, **inputs)
+
+
+def _without_data(part: Any) -> Any:
+    return part if isinstance(part, str) else {key: part[key] for key in part.keys() - {"samples", "frames"}}
 
 
 def _chat_task(request: Request) -> Choices:

@@ -47,7 +47,8 @@ class _CodePredictor:
 class SpeechModel:
     def __init__(self, weights: Weights, config: Any) -> None:
         talker, text = config.talker_config, config.talker_config.text_config
-        own, shape = weights.under("talker"), sparse_decoder(text, text.shared_expert_intermediate_size)
+        # Only the decoder is sharded. Ops call the projections, and the predictor is too small to gain.
+        own, shape = weights.whole().under("talker"), sparse_decoder(text, text.shared_expert_intermediate_size)
         self.kv_shape, self.width = shape.kv_shape, shape.width
         sizes = (talker.thinker_hidden_size, text.intermediate_size, shape.width)
         project_text, self.project_hidden = (
@@ -62,7 +63,7 @@ class SpeechModel:
 
         self.embed_codes = Embedding(own.under("model.codec_embedding"), text.vocab_size, shape.width)
         self._rope = ThreeAxisRope(text, weights.device)
-        self._decoder = Decoder(own.under("model"), shape)
+        self._decoder = Decoder(weights.under("talker.model"), shape)
         self._head = Linear.load(own, shape.width, {"codec_head": text.vocab_size})
         self._predictor = _CodePredictor(own.under("code_predictor"), talker.code_predictor_config)
         bias = torch.zeros(text.vocab_size)

@@ -59,6 +59,7 @@ class _Utterance(NamedTuple):
 class Talker(Component):
     Settings = TalkerSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

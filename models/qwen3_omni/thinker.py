@@ -31,7 +31,7 @@ class LanguageModel:
         self._rope = ThreeAxisRope(text, weights.device)
         self._embed = Embedding(weights.under("thinker.model.embed_tokens"), text.vocab_size, shape.width)
         self._decoder = Decoder(weights.under("thinker.model"), shape)
-        self._head = Linear.load(weights, shape.width, {"thinker.lm_head": text.vocab_size})
+        self._head = Linear.head(weights, shape.width, "thinker.lm_head", text.vocab_size)
 
     def __call__(
         self,
@@ -65,6 +65,7 @@ class ThinkerSettings(WriterSettings):
 class Thinker(Writer):
     Settings = ThinkerSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

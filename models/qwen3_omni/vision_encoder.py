@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights, read_json
 from streamflow.engines import Job
-from streamflow.layers import MLP, EncoderBlock, LayerNorm, Linear, Rotary, rope_frequencies
+from streamflow.layers import MLP, EncoderBlock, EncoderNames, LayerNorm, Linear, Rotary, rope_frequencies
 from streamflow.model import Memory, Setup
 
 from .checkpoint import folder_of, load_part
@@ -37,14 +37,10 @@ class _Merger:
 
 
 def _load_block(weights: Weights, config: Any) -> EncoderBlock:
-    width, activation = config.hidden_size, functools.partial(F.gelu, approximate="tanh")
+    names = EncoderNames(("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2"))
+    sizes = {"width": config.hidden_size, "heads": config.num_heads, "inner": config.intermediate_size}
     return EncoderBlock(
-        config.num_heads,
-        LayerNorm.load(weights.under("norm1"), width, _NORM_EPS),
-        Linear.load(weights, width, {"attn.qkv": 3 * width}, bias=True),
-        Linear.load(weights, width, {"attn.proj": width}, bias=True),
-        LayerNorm.load(weights.under("norm2"), width, _NORM_EPS),
-        MLP(weights.under("mlp"), ("linear_fc1", "linear_fc2"), (width, config.intermediate_size, width), activation),
+        weights, names, **sizes, activation=functools.partial(F.gelu, approximate="tanh"), eps=_NORM_EPS
     )
 
 

@@ -47,6 +47,7 @@ class _Predictor:
 
 class _Part(Component):
     checkpoints = ("vjepa2",)
+    shardable = True
     part: ClassVar[str]
 
     def __init__(self, setup: Setup) -> None:

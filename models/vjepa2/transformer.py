@@ -1,7 +1,7 @@
 """The blocks that every V-JEPA 2 network is made of, and its encoder."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.engines import TokenStep
-from streamflow.layers import MLP, EncoderBlock, LayerNorm, Linear
+from streamflow.layers import EncoderBlock, EncoderNames, LayerNorm, Linear
 
 EPS = 1e-6
 PATCH, TUBELET = 16, 2
@@ -42,19 +42,12 @@ class Stack:
 
     def __init__(self, blocks: Weights, norm: Weights, sizes: Sizes, side: int, fused: bool) -> None:
         width, self._side, self._head_size = sizes.width, side, sizes.width // sizes.heads
-        name = "attn" if fused else "attention"
-        projections: Mapping[str, int] = (
-            {"qkv": 3 * width} if fused else dict.fromkeys(("query", "key", "value"), width)
+        qkv = ("attn.qkv",) if fused else ("attention.query", "attention.key", "attention.value")
+        names = EncoderNames(
+            ("norm1", "norm2"), qkv, "attn.proj" if fused else "attention.proj", ("mlp.fc1", "mlp.fc2")
         )
         self._blocks = [
-            EncoderBlock(
-                sizes.heads,
-                LayerNorm.load(own.under("norm1"), width, EPS),
-                Linear.load(own.under(name), width, projections, bias=True),
-                Linear.load(own.under(name), width, {"proj": width}, bias=True),
-                LayerNorm.load(own.under("norm2"), width, EPS),
-                MLP(own.under("mlp"), ("fc1", "fc2"), (width, sizes.inner, width), F.gelu),
-            )
+            EncoderBlock(own, names, width=width, heads=sizes.heads, inner=sizes.inner, activation=F.gelu, eps=EPS)
             for own in map(blocks.under, map(str, range(sizes.layers)))
         ]
         self._norm = LayerNorm.load(norm, width, EPS)

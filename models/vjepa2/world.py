@@ -23,6 +23,7 @@ _PAGE_SLACK = 32
 
 class Viewer(Component):
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -74,6 +75,7 @@ class PredictorSettings(EngineSettings):
 class Predictor(Component):
     Settings = PredictorSettings
     checkpoints = (CHECKPOINT,)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

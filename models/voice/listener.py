@@ -60,6 +60,7 @@ class ListenerSettings(EngineSettings):
 class Listener(Component):
     Settings = ListenerSettings
     checkpoints = ("whisper",)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         from transformers import WhisperFeatureExtractor

@@ -26,6 +26,7 @@ class ThinkerSettings(WriterSettings):
 class Thinker(Writer):
     Settings = ThinkerSettings
     checkpoints = ("llm",)
+    shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

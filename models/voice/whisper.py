@@ -19,8 +19,8 @@ class _DecoderBlock:
     def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
         self._own = load_whisper_block(weights, width, heads, mlp_width)
         self._cross_norm = LayerNorm.load(weights.under("encoder_attn_layer_norm"), width)
-        self._cross_query = Linear.load(weights, width, {"encoder_attn.q_proj": width}, bias=True)
-        self._cross_output = Linear.load(weights, width, {"encoder_attn.out_proj": width}, bias=True)
+        self._cross_query = Linear.by_columns(weights, width, {"encoder_attn.q_proj": width}, bias=True)
+        self._cross_output = Linear.by_rows(weights, width, "encoder_attn.out_proj", width, bias=True)
 
     def __call__(self, x: Tensor, step: TokenStep, layer: int) -> Tensor:
         own = self._own
@@ -60,16 +60,16 @@ class Whisper:
         cross = {f"layers.{layer}.encoder_attn.{part}_proj": width for layer in range(layers) for part in "kv"}
         self._cross_entries = Linear.load(decoder, width, cross, bias=list(cross)[1::2])
         self._embed = Embedding(decoder.under("embed_tokens"), config.vocab_size, width)
-        self._token_positions = Embedding(decoder.under("embed_positions"), config.max_target_positions, width)
+        self._token_positions = Embedding(decoder.whole().under("embed_positions"), config.max_target_positions, width)
         self._decoder_blocks = [
             _DecoderBlock(decoder.under(f"layers.{layer}"), width, heads, config.decoder_ffn_dim)
             for layer in range(layers)
         ]
         self._decoder_norm = LayerNorm.load(decoder.under("layer_norm"), width)
         if "proj_out.weight" in weights:
-            self._head = Linear.load(weights, width, {"proj_out": config.vocab_size})
+            self._head = Linear.head(weights, width, "proj_out", config.vocab_size)
         else:
-            self._head = Linear(self._embed.table)
+            self._head = self._embed.as_head()
         weights.finish()
 
     def encode(self, mel: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import copy
 import fnmatch
 import json
-import math
 import pickle
 import zipfile
 import zlib
@@ -16,6 +15,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import CheckpointError
+from ..kernels.collectives import Part, Shard
+
+
+def _all(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 class Weights:
@@ -30,6 +34,9 @@ class Weights:
         self.device = device
         self.taken: dict[str, tuple[int, ...]] = {}
         """The shape of each tensor that has been asked for, by its full name."""
+        self.shard = Shard()
+        """Layers that can be sharded take only this rank's share of their tensors."""
+        self._values: dict[str, int] = {}
         self._folder = folder
         self._full_name: Callable[[str], str] = str
         self._file_of = _open_all(folder, file) if folder else {}
@@ -50,6 +57,12 @@ class Weights:
         view.dtype = torch.float32
         return view
 
+    def whole(self) -> "Weights":
+        """The same source, for layers that every rank holds all of: small ones, and those that ops call."""
+        view = copy.copy(self)
+        view.shard = Shard()
+        return view
+
     def __contains__(self, name: str) -> bool:
         return self._full_name(name) in self._file_of
 
@@ -58,24 +71,25 @@ class Weights:
         name = self._full_name(name)
         return tuple(self._file_of[name].get_tensor(name).shape) if name in self._file_of else None
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        """The tensor, on the device and in the dtype."""
-        return self.stack([name], *shape)[0]
+    def take(self, name: str, *shape: int, part: Part = _all) -> Tensor:
+        """The tensor, on the device and in the dtype. Only what `part` picks from it is read."""
+        return self.stack([name], *shape, part=part)[0]
 
-    def stack(self, names: Sequence[str], *shape: int) -> Tensor:
+    def stack(self, names: Sequence[str], *shape: int, part: Part = _all) -> Tensor:
         """Tensors of one shape along a new first axis. Each goes straight from its file to its place."""
-        stacked = torch.empty(len(names), *shape, dtype=self.dtype, device=self.device)
+        kept = part(torch.empty(shape, device="meta")).shape
+        stacked = torch.empty(len(names), *kept, dtype=self.dtype, device=self.device)
         for index, name in enumerate(map(self._full_name, names)):
-            self.taken[name] = shape
+            self.taken[name], self._values[name] = shape, max(kept.numel(), self._values.get(name, 0))
             if self._folder:
-                stacked[index] = self._read(name, shape)
+                stacked[index] = part(self._read(name, shape))
             elif not stacked.is_meta:
-                _randomise(stacked[index], name)
+                stacked[index] = part(_randomised(stacked.new_empty(shape), name))
         return stacked
 
     @property
     def bytes_taken(self) -> int:
-        return sum(map(math.prod, self.taken.values())) * self.dtype.itemsize
+        return sum(self._values.values()) * self.dtype.itemsize
 
     def finish(self, ignore: Iterable[str] | Callable[[str], bool] = ()) -> None:
         """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or pass its test."""
@@ -102,14 +116,14 @@ class Weights:
         return stored
 
 
-def _randomise(tensor: Tensor, name: str) -> None:
+def _randomised(tensor: Tensor, name: str) -> Tensor:
     """Scaled so that activations stay finite, and seeded by the name so that every worker draws the same."""
     generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
     if tensor.ndim > 1:
         tensor.normal_(0, tensor[0].numel() ** -0.5, generator=generator)
     else:
         tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
-    tensor.copy_(tensor.bfloat16())  # as published weights are, which decides the kernels that they get
+    return tensor.bfloat16()  # as published weights are, which decides the kernels that they get
 
 
 class _Pickled(dict[str, Tensor]):

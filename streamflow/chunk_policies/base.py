@@ -29,6 +29,8 @@ class Backlog:
     """How many chunks the request has had from this edge, over all segments."""
     ended: bool
     """Whether the segment is complete."""
+    held_back: int = 0
+    """After how many of those chunks the listener had too little slack for a longer one. Zero if there is a seed."""
 
 
 class Cut(NamedTuple):

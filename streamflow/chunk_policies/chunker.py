@@ -2,6 +2,7 @@
 
 import enum
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Literal
 
 from ..errors import GraphError
@@ -24,10 +25,13 @@ class Chunker:
     """Turns arriving items into chunks and markers.
 
     It shows the policy one more item at a time, and only when the policy has asked for more. So the chunks
-    depend on the stream alone and not on its timing, whoever wrote the policy.
+    depend on the stream alone and not on its timing, unless the policy heeds `held_back`.
     """
 
-    def __init__(self, policy: ChunkPolicy, unpacking: Unpacking = None) -> None:
+    def __init__(
+        self, policy: ChunkPolicy, unpacking: Unpacking = None, may_grow: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._may_grow, self._held_back = may_grow, 0
         self._policy = policy
         self._unpacking = unpacking
         self._context: list[Any] = []
@@ -43,7 +47,7 @@ class Chunker:
         while True:
             if self._backlog:
                 ended = self._marker is not None
-                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended))
+                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended, self._held_back))
                 if cut or ended:
                     return self._take(cut or Cut(len(self._backlog)))
             elif self._marker is not None:
@@ -78,6 +82,7 @@ class Chunker:
         del self._backlog[:new]
         self._before += new
         self._index += 1
+        self._held_back += not self._may_grow()
         return self._policy.present(chunk)
 
     def _close_segment(self) -> Any:

@@ -63,7 +63,7 @@ class Ramp(ContextWindow):
         super().__init__(_at_least(first, "largest size", largest), left=left, right=right)
 
     def cut(self, backlog: Backlog) -> Cut | None:
-        doublings = min(backlog.index, self.size.bit_length())
+        doublings = min(backlog.index - backlog.held_back, self.size.bit_length())
         return _cut(backlog, min(self.first << doublings, self.size), self.right)
 
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,13 +51,24 @@ def up(
     ] = None,
     max_connections: Annotated[int, typer.Option(min=1, help="Requests and WebSockets at once.")] = 256,
     random_weights: RandomWeights = False,
+    ray: Annotated[str | None, typer.Option(help="Place the workers on the Ray cluster at this HOST:PORT.")] = None,
+    max_wait: Annotated[float, typer.Option(min=0, help="Seconds that speech may wait to start, before a 429.")] = 2,
+    deadlines: Annotated[
+        bool, typer.Option(help="Schedule and admit speech by playback. Without, it is first come, first served.")
+    ] = True,
+    drain_seconds: Annotated[float, typer.Option(min=0, help="How long SIGTERM waits for requests in flight.")] = 30,
+    trace: Annotated[Path | None, typer.Option(help="Write a timeline of every step and edge, for Perfetto.")] = None,
+    log_requests: Annotated[bool, typer.Option("--log-requests", help="Log each request's id and outcome.")] = False,
 ) -> None:
     """Serve a topology over HTTP and WebSocket, with a page to talk to it."""
+    from ..partitions.pacing import Pacing
     from ..partitions.supervisor import Supervisor
     from ..server.access import Access
     from ..server.serve import listen, serving
     from ..topology import load_topology
 
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("streamflow").setLevel(logging.INFO if log_requests else logging.WARNING)
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     access = Access(api_key, origins, allow_media_host or (), max_connections)
     resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
@@ -66,9 +78,13 @@ def up(
         progress(f"listening on {url}")
 
         async def serve() -> None:
-            async with serving(Supervisor(resolved, progress), listener, access):
+            supervisor = Supervisor(resolved, progress, pacing=Pacing(deadlines, max_wait), ray=ray, trace=trace)
+            async with serving(supervisor, listener, access) as drain:
                 progress.finish(f"Serving {resolved.model_name} on {url}")
-                await asyncio.Event().wait()
+                _handle(signal.SIGTERM, (terminated := asyncio.Event()).set)
+                await terminated.wait()
+                _handle(signal.SIGTERM, (draining := asyncio.ensure_future(drain(drain_seconds))).cancel)
+                await draining
 
         _run_until_signalled(serve())
 
@@ -162,11 +178,15 @@ def talk(
         raise RequestError(f"No speech was heard in {question}.")
 
 
+def _handle(number: int, handler: Callable[[], Any]) -> None:
+    asyncio.get_running_loop().add_signal_handler(number, handler)
+
+
 def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
     async def run() -> None:
         running = asyncio.create_task(work)
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, lambda: running.cancelling() or running.cancel())
+            _handle(number, lambda: running.cancelling() or running.cancel())
         with contextlib.suppress(asyncio.CancelledError):
             await running
 

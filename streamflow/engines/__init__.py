@@ -3,7 +3,8 @@
 from .autoregressive import AutoregressiveEngine, Extended
 from .base import Engine, Job
 from .batched import BatchedEngine, Buckets
-from .kv_cache import KVCache, KVContext, KVShape
+from .kv_cache import KVCache, KVContext
+from .kv_store import KVShape
 from .later import Later
 from .sampling import Sampling, derive_seed, remember
 from .token_step import TokenStep

@@ -11,13 +11,13 @@ from ..errors import RequestError, StreamflowError
 from ..kernels import attention
 from ..kernels.sampling import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
-from .capture import Outputs, Runner, batch_buckets
+from .capture import Outputs, Runner, Step, batch_buckets
 from .kv_cache import KVCache, KVContext
 from .later import Later, value_of
 from .sampling import Sampling
 from .scheduler import Extension, Scheduler
 from .staging import Staging
-from .token_step import Layout, Size, TokenStep
+from .token_step import Layout, Outline, Size, TokenStep, stage_batch
 
 _GREEDY = Sampling()
 # More padding than these leave, or a graph for a larger step, would cost the device more than it saves the host.
@@ -60,8 +60,8 @@ class AutoregressiveEngine(Engine[Extension]):
         runner: Runner | None = None,
     ) -> None:
         super().__init__(forward, runner or Runner.on(cache.device))
-        self.cache, cache.lane = cache, self.runner.lane
-        self._backends: dict[str, list[attention.Backend]] = {}
+        self.cache, cache.store.team = cache, self.runner.team
+        self._backends_by_name: dict[str, list[attention.Backend]] = {}
         self._scheduler = Scheduler(cache, max_batch, prefill_tokens)
         self._row_outputs = row_outputs
 
@@ -117,10 +117,10 @@ class AutoregressiveEngine(Engine[Extension]):
         with self.runner.lane.visit():
             self.cache.grow(factor)
 
-    def _choose(self, most: int) -> list[Extension]:
+    def _choose(self, candidates: list[Extension], most: int) -> list[Extension]:
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
-        batch = self._scheduler.choose(self.waiting, most)
+        batch = self._scheduler.choose(candidates, most)
         return sorted(batch, key=lambda job: attention.shape_class(job.next_rows, job.lineage.length + job.next_rows))
 
     def _shrink(self, job: Extension) -> bool:
@@ -129,24 +129,23 @@ class AutoregressiveEngine(Engine[Extension]):
         return divisible
 
     def _run(self, batch: list[Extension]) -> list[Any]:
-        name = self.runner.paths.kernels.attention
-        if name not in self._backends:
-            self._backends[name] = [attention.backend(name, self.cache.device) for _ in ("own", "cross")]
-        backends = self._backends[name]
-
         def launch(size: Size | None) -> Outputs:
             staging = Staging(self.runner.lane)
-            layout = Layout(batch, size, self.cache, backends, staging)
+            return self._launch(stage_batch(batch, size, self.cache, staging), staging)
 
-            def step() -> Outputs:
-                return self.forward(TokenStep(layout), **layout.arguments())
-
-            return self.runner.run(staging, step, size and layout.variant, layout.before_replay)
-
-        outputs = self._run_best_size(self._sizes(batch, backends[0]) or [None], launch)
+        outputs = self._run_best_size(self._sizes(batch, self._backends()[0]) or [None], launch)
         shares = self._share_out(batch, outputs)
         sampled = self._send_to_host(outputs.get("token"), len(batch))
         return [self._commit(*each) for each in zip(batch, shares, sampled, strict=True)]
+
+    def _prepare(self, outline: Outline, staging: Staging) -> Step:
+        layout = Layout(outline, self.cache, self._backends(), staging)
+        return Step(lambda: self.forward(TokenStep(layout), **layout.arguments()), layout.variant, layout.before_replay)
+
+    def _backends(self) -> list[attention.Backend]:
+        if (name := self.runner.paths.kernels.attention) not in self._backends_by_name:
+            self._backends_by_name[name] = [attention.backend(name, self.cache.device) for _ in ("own", "cross")]
+        return self._backends_by_name[name]
 
     def _sizes(self, batch: list[Extension], backend: attention.Backend) -> list[Size]:
         """Those of the graphs that can take the batch, smallest first."""

@@ -1,6 +1,7 @@
 """The interface between a worker and its engines."""
 
 import contextlib
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
@@ -11,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UnavailableError
-from .capture import Outputs, Runner
-from .later import PASSED, Later
+from .capture import Outputs, Runner, Step
+from .later import PASSED, Later, Mark
+from .staging import Received, Staging
 
 _STEPS_BEFORE_REGROWING = 256
 
@@ -22,8 +24,11 @@ class Job:
 
     rank: int = 0
     """The request's place in the global order of arrival, which decides who gets memory."""
+    submitted: float = 0.0
     due: float = 0.0
     """When the worker would like it done, which decides who gets the device."""
+    urgent: bool = False
+    """Whether it gets a place in a batch before older jobs."""
     unless: Later[Any] | None = None
     """For a job in a turn that its loop began early, the stop signal that would show the turn to be one too many."""
 
@@ -63,6 +68,9 @@ class Engine(ABC, Generic[JobT]):
         self.forward = forward
         self.waiting: dict[JobT, None] = {}
         self.runner = runner or Runner.on(torch.device("cpu"))
+        self.runner.team.enrol(self)
+        self.last_ranks: list[int] = []
+        """Those of the jobs in the latest step."""
         self._last_steps = deque([PASSED, PASSED], 2)
         self._most_jobs, self._steps_left_shrunk = sys.maxsize, 0
 
@@ -75,26 +83,32 @@ class Engine(ABC, Generic[JobT]):
         self.waiting[job] = None
 
     def withdraw(self, job: JobT) -> None:
-        del self.waiting[job]
+        self.waiting.pop(job, None)
 
     def fetch(self, tensor: Tensor) -> Later[Tensor]:
         """A copy on the host of something that this engine's steps made."""
         return self.runner.lane.fetch(tensor)
 
-    def step(self) -> list[tuple[JobT, Any]]:
+    @property
+    def last_mark(self) -> Mark:
+        return self._last_steps[-1]
+
+    def step(self, due_by: float = math.inf) -> list[tuple[JobT, Any]]:
         """Run one batch. Returns the jobs that it finished, each with its result or its exception."""
         lane = self.runner.lane
         self._steps_left_shrunk -= 1
         if not self._steps_left_shrunk:
             self._most_jobs = sys.maxsize
+        candidates = [job for job in self.waiting if job.due <= due_by]
         with lane.visit():
             try:
-                results = self._run_isolating_faults(self._choose(self._most_jobs))
+                results = self._run_isolating_faults(self._choose(candidates, self._most_jobs))
             except Unplaceable as error:
                 results = [(error.job, _out_of_memory())]
             self._last_steps.append(lane.mark())
         if not self.runner.paths.overlap:
             lane.drain()
+        self.last_ranks = [job.rank for job, _ in results]
         finished = [pair for pair in results if pair[1] is not UNFINISHED]
         for job, _ in finished:
             self.withdraw(job)
@@ -127,9 +141,25 @@ class Engine(ABC, Generic[JobT]):
                 launch(size)
         return launch(sizes[0])
 
+    def _launch(self, outline: Any, staging: Staging) -> Outputs:
+        """`outline` is plain data: what, besides the staged tensors, the step depends on."""
+        runner, staged = self.runner, len(staging)
+        step, inputs = self._prepare(outline, staging), staging.upload()
+        runner.team.order(self._follow, outline, staged, runner.rehearsing, tensors=inputs)
+        with runner.team.together():
+            return runner.run(inputs, step)
+
+    def _follow(self, outline: Any, staged: int, rehearsing: bool, *inputs: Tensor) -> None:
+        self.runner.rehearsing = rehearsing
+        self._launch(outline, Received(self.runner.lane, inputs, staged))
+
     @abstractmethod
-    def _choose(self, most: int) -> list[JobT]:
-        """The next batch: at least one of the waiting jobs."""
+    def _prepare(self, outline: Any, staging: Staging) -> Step:
+        """It may stage more."""
+
+    @abstractmethod
+    def _choose(self, candidates: list[JobT], most: int) -> list[JobT]:
+        """The next batch: at least one of them."""
 
     @abstractmethod
     def _run(self, batch: list[JobT]) -> list[Any]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .base import Engine, Job
-from .capture import Outputs, Runner, batch_buckets
+from .capture import Outputs, Runner, Step, batch_buckets
 from .staging import Staging
 
 
@@ -65,26 +65,30 @@ class BatchedEngine(Engine[_Row]):
         """A job for one request. Its tensors and its results have no batch axis."""
         return _Row(self, tensors)
 
-    def _choose(self, most: int) -> list[_Row]:
-        queue = sorted(self.waiting, key=lambda job: job.due)
+    def _choose(self, candidates: list[_Row], most: int) -> list[_Row]:
+        queue = sorted(candidates, key=lambda job: job.due)
         return [job for job in queue if job.shapes == queue[0].shapes][: min(self._max_batch, most)]
 
     def _run(self, batch: list[_Row]) -> list[Any]:
         sizes = [len(batch)]
         if self.runner.captures:
             sizes = [size for size in batch_buckets(self._max_batch) if size >= len(batch)]
-        outputs = self._run_best_size(sizes, lambda size: self._launch(batch + batch[-1:] * (size - len(batch))))
+        outputs = self._run_best_size(sizes, lambda size: self._launch_rows(batch + batch[-1:] * (size - len(batch))))
         if None in outputs:
             return list(outputs[None].unbind()[: len(batch)])
         return list(zip(*(output.unbind()[: len(batch)] for output in outputs.values()), strict=True))
 
-    def _launch(self, rows: list[_Row]) -> Outputs:
+    def _launch_rows(self, rows: list[_Row]) -> Outputs:
         staging = Staging(self.runner.lane)
-        columns = zip(*(job.tensors for job in rows), strict=True)
-        inputs = [staging.add_joined([tensor[None] for tensor in column]) for column in columns]
+        for column in zip(*(job.tensors for job in rows), strict=True):
+            staging.add_joined([tensor[None] for tensor in column])
+        return self._launch(None, staging)
 
-        def step() -> Outputs:
-            outputs = self.forward(*(read() for read in inputs))
+    def _prepare(self, outline: None, staging: Staging) -> Step:
+        inputs = staging.tensors
+
+        def work() -> Outputs:
+            outputs = self.forward(*inputs)
             return {None: outputs} if isinstance(outputs, Tensor) else dict(enumerate(outputs))
 
-        return self.runner.run(staging, step, ())
+        return Step(work, ())

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..kernels.choice import Compare, Kernels, using
-from .lanes import CudaLane, Lane, open_lane
-from .staging import Staging
+from .lanes import CudaLane, open_lane
+from .team import Team
 
 Outputs = Mapping[Any, Tensor]
 
@@ -31,6 +31,13 @@ class Paths:
     compare_replays: Compare | None = None
 
 
+class Step(NamedTuple):
+    work: Callable[[], Outputs]
+    variant: Hashable | None
+    """Whatever decides what it launches, besides the shapes of its inputs. None runs it eagerly."""
+    before_replay: Callable[[], None] = lambda: None
+
+
 class _Graph(NamedTuple):
     inputs: list[Tensor]
     replay: Callable[[], None]
@@ -40,8 +47,9 @@ class _Graph(NamedTuple):
 class Runner:
     """Shapes are captured while `rehearsing`. Another is captured if it recurs, which makes that one step slow."""
 
-    def __init__(self, lane: Lane, paths: Paths) -> None:
-        self.lane, self.paths = lane, paths
+    def __init__(self, team: Team, paths: Paths) -> None:
+        self.team, self.lane, self.paths = team, team.lane, paths
+        team.enrol(self)
         self.rehearsing = False
         self.replays = self.eager_steps = 0
         self.refusal: str | None = None
@@ -55,7 +63,7 @@ class Runner:
     def on(cls, device: torch.device) -> "Runner":
         """For an engine that is made without a `Setup`. In a worker, it joins the lane of the node being built."""
         lane = CudaLane.entered if CudaLane.entered and CudaLane.entered.device == device else open_lane(device)
-        return cls(lane, Paths(Kernels.best(device)))
+        return cls(Team(lane), Paths(Kernels.best(device)))
 
     @property
     def captures(self) -> bool:
@@ -63,18 +71,13 @@ class Runner:
 
     def forget_graphs(self) -> None:
         """For when memory that they refer to has moved."""
+        self.team.order(self.forget_graphs)
         self.lane.drain()
         self._graphs.clear()
 
-    def run(
-        self,
-        staging: Staging,
-        step: Callable[[], Outputs],
-        variant: Hashable | None,
-        before_replay: Callable[[], None] = lambda: None,
-    ) -> Outputs:
-        """`step` reads `staging`. `variant` is whatever else decides what it launches, or None to run it eagerly."""
-        inputs, step = staging.upload(), using(self.paths.kernels)(step)
+    def run(self, inputs: list[Tensor], prepared: Step) -> Outputs:
+        """The step reads its tensors from the list `inputs`, in which a capture puts its own buffers."""
+        step, variant = using(self.paths.kernels)(prepared.work), prepared.variant
         graph = None
         if variant is not None and self.captures:
             key = variant, self.paths.kernels, tuple((tensor.shape, tensor.dtype) for tensor in inputs)
@@ -88,7 +91,7 @@ class Runner:
         def replay() -> Outputs:
             for buffer, tensor in zip(graph.inputs, inputs, strict=True):
                 buffer.copy_(tensor)
-            before_replay()
+            prepared.before_replay()
             graph.replay()
             return {name: tensor.clone() for name, tensor in graph.outputs.items()}
 
@@ -112,9 +115,10 @@ class Runner:
         assert isinstance(self.lane, CudaLane)
         given = list(inputs)
         try:
-            inputs[:] = [self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(given)]
-            # Kernels are compiled and workspaces made in this run. A fault here is the jobs' own, and is raised.
-            outputs = {name: self._buffer(("out", name), tensor) for name, tensor in step().items()}
+            with self.team.together():
+                inputs[:] = [self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(given)]
+                # Kernels are compiled and workspaces made in this run. A fault here is the jobs' own, and is raised.
+                outputs = {name: self._buffer(("out", name), tensor) for name, tensor in step().items()}
 
             def work() -> None:
                 for name, tensor in step().items():
@@ -123,9 +127,10 @@ class Runner:
             try:
                 for buffer, tensor in zip(inputs, given, strict=True):
                     buffer.copy_(tensor)
-                with self.lane.refusing_syncs():
-                    step()
-                return _Graph(list(inputs), self.lane.capture(work), outputs)
+                with self.team.together():
+                    with self.lane.refusing_syncs():
+                        step()
+                    return _Graph(list(inputs), self.lane.capture(work), outputs)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:

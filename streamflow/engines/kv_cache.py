@@ -5,32 +5,17 @@ import hashlib
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import StreamflowError
-from ..kernels.attention import BLANK_PAGE
+from .kv_store import KVShape, KVStore
 from .lanes import Lane
 from .later import Later, ends_loop, value_of
 from .pages import PageTable
-
-
-class KVShape(NamedTuple):
-    layers: int
-    heads: int
-    head_size: int
-    record_width: int = 0
-    """How many more values a step records beside each entry, for whoever reads the context later."""
-
-    @property
-    def stored_layers(self) -> int:
-        """Records are kept as further layers, so they are shared, forked, preempted and sent with the entries."""
-        return self.layers + -(-self.record_width // (2 * self.heads * self.head_size))
-
-    def bytes_for(self, tokens: int, dtype: torch.dtype) -> int:
-        return 2 * self.stored_layers * self.heads * self.head_size * tokens * dtype.itemsize
+from .team import Team
 
 
 @dataclass(eq=False, repr=False)
@@ -103,56 +88,39 @@ class KVCache:
     """A pool of pages. Engines that read each other's contexts share one."""
 
     def __init__(
-        self, shape: KVShape, tokens: int, dtype: torch.dtype, device: torch.device, page_size: int = 16
+        self,
+        shape: KVShape,
+        tokens: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        page_size: int = 16,
+        *,
+        _team: Team | None = None,
     ) -> None:
         self.shape = shape
         self.page_size = page_size
         self.dtype = dtype
         self.device = device
-        self.lane = Lane(device)
-        """Its engine's."""
         self.zeroes_pages = True
         """For attention that reads whole pages, in which no stale NaN may stay."""
         self.resident: weakref.WeakSet[Lineage] = weakref.WeakSet()
         self.abandoned: list[list[int]] = []
         self.preemptions = 0
         self._unconfirmed: list[Any] = []
-        self._allocate(tokens)
-
-    @property
-    def nbytes(self) -> int:
-        return self._store.nbytes
-
-    def grow(self, factor: float) -> None:
-        """Only while no context exists. The old pool is freed first, so both need not fit."""
-        self.collect()
-        assert not self.table.held
-        tokens = self.page_count * self.page_size
-        del self._store, self.layer_pages, self.layer_slots
-        torch.cuda.empty_cache()
-        try:
-            self._allocate(int(tokens * factor))
-        except torch.OutOfMemoryError:  # another program has taken the memory
-            self._allocate(tokens)
-
-    def _allocate(self, tokens: int) -> None:
         self.page_count = self.pages_for(tokens)
         self.table = PageTable(self.page_count)
-        self.spare_slot = (self.page_count + 1) * self.page_size
-        """Where padding rows write. Nothing reads it."""
-        # Left unwritten, so that on a CPU a page costs memory only once it has been used.
-        size = (
-            self.shape.stored_layers,
-            self.page_count + 2,
-            self.page_size,
-            2,
-            self.shape.heads,
-            self.shape.head_size,
-        )
-        self._store = torch.empty(size, dtype=self.dtype, device=self.device)
-        self._store[:, BLANK_PAGE].zero_()
-        self.layer_pages = self._store.unbind()
-        self.layer_slots = self._store.flatten(1, 2).unbind()
+        self.store = KVStore(shape, self.page_count, page_size, dtype, _team or Team(Lane(device)))
+
+    def grow(self, factor: float) -> None:
+        """Only while no context exists."""
+        self.collect()
+        assert not self.table.held
+        try:
+            self.store.resize(grown := int(self.page_count * factor))
+            self.page_count = grown
+        except torch.OutOfMemoryError:  # another program has taken the memory
+            self.store.resize(self.page_count)
+        self.table = PageTable(self.page_count)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -216,22 +184,21 @@ class KVCache:
         if self._must_copy_tail(lineage, length):
             index = lineage.length // self.page_size
             shared, lineage.pages[index] = lineage.pages[index], self.table.allocate()
-            self._store[:, lineage.pages[index]] = self._store[:, shared]
+            self.store.copy_page(shared, lineage.pages[index])
             self.table.release([shared])
         if fresh := [self.table.allocate() for _ in range(self.pages_for(length) - len(lineage.pages))]:
             lineage.pages += fresh
             if self.zeroes_pages:
-                self._store.index_fill_(1, self._index(fresh), 0)
+                self.store.zero(fresh)
         if lineage.gathered is not None:
-            slots = self._index(self.slots(lineage, 0, lineage.length))
-            self._store.flatten(1, 2).index_copy_(1, slots, lineage.gathered.to(self._store))
+            self.store.write(self.slots(lineage, 0, lineage.length), lineage.gathered)
             lineage.gathered = None
 
     def preempt(self, lineage: Lineage) -> None:
         """Move a lineage to host memory. Unlike recomputing, that is exact and works for any kind of entry."""
         if lineage.length and lineage.gathered is None:  # a layer at a time, since the device is short of memory
-            slots = self._index(self.slots(lineage, 0, lineage.length))
-            lineage.gathered = torch.stack([layer.index_select(0, slots).cpu() for layer in self.layer_slots])
+            slots, layers = self.slots(lineage, 0, lineage.length), range(self.shape.stored_layers)
+            lineage.gathered = torch.cat([self.store.read(slots, layer, layer + 1).cpu() for layer in layers])
         self.table.release(lineage.pages)
         lineage.pages = []
         self.resident.discard(lineage)
@@ -260,10 +227,10 @@ class KVCache:
         return [lineage.pages[entry // size] * size + entry % size for entry in range(start, stop)]
 
     def gather(self, lineage: Lineage, length: int, first_layer: int = 0) -> Tensor:
-        with self.lane.visit():  # on the caller's lane, it could read pages that this one has reused
-            slots = self._index(self.slots(lineage, 0, length))
-            entries = self._store[first_layer:].flatten(1, 2).index_select(1, slots)
-        return self.lane.share(entries)
+        lane = self.store.team.lane
+        with lane.visit():  # on the caller's lane, it could read pages that this one has reused
+            entries = self.store.read(self.slots(lineage, 0, length), first_layer)
+        return lane.share(entries)
 
     def _settle(self, stop: Later[Any], lineage: Lineage, start: int, keys: Sequence[Any]) -> bool:
         if stop.ready and not ends_loop(stop):
@@ -285,9 +252,6 @@ class KVCache:
         index, filled = divmod(lineage.length, self.page_size)
         writes_into_tail = lineage.gathered is None and filled > 0 and length > lineage.length
         return writes_into_tail and not self.table.writable(lineage.pages[index])
-
-    def _index(self, values: list[int]) -> Tensor:
-        return self.lane.upload([torch.tensor(values, dtype=torch.int64)])[0]
 
 
 def _digest(earlier: list[bytes], keys: Sequence[Any]) -> bytes:

@@ -1,7 +1,8 @@
 """Token sampling whose randomness depends on a request's seed and position, never on its batch or device."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,49 +51,56 @@ def _split_off_laters(ids: Collection[Any]) -> tuple[list[Any], list[Later[int]]
     return known, laters
 
 
+Path = tuple[int | None, bool]
+"""What sampling launches for a batch: how many candidates it takes, if not all, and whether it penalises."""
+
+
+def stage_sampling(settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool) -> Path:
+    """If `fixed`, sizes are rounded up, so that most batches take the same path and one graph serves them."""
+    random = [row for row in settings if row.temperature >= COLDEST]
+    candidates = None
+    if not random or any(row.top_k or row.top_p < 1 for row in random):
+        most = max((row.top_k or LOW_32 for row in random), default=1)
+        candidates = _rounded(most, _FIXED_CANDIDATES) if fixed else most
+    shaping = [(row.temperature, row.top_p if row.top_p < 1 else 2) for row in settings]
+    keys = (derive_seed(row.seed, position) & LOW_32 for row, position in zip(settings, positions, strict=True))
+    staging.add(torch.tensor(shaping, dtype=torch.float32))
+    staging.add(torch.tensor([(row.top_k or LOW_32, next(keys)) for row in settings]))
+    if penalises := any(row.repetition_penalty != 1 for row in settings):
+        _stage_penalties(settings, staging, fixed)
+    return candidates, penalises
+
+
+def _stage_penalties(settings: Sequence[Sampling], staging: Staging, fixed: bool) -> None:
+    """Short rows are padded with -1, which stands for their first id. Empty ones have id 0, at no penalty."""
+    rows = [row.penalised if row.repetition_penalty != 1 else () for row in settings]
+    width = max(1, *map(len, rows))
+    ids = np.full((len(rows), _rounded(width, _FIXED_PENALISED) if fixed else width), -1)
+    ids[:, 0] = 0
+    pending: dict[int, Later[int]] = {}
+    for index, (known, laters) in enumerate(map(_split_off_laters, rows)):
+        ids[index, : len(known)] = known
+        pending |= enumerate(laters, index * ids.shape[1] + len(known))
+    staging.add_ids(torch.from_numpy(ids), pending)
+    penalties = [[row.repetition_penalty if len(row.penalised) else 1] for row in settings]
+    staging.add(torch.tensor(penalties, dtype=torch.float32))
+
+
 class Sampler:
-    """The settings of a batch, as tensors. What path `sample` takes is settled here, on the host.
+    """Takes from `staged` what `stage_sampling` added."""
 
-    If `fixed`, sizes are rounded up, so that most batches take the same path and one graph serves them.
-    """
-
-    def __init__(self, settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool) -> None:
-        random = [row for row in settings if row.temperature >= COLDEST]
-        self._candidates = None
-        if not random or any(row.top_k or row.top_p < 1 for row in random):
-            most = max((row.top_k or LOW_32 for row in random), default=1)
-            self._candidates = _rounded(most, _FIXED_CANDIDATES) if fixed else most
-        shaping = [(row.temperature, row.top_p if row.top_p < 1 else 2) for row in settings]
-        keys = (derive_seed(row.seed, position) & LOW_32 for row, position in zip(settings, positions, strict=True))
-        self._shaping = staging.add(torch.tensor(shaping, dtype=torch.float32))
-        self._counts = staging.add(torch.tensor([(row.top_k or LOW_32, next(keys)) for row in settings]))
-        self._penalises = any(row.repetition_penalty != 1 for row in settings)
-        if self._penalises:
-            self._stage_penalties(settings, staging, fixed)
-        self.variant = self._candidates, self._penalises
+    def __init__(self, path: Path, staged: Iterator[Callable[[], Tensor]]) -> None:
+        self._candidates, penalises = path
+        self._shaping, self._counts, *self._penalties = itertools.islice(staged, 4 if penalises else 2)
 
     def sample(self, logits: Tensor, draw: int = 0) -> Tensor:
         """[batch, vocabulary] -> [batch]. A step that samples several times gives each a different `draw`."""
-        if self._penalises:
-            logits, ids, penalty = logits.float(), self._penalised(), self._penalty()
+        if self._penalties:
+            logits, (ids, penalty) = logits.float(), (read() for read in self._penalties)
             ids = torch.where(ids < 0, ids[:, :1], ids)
             seen = logits.gather(1, ids)
             logits = logits.scatter(1, ids, torch.where(seen > 0, seen / penalty, seen * penalty))
         return draw_tokens(logits, self._shaping(), self._counts(), self._candidates, draw)
-
-    def _stage_penalties(self, settings: Sequence[Sampling], staging: Staging, fixed: bool) -> None:
-        """Short rows are padded with -1, which stands for their first id. Empty ones have id 0, at no penalty."""
-        rows = [row.penalised if row.repetition_penalty != 1 else () for row in settings]
-        width = max(1, *map(len, rows))
-        ids = np.full((len(rows), _rounded(width, _FIXED_PENALISED) if fixed else width), -1)
-        ids[:, 0] = 0
-        pending: dict[int, Later[int]] = {}
-        for index, (known, laters) in enumerate(map(_split_off_laters, rows)):
-            ids[index, : len(known)] = known
-            pending |= enumerate(laters, index * ids.shape[1] + len(known))
-        self._penalised = staging.add_ids(torch.from_numpy(ids), pending)
-        penalties = [[row.repetition_penalty if len(row.penalised) else 1] for row in settings]
-        self._penalty = staging.add(torch.tensor(penalties, dtype=torch.float32))
 
 
 def _rounded(count: int, least: int) -> int:

@@ -44,7 +44,7 @@ class Extension(Job):
 
 @dataclass(frozen=True)
 class Scheduler:
-    """Serves requests in their global order of arrival. The oldest can always get pages, so nothing deadlocks."""
+    """Serves urgent requests and then the others, in order of arrival. The first can always get pages: no deadlock."""
 
     cache: KVCache
     max_batch: int
@@ -54,7 +54,7 @@ class Scheduler:
         self.cache.collect()
         batch: list[Extension] = []
         budget = self.prefill_tokens
-        for job in sorted(waiting, key=lambda job: job.rank):
+        for job in sorted(waiting, key=lambda job: (not job.urgent, job.rank)):
             if len(batch) == min(self.max_batch, most):
                 break
             # Single rows are outside the budget, so a long prompt never holds up decoding.

@@ -21,6 +21,13 @@ class Staging:
         self._inputs: list[list[Tensor | int]] = []  # pieces, each on the device or an index into `_host`
         self._patches: list[tuple[int, Tensor, int]] = []
 
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def reader(self, number: int) -> Callable[[], Tensor]:
+        tensors = self.tensors  # not `self`, whose pieces may be large
+        return lambda: tensors[number]
+
     def add(self, host: Tensor) -> Callable[[], Tensor]:
         return self._input([self._from_host(host)])
 
@@ -80,7 +87,17 @@ class Staging:
         return len(self._host) - 1
 
     def _input(self, pieces: list[Tensor | int]) -> Callable[[], Tensor]:
-        number = len(self._inputs)
         self._inputs.append(pieces)
-        tensors = self.tensors  # not `self`, whose pieces may be large
-        return lambda: tensors[number]
+        return self.reader(len(self) - 1)
+
+
+class Received(Staging):
+    """A step's inputs as rank 0 staged them. The first `added` count as added, and adding another only finds it."""
+
+    def __init__(self, lane: Lane, tensors: Sequence[Tensor], added: int) -> None:
+        super().__init__(lane)
+        self.tensors += tensors
+        self._inputs = [[] for _ in range(added)]
+
+    def upload(self) -> list[Tensor]:
+        return self.tensors

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..kernels import attention
 from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span
 from ..kernels.rowwise import store_entries
 from .kv_cache import KVCache
-from .sampling import Sampler
+from .sampling import Path, Sampler, stage_sampling
 from .scheduler import Extension
 from .staging import Staging
 
@@ -22,59 +22,67 @@ class Size(NamedTuple):
     rows: int
 
 
+class Outline(TypedDict):
+    """Plain data which, with the staged tensors, is all that a rank needs to launch a step."""
+
+    spans: list[tuple[int, int, list[int], bool]]
+    crossed: list[tuple[int, int, list[int], bool]]
+    fixed: bool
+    samplers: list[Path]
+    inputs: list[str]
+
+
+def stage_batch(batch: Sequence[Extension], size: Size | None, cache: KVCache, staging: Staging) -> Outline:
+    """To fill a `size`, blank requests are added, which read and write no request's entries."""
+    counts = [job.next_rows for job in batch]
+    blanks = [1] * (size.requests - len(batch)) if size else []
+    if size and blanks:
+        blanks[-1] += size.rows - sum(counts) - len(blanks)
+    spans = []
+    slots: list[int] = []
+    positions: list[int] = []
+    for job in batch:
+        start, stop = job.lineage.length, job.lineage.length + job.next_rows
+        spans.append((job.next_rows, stop, job.lineage.pages, job.causal))
+        slots += cache.slots(job.lineage, start, stop)
+        positions += range(start, stop)
+    causal = all(job.causal for job in batch if job.next_rows > 1)
+    spans += [(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
+    crossed = [(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
+    crossed += [(rows, 1, [BLANK_PAGE], False) for rows in blanks if crossed]
+
+    staging.add(torch.tensor([slots + [cache.store.spare_slot] * sum(blanks), positions + [0] * sum(blanks)]))
+    staging.add(torch.tensor([end - 1 for end in itertools.accumulate(counts + blanks)]))
+    requests, lengths = [*batch, *[batch[-1]] * len(blanks)], [span[1] for span in spans]
+    settings = zip(*(job.sampling for job in requests), strict=True)
+    samplers = [stage_sampling(each, lengths, staging, size is not None) for each in settings]
+    examples = {name: values for job in batch for name, values in job.rows.items()}
+    for name, example in examples.items():
+        pieces = [_taken(job, name, example) for job in batch]
+        staging.add_joined([*pieces, _repeated(pieces[-1], sum(blanks))] if blanks else pieces)
+    for name in batch[0].once:
+        values = [job.once[name] for job in requests]
+        staging.add_joined([v[None] if isinstance(v, Tensor) else [v] for v in values])
+    inputs = [*examples, *batch[0].once]
+    return Outline(spans=spans, crossed=crossed, fixed=size is not None, samplers=samplers, inputs=inputs)
+
+
 class Layout:
-    """A batch as tensors. To fill a `size`, blank requests are added, which read and write no request's entries."""
+    """Reads what `stage_batch` added, in its order, and adds the plans for attention."""
 
-    def __init__(
-        self,
-        batch: Sequence[Extension],
-        size: Size | None,
-        cache: KVCache,
-        backends: Sequence[Backend],
-        staging: Staging,
-    ) -> None:
-        self.cache = cache
-        counts = [job.next_rows for job in batch]
-        blanks = [1] * (size.requests - len(batch)) if size else []
-        if size and blanks:
-            blanks[-1] += size.rows - sum(counts) - len(blanks)
-        spans: list[Span] = []
-        slots: list[int] = []
-        positions: list[int] = []
-        for job in batch:
-            start, stop = job.lineage.length, job.lineage.length + job.next_rows
-            spans.append(Span(job.next_rows, stop, job.lineage.pages, job.causal))
-            slots += cache.slots(job.lineage, start, stop)
-            positions += range(start, stop)
-        causal = all(span.causal for span in spans if span.queries > 1)
-        spans += [Span(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
-        self.places = staging.add(
-            torch.tensor([slots + [cache.spare_slot] * sum(blanks), positions + [0] * sum(blanks)])
-        )
-        self.last_rows = staging.add(torch.tensor([end - 1 for end in itertools.accumulate(counts + blanks)]))
-
-        crossed = [Span(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
-        crossed += [Span(rows, 1, [BLANK_PAGE], False) for rows in blanks if crossed]
+    def __init__(self, outline: Outline, cache: KVCache, backends: Sequence[Backend], staging: Staging) -> None:
+        staged = map(staging.reader, range(len(staging)))
+        self.cache, self.places, self.last_rows = cache, next(staged), next(staged)
+        self.samplers = [Sampler(path, staged) for path in outline["samplers"]]
+        self.inputs = dict(zip(outline["inputs"], staged, strict=True))
+        spans = [list(map(Span._make, each)) for each in (outline["spans"], outline["crossed"])]
         self.plans = [
-            (backend.plan(each, cache.page_size, staging.add, size is not None), each)
-            for backend, each in zip(backends, (spans, crossed), strict=True)
+            (backend.plan(each, cache.page_size, staging.add, outline["fixed"]), each)
+            for backend, each in zip(backends, spans, strict=True)
             if each
         ]
-        requests, lengths = [*batch, *[batch[-1]] * len(blanks)], [span.length for span in spans]
-        settings = zip(*(job.sampling for job in requests), strict=True)
-        self.samplers = [Sampler(each, lengths, staging, size is not None) for each in settings]
-
-        self.inputs = {}
-        for name, example in {name: values for job in batch for name, values in job.rows.items()}.items():
-            pieces = [_taken(job, name, example) for job in batch]
-            self.inputs[name] = staging.add_joined([*pieces, _repeated(pieces[-1], sum(blanks))] if blanks else pieces)
-        for name in batch[0].once:
-            values = [job.once[name] for job in requests]
-            self.inputs[name] = staging.add_joined([v[None] if isinstance(v, Tensor) else [v] for v in values])
-
-    @property
-    def variant(self) -> Hashable:
-        return *self.inputs, *(plan.variant for plan, _ in self.plans), *(sampler.variant for sampler in self.samplers)
+        variant = *self.inputs, *(plan.variant for plan, _ in self.plans), *outline["samplers"]
+        self.variant: Hashable | None = variant if outline["fixed"] else None
 
     def before_replay(self) -> None:
         for plan, _ in self.plans:
@@ -104,7 +112,7 @@ class TokenStep:
     """[requests]: the index of each request's last row."""
 
     def __init__(self, layout: Layout) -> None:
-        self._cache, self._samplers = layout.cache, layout.samplers
+        self._cache, self._store, self._samplers = layout.cache, layout.cache.store, layout.samplers
         self._slots, self.positions = layout.places().unbind()
         self.last_rows = layout.last_rows()
         self._attends = [self._begin(*each) for each in layout.plans]
@@ -127,20 +135,20 @@ class TokenStep:
 
         With `window`, a row sees only that many entries, itself included.
         """
-        store_entries(self._cache.layer_slots[layer], self._slots, key, value)
-        return self._attends[0](query, self._cache.layer_pages[layer], window, scale)
+        store_entries(self._store.layer_slots[layer], self._slots, key, value)
+        return self._attends[0](query, self._store.layer_pages[layer], window, scale)
 
     def cross_attend(self, layer: int, query: Tensor, scale: float | None = None) -> Tensor:
         """Attend to the whole of each request's `cross` context."""
-        return self._attends[1](query, self._cache.layer_pages[layer], None, scale)
+        return self._attends[1](query, self._store.layer_pages[layer], None, scale)
 
     def record(self, values: Tensor) -> None:
         """Keep [rows, record_width] beside the rows' entries, for `KVContext.records`."""
-        shape = self._cache.shape
-        layers = self._cache.layer_slots[shape.layers :]
+        shape, own = self._cache.shape, self._store.heads
+        layers = self._store.layer_slots[shape.layers :]
         padded = F.pad(values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width))
-        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).unbind(1)
-        for slots, part in zip(layers, parts, strict=True):
+        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).narrow(3, own.start, len(own))
+        for slots, part in zip(layers, parts.unbind(1), strict=True):
             store_entries(slots, self._slots, *part.unbind(1))
 
     def sample(self, logits: Tensor, draw: int = 0, sampler: int = 0) -> Tensor:

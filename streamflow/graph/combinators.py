@@ -69,9 +69,10 @@ class Loop:
         returning = streams_among(name, (*carry, *emit, turn.stop))
 
         # The gate lives with the end of the body, so a loop inside one worker sends no message per turn.
-        gate.node = next((s.stage.node for s in returning if gate in s.loops and s.stage.node), None)
-        if gate.node is None:
+        last = next((s.stage for s in returning if gate in s.loops and s.stage.node), None)
+        if last is None:
             raise GraphError(f"The body of {name} runs no op on the values it carries.")
+        gate.node, gate.method = last.node, last.method
         gate.arguments = (self._limit, *initial, *emit, *carry, turn.stop)
         gate.ports = 2 * gate.width + len(emit)
         gate.emits_segment = tuple(gate in stream.segmented_in for stream in emit)

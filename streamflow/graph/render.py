@@ -1,6 +1,6 @@
 """Walks as text and as Mermaid diagrams."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .streams import Gate, Sink, Source, Stage, Stream
 from .walk import Edge, Walk
@@ -20,14 +20,14 @@ def _title(stage: Stage) -> str:
     return f"[{stage.name}]" if isinstance(stage, Source | Sink) else stage.name
 
 
-def _links(walk: Walk) -> list[tuple[Stage, Stage, str]]:
-    return list(dict.fromkeys((e.writer, e.reader, _label(e)) for e in walk.edges if e.writer is not e.reader))
+def _links(walk: Walk) -> dict[tuple[Stage, Stage, str], Edge]:
+    return {(edge.writer, edge.reader, _label(edge)): edge for edge in walk.edges if edge.writer is not edge.reader}
 
 
-def as_text(walk: Walk) -> list[str]:
+def as_text(walk: Walk, transport: Callable[[Edge], str]) -> list[str]:
     return [
-        f"{_title(writer)} -> {_title(reader)}" + (f"  ({label})" if label else "")
-        for writer, reader, label in _links(walk)
+        f"{_title(writer)} -> {_title(reader)}" + (f"  ({label})" if label else "") + f"  by {transport(edge)}"
+        for (writer, reader, label), edge in _links(walk).items()
     ]
 
 

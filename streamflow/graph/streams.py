@@ -24,6 +24,8 @@ class Stage:
     node: Node | None
     arguments: tuple[Any, ...]
     ports: int
+    method: str = ""
+    """The op of `node` that it fires, or else the one beside which it is placed."""
 
     @property
     def leaving_ports(self) -> range:
@@ -43,11 +45,8 @@ class Shelf(Stage):
     """Holds a stream in its worker for a later Walk, and tells a sink when it has all of it."""
 
 
-@dataclass(eq=False)
 class Operation(Stage):
     """Fires one method of a node's component on each set of arguments."""
-
-    method: str
 
 
 @dataclass(eq=False)
@@ -58,7 +57,7 @@ class Gate(Stage):
     and the stop signal. Ports: `width` into the body, `width` final values, then the emitted streams.
     """
 
-    width: int
+    width: int = 0
     emits_segment: tuple[bool, ...] = ()
     """For each emitted stream, whether a turn gives a segment of it, as an inner loop does, or one item."""
     closed: bool = False

@@ -72,7 +72,7 @@ class Walk:
         if isinstance(output, Keep):
             if stream.stage.node is None:
                 raise GraphError(f"Walk {self.name!r} keeps {name!r}, which no node writes.")
-            stream = Stream(Shelf(name, stream.stage.node, (stream,), 1), 0)
+            stream = Stream(Shelf(name, stream.stage.node, (stream,), 1, stream.stage.method), 0)
         return Sink(name, None, (stream,), 0)
 
 

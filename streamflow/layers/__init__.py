@@ -4,19 +4,21 @@ from ..kernels.rowwise import tanh_gelu
 from ..kernels.sampling import hashed_normal
 from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake, SwitchedLinear
 from .convolution import Conv1d
-from .decoder import Decoder, DecoderConfig
-from .encoder import EncoderBlock
+from .decoder import Attention, Decoder, DecoderConfig
+from .encoder import EncoderBlock, EncoderNames
 from .feed_forward import ExpertsConfig
 from .local_attention import LocalAttention
 from .rotary import Rotary, rope_frequencies
 
 __all__ = [
     "MLP",
+    "Attention",
     "Conv1d",
     "Decoder",
     "DecoderConfig",
     "Embedding",
     "EncoderBlock",
+    "EncoderNames",
     "ExpertsConfig",
     "LayerNorm",
     "Linear",

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..checkpoints import Weights
+from ..kernels.collectives import Part, Shard, all_gather, all_reduce, units
 from ..kernels.experts import pack_choices
 from ..kernels.linear import fits_in_half, pack_linear
 from ..kernels.rowwise import add_rms_norm, rms_norm, snake
@@ -18,30 +19,81 @@ class Linear:
 
     @classmethod
     def load(
+        cls,
+        weights: Weights,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool | Collection[str] = False,
+        parts: Sequence[Part] = (),
+    ) -> "Linear":
+        """One product for all the named projections, with their outputs side by side. `bias` may name some of them.
+
+        With `parts`, one for each, it is column-parallel: it makes only the outputs that they pick.
+        """
+        biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
+        matrices, biases = [], []
+        for (name, size), part in zip(outputs.items(), parts or [lambda tensor: tensor] * len(outputs), strict=True):
+            matrices.append(matrix := weights.take(f"{name}.weight", size, inputs, part=part))
+            stored = name in biased
+            biases.append(weights.take(f"{name}.bias", size, part=part) if stored else matrix.new_zeros(len(matrix)))
+        return cls(torch.cat(matrices) if len(matrices) > 1 else matrices[0], torch.cat(biases) if biased else None)
+
+    @classmethod
+    def by_columns(
         cls, weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool | Collection[str] = False
     ) -> "Linear":
-        """One product for all the named projections, with their outputs side by side. `bias` may name some of them."""
-        biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
-        parts = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
-        weight = torch.cat(parts) if len(parts) > 1 else parts[0]
-        biases = [
-            weights.take(f"{name}.bias", size) if name in biased else weight.new_zeros(size)
-            for name, size in outputs.items()
-        ]
-        return cls(weight, torch.cat(biases) if biased else None)
+        """As `load`, with each rank making an equal share of each projection."""
+        parts = [units(weights.shard.of(size, "channels"), size) for size in outputs.values()]
+        return cls.load(weights, inputs, outputs, bias, parts)
+
+    @classmethod
+    def by_rows(
+        cls, weights: Weights, inputs: int, name: str, outputs: int, bias: bool = False, *, summed: bool = True
+    ) -> "Linear":
+        """For an input of which each rank has an equal share. Unless `summed`, the result is this rank's term."""
+        shard, offset = weights.shard, weights.take(f"{name}.bias", outputs) if bias else None
+        matrix = weights.take(f"{name}.weight", outputs, inputs, part=units(shard.of(inputs, "channels"), inputs, 1))
+        layer = cls(matrix, None if shard.rank else offset)
+        return layer._then(all_reduce) if summed and shard.size > 1 else layer
+
+    @classmethod
+    def head(cls, weights: Weights, inputs: int, name: str, outputs: int) -> "Linear":
+        """Logits. Each rank computes a share of them, and gets all."""
+        part = units(weights.shard.most_of(outputs), outputs)
+        return cls(weights.take(f"{name}.weight", outputs, inputs, part=part))._gathered(weights.shard, outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
+
+    def _then(self, finish: Callable[[Tensor], Tensor]) -> "Linear":
+        product = self._product
+        self._product = lambda x: finish(product(x))
+        return self
+
+    def _gathered(self, shard: Shard, outputs: int) -> "Linear":
+        return self._then(_gatherer(shard, outputs)) if shard.size > 1 else self
+
+
+def _gatherer(shard: Shard, outputs: int) -> Callable[[Tensor], Tensor]:
+    each = len(shard.most_of(outputs))
+    return lambda share: all_gather(F.pad(share, (0, each - share.shape[-1])))[..., :outputs].contiguous()
 
 
 class SwitchedLinear:
     """Each row is multiplied by the one of several matrices that it chooses, and no other is read."""
 
-    def __init__(self, matrices: Tensor) -> None:
+    def __init__(self, weights: Weights, name: str, *shape: int, first: int, choices: int, outputs: int) -> None:
+        """The matrices lie end to end in a stored one, from its row `first`. Ranks share them as they do a head."""
+        own = units(weights.shard.most_of(outputs), outputs, 1)
+        matrices = weights.take(
+            name, *shape, part=lambda rows: own(rows[first : first + choices * outputs].view(choices, outputs, -1))
+        )
         self._product = pack_choices(matrices)
+        self._gather = _gatherer(weights.shard, outputs) if weights.shard.size > 1 else None
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
-        return self._product(x, chosen)
+        share = self._product(x, chosen)
+        return self._gather(share) if self._gather else share
 
 
 class MLP:
@@ -50,7 +102,8 @@ class MLP:
     def __init__(
         self, weights: Weights, names: Sequence[str], sizes: Sequence[int], activation: Callable[[Tensor], Tensor]
     ) -> None:
-        self._up, self._down = (Linear.load(weights, sizes[i], {names[i]: sizes[i + 1]}, bias=True) for i in (0, 1))
+        self._up = Linear.by_columns(weights, sizes[0], {names[0]: sizes[1]}, bias=True)
+        self._down = Linear.by_rows(weights, sizes[1], names[1], sizes[2], bias=True)
         self._activation = activation
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -58,17 +111,24 @@ class MLP:
 
 
 class Embedding:
+    """Each rank holds a share of the rows."""
+
     def __init__(self, weights: Weights, rows: int, width: int, name: str = "weight") -> None:
-        table = weights.take(name, rows, width)
+        self._shard, self._rows, self._own = weights.shard, rows, weights.shard.most_of(rows)
+        table = weights.take(name, rows, width, part=units(self._own, rows))
         self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self._table).to(self._dtype)
+        if self._shard.size == 1:
+            return F.embedding(ids, self._table).to(self._dtype)
+        places = ids - self._own.start
+        held = places.clamp(0, len(self._table) - 1)
+        return all_reduce(F.embedding(held, self._table).to(self._dtype) * (held == places)[..., None])
 
-    @property
-    def table(self) -> Tensor:
-        return self._table.to(self._dtype)
+    def as_head(self) -> Linear:
+        """The logits of a model whose head is tied to it."""
+        return Linear(self._table.to(self._dtype))._gathered(self._shard, self._rows)
 
 
 class RMSNorm:

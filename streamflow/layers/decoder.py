@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..checkpoints import Weights
 from ..engines import KVShape
+from ..kernels.collectives import units
 from .basic import Linear, RMSNorm
 from .feed_forward import Experts, ExpertsConfig, GatedMLP
 from .rotary import Rotary
@@ -43,14 +44,17 @@ class DecoderConfig:
         return KVShape(self.layers, self.kv_heads, self.head_size)
 
 
-class _Attention:
+class Attention:
+    """The projections around grouped-query attention, for this rank's heads."""
+
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        self._size = config.head_size
-        self._heads, self._kv_heads = config.heads, config.kv_heads
+        own, own_kv = weights.shard.of(config.heads, "attention heads"), config.kv_shape._heads_of(weights.shard)
+        self._size, self._heads, self._kv_heads = config.head_size, len(own), len(own_kv)
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
         projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias)
-        self.output = Linear.load(weights, queries, {"o_proj": config.width}, config.output_bias)
+        parts = [units(own, config.heads), *[units(own_kv, config.kv_heads)] * 2]
+        self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias, parts)
+        self.output = Linear.by_rows(weights, queries, "o_proj", config.width, config.output_bias)
         names = ("q_norm", "k_norm") if config.qk_norm else ()
         self._norms, self._eps = [weights.take(f"{name}.weight", config.head_size) for name in names], config.norm_eps
 
@@ -67,7 +71,7 @@ class _Attention:
 class _Block:
     def __init__(self, weights: Weights, config: DecoderConfig, layer: int) -> None:
         self._attention_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.norm_eps)
-        self._attention = _Attention(weights.under("self_attn"), config)
+        self._attention = Attention(weights.under("self_attn"), config)
         self.window = config.windows[layer] if config.windows else None
         self._mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.norm_eps)
         self._mlp = (

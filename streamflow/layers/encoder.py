@@ -1,41 +1,68 @@
 """The pre-norm transformer block whose rows all see each other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..checkpoints import Weights
 from ..engines import TokenStep
+from ..kernels.collectives import units
 from .basic import MLP, LayerNorm, Linear
 
 Rotate = Callable[[Tensor], Tensor]
 
 
-@dataclass(frozen=True)
-class EncoderBlock:
-    """Made from its parts, since each family names their tensors differently."""
+class EncoderNames(NamedTuple):
+    """Each family calls a block's tensors something else."""
 
-    heads: int
-    attention_norm: LayerNorm
-    qkv: Linear
-    output: Linear
-    mlp_norm: LayerNorm
-    mlp: MLP
+    norms: tuple[str, str]
+    qkv: tuple[str, ...]
+    """Three projections, or one that holds all three."""
+    output: str
+    mlp: tuple[str, str]
+
+
+class EncoderBlock:
+    def __init__(
+        self,
+        weights: Weights,
+        names: EncoderNames,
+        *,
+        width: int,
+        heads: int,
+        inner: int,
+        activation: Callable[[Tensor], Tensor],
+        eps: float = 1e-5,
+        key_bias: bool = True,
+    ) -> None:
+        own, fused = weights.shard.of(heads, "attention heads"), 3 // len(names.qkv)
+        self.heads = len(own)
+        """This rank's."""
+
+        def part(tensor: Tensor) -> Tensor:
+            return units(own, heads, 1)(tensor.unflatten(0, (fused, -1))).flatten(0, 1)
+
+        self.attention_norm, self.mlp_norm = (LayerNorm.load(weights.under(name), width, eps) for name in names.norms)
+        projections = dict.fromkeys(names.qkv, fused * width)
+        self.qkv = Linear.load(weights, width, projections, key_bias or names.qkv[::2], [part] * len(projections))
+        self.output = Linear.by_rows(weights, width, names.output, width, bias=True)
+        self.mlp = MLP(weights, names.mlp, (width, inner, width), activation)
 
     def __call__(self, x: Tensor, real: Tensor | None = None, rotary: Rotate | None = None) -> Tensor:
         """x: [batch, rows, width]. real: [batch, rows], false for padding. `rotary` is for all the batch's rows."""
-        batch, rows, width = x.shape
+        batch, rows, _ = x.shape
         query, key, value = (part.view(batch, rows, self.heads, -1).transpose(1, 2) for part in self._heads(x, rotary))
         mixed = F.scaled_dot_product_attention(query, key, value, None if real is None else real[:, None, None])
-        return self._finish(x, mixed.transpose(1, 2).reshape(batch, rows, width))
+        return self._finish(x, mixed.transpose(1, 2).reshape(batch, rows, -1))
 
     def cached(self, x: Tensor, step: TokenStep, layer: int, rotary: Rotate | None = None) -> Tensor:
         """The same for an autoregressive engine's rows, [rows, width], which also see their contexts."""
         return self._finish(x, step.attend(layer, *self._heads(x, rotary)))
 
     def _heads(self, x: Tensor, rotary: Rotate | None) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self.qkv(self.attention_norm(x)).view(-1, 3, self.heads, x.shape[-1] // self.heads)
+        heads = self.qkv(self.attention_norm(x)).view(x.shape[:-1].numel(), 3, self.heads, -1)
         query, key, value = heads.unbind(1)
         return (rotary(query), rotary(key), value) if rotary else (query, key, value)
 

@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Weights
+from ..kernels.collectives import all_reduce, units
 from ..kernels.experts import pack_experts
 from ..kernels.rowwise import gated_silu, top_k
 from .basic import Linear
 
 
 class GatedMLP:
-    def __init__(self, weights: Weights, width: int, inner: int, bias: bool = False) -> None:
-        self._gate_up = Linear.load(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
-        self._down = Linear.load(weights, inner, {"down_proj": width}, bias)
+    def __init__(self, weights: Weights, width: int, inner: int, bias: bool = False, summed: bool = True) -> None:
+        self._gate_up = Linear.by_columns(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
+        self._down = Linear.by_rows(weights, inner, "down_proj", width, bias, summed=summed)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(gated_silu(self._gate_up(x)))
@@ -32,17 +33,21 @@ class ExpertsConfig:
 
 
 class Experts:
+    """Each rank has a share of every expert's inner channels, so all do equal work whichever are chosen."""
+
     def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
-        self._config = config
+        self._config, self._sharded = config, weights.shard.size > 1
         count, inner = config.count, config.inner
         gate_up = [f"experts.{index}.{name}_proj.weight" for index in range(count) for name in ("gate", "up")]
         down = [f"experts.{index}.down_proj.weight" for index in range(count)]
+        own = weights.shard.of(inner, "channels of an expert")
         self._mix = pack_experts(
-            weights.stack(gate_up, inner, width).view(count, 2 * inner, width), weights.stack(down, width, inner)
+            weights.stack(gate_up, inner, width, part=units(own, inner)).view(count, 2 * len(own), width),
+            weights.stack(down, width, inner, part=units(own, inner, 1)),
         )
         self._router = Linear.load(weights, width, {"gate": count})
         if config.shared_inner:
-            self._shared = GatedMLP(weights.under("shared_expert"), width, config.shared_inner)
+            self._shared = GatedMLP(weights.under("shared_expert"), width, config.shared_inner, summed=False)
             self._shared_gate = Linear.load(weights, width, {"shared_expert_gate": 1})
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -55,4 +60,4 @@ class Experts:
         mixed = self._mix(x, chosen, shares)
         if self._config.shared_inner:
             mixed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid_())
-        return mixed
+        return all_reduce(mixed) if self._sharded else mixed

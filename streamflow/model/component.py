@@ -14,6 +14,7 @@ from ..checkpoints.configs import stored_dtype
 from ..engines import AutoregressiveEngine, BatchedEngine, Engine, Job, KVCache, KVShape
 from ..engines.capture import Paths, Runner
 from ..engines.lanes import Lane, open_lane
+from ..engines.team import Team
 from ..kernels.choice import AttentionName, Kernels, KernelsName
 from ..kernels.cpu import has_native_bfloat16
 
@@ -32,6 +33,7 @@ class NodeSettings(BaseModel):
     kernels: KernelsName = "auto"
     cuda_graphs: bool = True
     overlap: bool = True
+    tp_size: int = Field(1, ge=1, le=64)
 
     @field_validator("*", mode="wrap")
     @classmethod
@@ -59,18 +61,18 @@ class Setup:
     random_weights: bool = False
     estimating: bool = False
     """Whether this is for `Component.estimate`, before any weight has been downloaded."""
-    _shared_lane: Lane | None = None
-    """Its partition's."""
+    _given_team: Team | None = None
+    """Its partition's lane, and its ranks."""
     _built_in_worker: dict[Hashable, Any] = field(default_factory=dict)
     _engines: list[Engine[Any]] = field(default_factory=list, init=False)
     _sources: list[Weights] = field(default_factory=list, init=False)
 
     def weights(self, checkpoint: str, file: str | None = None) -> Weights:
         folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
-        self._sources.append(
-            Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device, file)
-        )
-        return self._sources[-1]
+        weights = Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device, file)
+        weights.shard = self._team.shard
+        self._sources.append(weights)
+        return weights
 
     @property
     def bytes_taken(self) -> int:
@@ -78,8 +80,8 @@ class Setup:
         return sum(source.bytes_taken for source in self._sources)
 
     def shared(self, name: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, made once for all of a worker's nodes that have this dtype. It must hold no state."""
-        if (key := (name, self.dtype)) not in self._built_in_worker:
+        """What `build` returns, made once for all of a worker's nodes that are alike in dtype and ranks."""
+        if (key := (name, self.dtype, self._team.shard)) not in self._built_in_worker:
             self._built_in_worker[key] = build()
             self._lane.drain()  # the others read it from their own lanes
         return cast(T, self._built_in_worker[key])
@@ -93,8 +95,12 @@ class Setup:
         return torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32
 
     @functools.cached_property
+    def _team(self) -> Team:
+        return self._given_team or Team(open_lane(torch.device("meta") if self.estimating else self.device))
+
+    @property
     def _lane(self) -> Lane:
-        return self._shared_lane or open_lane(torch.device("meta") if self.estimating else self.device)
+        return self._team.lane
 
     @functools.cached_property
     def _paths(self) -> Paths:
@@ -106,13 +112,14 @@ class Setup:
         # One such job keeps a CPU's cores busy, so batching there would only make the first of them late.
         most = self.settings.max_batch or (1 if self.device.type == "cpu" else 16)
         self._engines.append(
-            engine := BatchedEngine(forward, self.device, most, runner=Runner(self._lane, self._paths))
+            engine := BatchedEngine(forward, self.device, most, runner=Runner(self._team, self._paths))
         )
         return engine
 
     def cache_bytes(self, shape: KVShape) -> int:
-        """The least that the cache of `autoregressive_engine` will take."""
-        return shape.bytes_for(self.settings.kv_cache_tokens, self.dtype)
+        """The least that the cache of `autoregressive_engine` will take on each rank."""
+        own = len(shape._heads_of(self._team.shard))
+        return own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads
 
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any
@@ -121,8 +128,8 @@ class Setup:
         settings: EngineSettings = self.settings
         options |= {"max_batch": settings.max_batch or 32, "prefill_tokens": settings.prefill_tokens}
         if (key := (forward, self._lane, settings.model_dump_json())) not in self._built_in_worker:
-            cache = KVCache(shape, settings.kv_cache_tokens, self.dtype, self.device)
-            engine = AutoregressiveEngine(forward, cache, runner=Runner(self._lane, self._paths), **options)
+            cache = KVCache(shape, settings.kv_cache_tokens, self.dtype, self.device, _team=self._team)
+            engine = AutoregressiveEngine(forward, cache, runner=Runner(self._team, self._paths), **options)
             self._engines.append(engine)
             self._built_in_worker[key] = engine
         return cast(AutoregressiveEngine, self._built_in_worker[key])
@@ -142,6 +149,8 @@ class Call:
     params: Any
     seed: int
     """Derived from the request's seed and the node's name."""
+    hands_over: bool = False
+    """Whether another worker reads what this stage writes."""
     index: int = 0
     """How many times this stage has fired before."""
     state: dict[str, Any] = field(default_factory=dict)
@@ -158,6 +167,8 @@ class Component:
     Settings: ClassVar[type[NodeSettings]] = NodeSettings
     checkpoints: ClassVar[tuple[str, ...]] = ()
     """Which of the model's checkpoints it reads."""
+    shardable: ClassVar[bool] = False
+    """Whether it can take a `tp_size`: all its attention comes from the shared layers, and runs in engines."""
 
     _built_from: Setup
 

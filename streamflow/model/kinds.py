@@ -9,7 +9,7 @@ import soxr
 import torch
 
 from ..audio import Audio
-from ..errors import RequestError
+from ..errors import RequestError, StreamflowError
 from .validation import require_portable
 
 OPENAI_VOICES = (
@@ -37,7 +37,11 @@ class Kind:
         return Intake()
 
     def present(self, item: Any) -> Any:
-        return item.numpy(force=True) if isinstance(item, torch.Tensor) else item
+        if not isinstance(item, torch.Tensor):
+            return item
+        if item.is_floating_point() and np.isnan(item.numpy(force=True)).any():
+            raise StreamflowError("The model's output has NaN in it.")
+        return item.numpy(force=True)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class Actor:
         self.stopped = True
         self.routine.close()
         for job in self.jobs:
-            job.engine.waiting.pop(job, None)  # the step that has just finished it may have failed the request too
+            job.engine.withdraw(job)
         self.jobs, self.results = {}, None
         for argument in self.arguments:
             if isinstance(argument, Inlet):

@@ -70,7 +70,7 @@ class Checks:
             for engine in component._built_from._engines:
                 engine.runner.replays = engine.runner.eager_steps = 0
                 engine.runner.paths = Paths(kernels, graphs, overlap, note if compare == "cuda_graphs" else None)
-            if compare == "cuda_graphs":
+            if compare == "cuda_graphs" and not component._built_from._team.shard.rank:
                 warm_up(component)
 
     def report(self) -> dict[str, Any]:

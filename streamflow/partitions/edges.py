@@ -31,7 +31,7 @@ class Outlet:
     def __init__(self, credit: int, wake: Callable[[], None]) -> None:
         self.credit = credit
         self.open = True
-        self.takes_guesses = False
+        self.takes_guesses = self.hands_over = False
         self._wake = wake
 
     def write(self, items: list[Any]) -> None:
@@ -58,8 +58,8 @@ class Inlet:
     def __init__(self, credit: int, chunker: Chunker | None, wake: Callable[[], None]) -> None:
         self.entangled: list[Inlet] = []
         """The reader's other inlets whose writers, if blocked, could be what keeps this one waiting."""
-        self.adopt: Callable[[list[Any]], None] | None = None
-        """If the writer is on another lane, what makes its tensors safe to use on the reader's."""
+        self.on_arrival: list[Callable[[list[Any]], None]] = []
+        """Such as, if the writer is on another lane, what makes its tensors safe to use on the reader's."""
         self._arrived: deque[Any] = deque()
         self._chunker = chunker
         self._owed = 0
@@ -69,8 +69,8 @@ class Inlet:
 
     def deliver(self, items: list[Any]) -> None:
         if self._open:
-            if self.adopt:
-                self.adopt(items)
+            for note in self.on_arrival:
+                note(items)
             self._arrived.extend(items)
             self._owed += len(items)
             self._wake()

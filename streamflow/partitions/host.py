@@ -20,36 +20,45 @@ from ..model import Call, Component, Model
 from ..transport.postbox import Message
 from . import actors
 from .actors import WAIT, Actor, Routine
+from .agenda import Agenda
 from .edges import FarEnd, Feed, Inlet, Outlet
 from .gates import run_gate
+from .gauges import Gauges
+from .pacing import WORK_REPORT_SECONDS
 
 FRONT = ""
 """The place of the process that takes requests. Every other place is a worker's name."""
 
 _RESUMES_PER_ADVANCE = 4096
-_HEAD_START_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
 
 
 class Opening(NamedTuple):
-    """Starts one Walk of one request. With the placement, it is the whole route."""
+    """Starts one Walk of one request."""
 
     run: int
     """Counts up over all requests, so a message for a run that a host lacks is early or late by this number alone."""
     request: int
+    label: str
+    """The request's id in logs."""
     task: str
     walk: str
     params: dict[str, Any]
-    sources: dict[str, tuple[str, str]]
-    """For each input of the Walk, the place that has its feed and the feed's key there."""
+    places: list[str]
+    """Each stage's. It is the whole route."""
+    sources: dict[str, str]
+    """For each input of the Walk, the key of its feed in its place."""
     watched: bool
     """Whether the front process is told of each step that the request takes part in."""
+    heard: bool
+    """Whether a listener waits for its audio."""
 
 
 @dataclass
 class _Run:
     request: int
+    label: str
     watched: bool
     actors: set[Actor] = field(default_factory=set)
     ends: dict[int, Inlet | Outlet] = field(default_factory=dict)
@@ -65,25 +74,27 @@ class Host:
         self,
         place: str,
         model: Model,
-        placement: Mapping[str, str],
         components: Mapping[str, Component],
         post: Callable[[str, Message], None],
         run_sink: Callable[[Actor, int], Routine] | None = None,
         dock: Lane | None = None,
+        gauges: Gauges | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`dock` is the lane for tensors that are in no partition: those from other processes, and kept ones."""
         self.feeds: dict[int, dict[str, Feed]] = {}
-        self._place, self._model, self._placement, self._components = place, model, placement, components
+        self._place, self._model, self._components = place, model, components
         self._post, self._run_sink = post, run_sink
         self._runs: dict[int, _Run] = {}
         self._last_opened = -1
         self._early: dict[int, list[Message]] = {}
         self._ready: dict[Actor, None] = {}
-        self._engines: dict[Engine[Any], float] = {}  # each with the earliest time at which its jobs count as due
+        self._agenda, self._gauges = Agenda(clock), gauges or Gauges({}, {})
+        self._stepped_for_listener, self._unreported_work = False, 0.0
         self._actor_of: dict[Job, Actor] = {}
         self._awaiting: dict[Actor, Later[Any]] = {}
         self._dock = dock or Lane(torch.device("cpu"))
-        self._lane_of = {node: components[node]._built_from._lane for node in components if placement[node] == place}
+        self._lane_of = {node: component._built_from._lane for node, component in components.items()}
         self._lanes = list(dict.fromkeys(self._lane_of.values()))
 
     @property
@@ -104,7 +115,10 @@ class Host:
                     self._early.setdefault(run, []).append(message)
             case ["open", *fields]:
                 self._open(Opening(*fields))
+            case ["pace", *news]:
+                self._agenda.pace(*news)
             case ["release", request]:
+                self._agenda.forget(request)
                 self.feeds.pop(request, None)
                 for number in [number for number, run in self._runs.items() if run.request == request]:
                     self._drop(number)
@@ -113,6 +127,7 @@ class Host:
         """Run stages until each waits on an edge or an engine, or until it is time to look at the inbox."""
         for lane in self._lanes:
             lane.poll()
+        self._gauges.poll()
         self._ready |= {actor: None for actor, later in self._awaiting.items() if later.ready}
         for _ in range(_RESUMES_PER_ADVANCE):
             if not self._ready:
@@ -133,21 +148,27 @@ class Host:
         """Run one batch, on the engine whose turn it is."""
         if not (jobs := [job for job in self._actor_of if job.engine.has_room]):
             return
-        engine = min(jobs, key=lambda job: max(job.due, self._engines[job.engine])).engine
-        started = time.monotonic()
-        finished = engine.step()
-        if watched := [job for job in jobs if job.engine is engine and self._runs[self._actor_of[job].run].watched]:
-            self._report_step(watched, time.monotonic() - started)
-        # It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones.
-        self._engines[engine] = 2 * time.monotonic() - started - _HEAD_START_SECONDS
+        engine, due_by = self._agenda.choose(jobs)
+        started, wall_time = self._agenda.clock(), time.time()
+        finished = engine.step(due_by)
+        self._agenda.stepped(engine, started)
+        self._note_step(engine, [self._actor_of[job] for job in jobs if job.engine is engine], wall_time)
         for job, result in finished:
             if actor := self._actor_of.pop(job, None):
                 self._deliver(actor, job, result)
 
+    def account(self, seconds: float) -> None:
+        """Tell the front how much of the worker's time goes to listeners, from which it knows the capacity."""
+        if self._agenda.has_listeners and (self._stepped_for_listener or not self._actor_of):
+            self._unreported_work += seconds
+        if self._unreported_work >= WORK_REPORT_SECONDS:
+            self._post(FRONT, ["worked", self._place, self._unreported_work])
+            self._unreported_work = 0.0
+
     def held(self) -> dict[str, int]:
         """What requests hold here. All zero when none is in flight. Credits live and die with their run."""
         held = {"runs": len(self._runs), "feeds": len(self.feeds), "early_messages": len(self._early)}
-        for engine in self._engines:
+        for engine in self._agenda.engines:
             engine.runner.lane.drain()
             for name, count in engine.held().items():
                 held[name] = held.get(name, 0) + count
@@ -164,15 +185,24 @@ class Host:
             actor.results = None
         self._resume(actor, result)
 
-    def _report_step(self, jobs: list[Job], seconds: float) -> None:
-        for actor in dict.fromkeys(map(self._actor_of.__getitem__, jobs)):
-            assert actor.stage.node
-            step = [actor.stage.node.name, time.time() - seconds, seconds]
-            self._post(FRONT, ["stepped", self._runs[actor.run].request, *step])
+    def _note_step(self, engine: Engine[Any], waiting: list[Actor], began: float) -> None:
+        ranks, nodes = set(engine.last_ranks), dict[str, dict[int, _Run]]()
+        for actor in waiting:
+            if (run := self._runs[actor.run]).request in ranks and actor.stage.node:
+                nodes.setdefault(actor.stage.node.name, {})[run.request] = run
+        self._stepped_for_listener = any(map(self._agenda.is_heard, ranks))
+        labels = [run.label for runs in nodes.values() for run in runs.values()] if self._gauges.tracing else []
+        self._gauges.queued(next(iter(nodes)), engine.last_mark, began, len(engine.last_ranks), labels)
+        for node, runs in nodes.items():
+            for run in runs.values():
+                if run.watched:
+                    self._post(FRONT, ["stepped", run.request, node, began, time.time() - began])
 
     def _open(self, opening: Opening) -> None:
         self._last_opened = opening.run
-        run = self._runs[opening.run] = _Run(opening.request, opening.watched)
+        run = self._runs[opening.run] = _Run(opening.request, opening.label, opening.watched)
+        if opening.heard:
+            self._agenda.expect_audio(opening.request)
         try:
             self._build(run, opening, self._model.walks([opening.task])[opening.walk])
         except Exception as error:
@@ -181,10 +211,7 @@ class Host:
             self.handle(message)
 
     def _build(self, run: _Run, opening: Opening, walk: Walk) -> None:
-        def place_of(stage: Stage) -> str:
-            if isinstance(stage, Source):
-                return opening.sources[stage.name][0]
-            return self._placement[stage.node.name] if stage.node else FRONT
+        place_of = dict(zip(walk.stages, opening.places, strict=True)).__getitem__
 
         def far_end(stage: Stage, edge: int) -> FarEnd:
             place = place_of(stage)
@@ -202,14 +229,18 @@ class Host:
                 run.ends[number] = outlet = Outlet(edge.stream.credit, writer.wake)
                 writer.ports[edge.stream.port].append(outlet)
             if reader := here.get(edge.reader):
-                run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge), reader.wake)
+                run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge, opening.request), reader.wake)
                 reader.arguments[edge.slot] = inlet
                 inlet.writer = outlet or far_end(edge.writer, number)
                 if reader.lane.asynchronous and (source := writer.lane if writer else self._dock) is not reader.lane:
-                    inlet.adopt = functools.partial(reader.lane.receive, source=source)
+                    inlet.on_arrival.append(functools.partial(reader.lane.receive, source=source))
+                if self._gauges.tracing:
+                    name = f"{edge.writer.name} -> {edge.reader.name}"
+                    inlet.on_arrival.append(functools.partial(self._gauges.delivered, name, opening.label))
                 regions.setdefault((edge.reader, edge.region), []).append(inlet)
             if outlet:
                 outlet.reader = inlet or far_end(edge.reader, number)
+                outlet.hands_over = inlet is None and edge.reader.node is not None
                 outlet.takes_guesses = bool(inlet) and isinstance(edge.reader, Operation) and not edge.stream.policy
         for region in regions.values():
             for inlet in region:
@@ -221,22 +252,25 @@ class Host:
             run.actors.add(actor)
             actor.wake()
 
-    def _chunker(self, edge: Edge) -> Chunker | None:
+    def _chunker(self, edge: Edge, request: int) -> Chunker | None:
         policy = edge.stream.policy
         if callable(policy):
             assert edge.reader.node
             policy = policy(self._components[edge.reader.node.name])
-        return Chunker(policy, edge.stream.unpacking) if policy else None
+        return Chunker(policy, edge.stream.unpacking, lambda: self._agenda.may_grow(request)) if policy else None
 
     def _routine(self, actor: Actor, opening: Opening, params: Any) -> Routine:
         match stage := actor.stage:
             case Operation(node=node) if node:
                 method = getattr(self._components[node.name], stage.method)
-                return actors.run_operation(actor, method, Call(params, derive_seed(params.seed, node.name)))
+                hands_over = any(outlet.hands_over for port in actor.ports for outlet in port)
+                return actors.run_operation(
+                    actor, method, Call(params, derive_seed(params.seed, node.name), hands_over)
+                )
             case Gate():
                 return run_gate(actor, stage)
             case Source():
-                return actors.run_source(actor, self.feeds[opening.request][opening.sources[stage.name][1]])
+                return actors.run_source(actor, self.feeds[opening.request][opening.sources[stage.name]])
             case Shelf():
                 feed = self.feeds.setdefault(opening.request, {})[kept_key(opening.run, stage.name)] = Feed()
                 return actors.run_shelf(actor, feed)
@@ -261,14 +295,12 @@ class Host:
     def _submit(self, actor: Actor, request: Job | list[Job]) -> None:
         jobs = request if isinstance(request, list) and request else [request]
         actor.results = [None] * len(jobs) if jobs is request else None
-        # A stage's first job stands between the request and its first output. The others wait, but only so long.
-        due = time.monotonic() - (0 if actor.jobs_run else _HEAD_START_SECONDS)
         for place, job in enumerate(jobs):
             if not isinstance(job, Job):
                 raise TypeError(f"an op may yield only an engine's job, a list of them or a Later, not {job!r:.80}")
-            job.rank, job.unless, job.due = self._runs[actor.run].request, actor.unless, due
+            job.rank, job.unless = self._runs[actor.run].request, actor.unless
             job.engine.submit(job)
-            self._engines.setdefault(job.engine, 0.0)
+            self._agenda.add(job, first=not actor.jobs_run)
             actor.jobs[job], self._actor_of[job] = place, actor
         actor.jobs_run += 1
 
@@ -292,8 +324,8 @@ class Host:
 
     def _fail(self, number: int, culprit: str, error: Exception) -> None:
         """Its streams get no END, so no reader can take them for complete."""
-        request = self._runs[number].request
-        self._post(FRONT, ["failed", request, error_to_json(blame(culprit, error))])
+        run = self._runs[number]
+        self._post(FRONT, ["failed", run.request, error_to_json(blame(run.label, culprit, error))])
         error.__traceback__ = None  # its frames would hold the request's pages until the next collection
         self._drop(number)
 
@@ -305,11 +337,11 @@ def _outcome(later: Later[Any]) -> Any:
         return error
 
 
-def blame(culprit: str, error: Exception) -> StreamflowError:
+def blame(label: str, culprit: str, error: Exception) -> StreamflowError:
     """The error to tell the client. Any that is not the request's own fault is logged too."""
     if isinstance(error, RequestError):
         return error
-    log.error("%s failed", culprit, exc_info=error)
+    log.error("%s: %s failed", label, culprit, exc_info=error)
     cause = str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}"
     kind = UnavailableError if isinstance(error, UnavailableError) else StreamflowError
     return kind(f"{culprit} failed: {cause}")

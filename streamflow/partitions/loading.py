@@ -1,43 +1,77 @@
 """A worker's nodes, from their checkpoints to the point where no request will pay for a first use."""
 
 import gc
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ..engines import AutoregressiveEngine
 from ..engines.lanes import open_lane
+from ..engines.team import Team
 from ..kernels.choice import using
+from ..kernels.collectives import Shard
 from ..model import Component
 from ..topology import Topology
+from ..topology.memory import estimate_from
 
 
-def estimate_components(topology: Topology, worker: str, configs: dict[str, Path]) -> dict[str, list[int]]:
+def estimate_components(topology: Topology, worker: str, configs: Mapping[str, Path]) -> dict[str, list[int]]:
     shared: dict[Any, Any] = {}
     return {
-        name: list(
-            topology.nodes[name].component.estimate(topology.setup(name, configs, estimating=True, shared=shared))
-        )
-        for name, place in topology.placement.items()
-        if place == worker
+        node: list(estimate_from(topology, node, configs, worker, shared)) for node in topology.workers[worker].nodes
     }
 
 
-def load_components(
-    topology: Topology, worker: str, checkpoints: Mapping[str, Path], report: Callable[[str], None]
-) -> dict[str, Component]:
-    device = torch.device(topology.workers[worker].device)
+def form_teams(
+    topology: Topology, worker: str, meeting_place: Path, send: Callable[[list[str], list[Any]], None]
+) -> dict[tuple[str, int], Team]:
+    """One for each partition and `tp_size` that the worker has a part in. It waits for the other ranks."""
+    own = topology.workers[worker]
+    device, ranks = torch.device(own.device), topology.ranks_of(own.leader)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    components, shared = {}, dict[Any, Any]()
-    for nodes in topology.workers[worker].partitions.values():
+    if len(ranks) > 1:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # the ranks share a host
+            os.environ.setdefault(name, "lo" if Path("/sys/class/net").exists() else "lo0")
+        store = dist.FileStore(str(meeting_place), len(ranks))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", None, None, len(ranks), own.rank, store)
+
+    def sender(key: tuple[str, int]) -> Callable[[list[Any]], None]:
+        return lambda order: send(ranks[1 : key[1]], ["order", key, *order])
+
+    teams = {}
+    for partition, nodes in topology.workers[own.leader].partitions.items():
         lane = open_lane(device, urgent=not topology.audio_nodes.isdisjoint(nodes))
+        for size in sorted({topology.settings[node].tp_size for node in nodes}):
+            # Partitions run side by side on their lanes, so no two may share a group.
+            key, group = (partition, size), dist.new_group(list(range(size))) if size > 1 else None
+            if group is None:
+                teams[key] = Team(lane)
+            elif own.rank < size:
+                teams[key] = Team(lane, Shard(own.rank, size), group, dist.PrefixStore(str(key), store), sender(key))
+    return teams
+
+
+def load_components(
+    topology: Topology,
+    worker: str,
+    checkpoints: Mapping[str, Path],
+    report: Callable[[str], None],
+    teams: Mapping[tuple[str, int], Team] | None = None,
+) -> dict[str, Component]:
+    """A worker with several ranks must be given its `teams`."""
+    teams = teams or form_teams(topology, worker, Path(), lambda ranks, order: None)
+    components, shared = {}, dict[Any, Any]()
+    for partition, nodes in topology.workers[worker].partitions.items():
         for name in nodes:
             report(f"loading {name}")
-            setup = topology.setup(name, checkpoints, lane=lane, shared=shared)
-            with lane.visit(), using(setup._paths.kernels):
+            team = teams[partition, topology.settings[name].tp_size]
+            setup = topology.setup(name, checkpoints, worker=worker, team=team, shared=shared)
+            with team.lane.visit(), using(setup._paths.kernels):
                 components[name] = topology.nodes[name].component(setup)
     torch.cuda.empty_cache()  # of what loading needed, which would otherwise count as taken
     return components
@@ -58,7 +92,7 @@ def warm_up(component: Component) -> None:
 
 
 def cache_bytes(components: Mapping[str, Component]) -> int:
-    return sum(engine.cache.nbytes for component in components.values() for engine in _with_caches(component))
+    return sum(engine.cache.store.nbytes for component in components.values() for engine in _with_caches(component))
 
 
 def grow_caches(components: Mapping[str, Component], factor: float) -> None:

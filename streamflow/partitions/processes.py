@@ -1,18 +1,27 @@
-"""Starting and ending worker processes."""
+"""The worker processes of one host."""
 
+import contextlib
+import json
 import math
 import os
-import socket
 import subprocess
 import sys
-from collections.abc import Iterable
+import tempfile
+import threading
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from ..errors import UnavailableError
+from ..model import Memory
 from ..topology import Topology
+from ..topology.memory import check_devices, check_memory, known_needs
+from ..transport.arena import create_arena
+from .host import FRONT
 
-_GRACE_SECONDS = 2
+_SOCKET_FOLDER_LIMIT = 60  # a socket's whole path may have only about 100 bytes
 
 
 def usable_cores() -> int:
@@ -26,9 +35,9 @@ def usable_cores() -> int:
     return min(limits)
 
 
-def thread_counts(topology: Topology, cores: int) -> dict[str, int]:
+def thread_counts(topology: Topology, cores: int, host: str | None = None) -> dict[str, int]:
     """Workers on the CPU share the cores that are left by those with a `threads` key. Others need only one."""
-    workers = topology.workers
+    workers = topology.workers if host is None else topology.workers_on(host)
     sharing = [name for name, worker in workers.items() if worker.device == "cpu" and not worker.threads]
     left = cores - sum(worker.threads or 1 for name, worker in workers.items() if name not in sharing)
     return {
@@ -37,38 +46,88 @@ def thread_counts(topology: Topology, cores: int) -> dict[str, int]:
     }
 
 
-class WorkerProcess:
-    """Each end of `lifeline` turns readable when the other's process is gone, however it went."""
+def private_folder() -> tempfile.TemporaryDirectory[str]:
+    parent = None if len(tempfile.gettempdir()) < _SOCKET_FOLDER_LIMIT else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="streamflow-", dir=parent, ignore_cleanup_errors=True)
 
-    def __init__(self, name: str, manifest: Path, arenas: Iterable[int], threads: int) -> None:
-        self.state = "starting"
-        self.lifeline, far_end = socket.socketpair()
+
+class Machine:
+    """It lives in the front process or, on a cluster, in a Ray actor. Its methods block, and deal in plain data."""
+
+    def __init__(self, topology: dict[str, Any], host: str, ip: str | None, threads: Mapping[str, int] | None = None):
+        """`ip` is where other hosts reach this one. With none, the front is here too."""
+        self._topology, self._host, self._ip = Topology.from_json(topology), host, ip
+        self._threads = threads or thread_counts(self._topology, usable_cores(), host)
+        self._cleanup, self._lock, self._closed = contextlib.ExitStack(), threading.Lock(), False
+        self.folder = self._cleanup.enter_context(private_folder())
+        self.arenas = {place: create_arena() for place in (*[FRONT] * (ip is None), *self._topology.workers_on(host))}
+        for descriptor in self.arenas.values():
+            self._cleanup.callback(os.close, descriptor)
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._fetched: dict[tuple[str, bool], str] = {}
+
+    def check(self, needs: Mapping[str, Mapping[str, list[int]]] | None = None) -> None:
+        """Without `needs`, by what is known before any download."""
+        check_devices(self._topology, self._host)
+        given = {name: {node: Memory(*each) for node, each in nodes.items()} for name, nodes in (needs or {}).items()}
+        check_memory(self._topology, self._host, given or known_needs(self._topology))
+
+    def fetch(self, weights: bool) -> dict[str, str]:
+        """The folders of the checkpoints that this host's nodes read."""
+        topology = self._topology
+        nodes = [topology.nodes[node] for worker in topology.workers_on(self._host).values() for node in worker.nodes]
+        names = [name for name in topology.checkpoints if any(name in node.component.checkpoints for node in nodes)]
+        for name in names:
+            if (name, weights) not in self._fetched:
+                self._fetched[name, weights] = str(topology.fetch(name, weights=weights))
+        return {name: self._fetched[name, weights] for name in names}
+
+    def start(self, name: str, manifest: dict[str, Any]) -> int:
+        """Returns the process id. The manifest has the secret, so it goes by a pipe, whose end also ends the worker."""
+        self.stop(name)
+        threads = str(self._threads[name])
         environment = os.environ | {
-            "OMP_NUM_THREADS": str(threads),
-            "MKL_NUM_THREADS": str(threads),
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
             "OPENBLAS_NUM_THREADS": "1",
             "TOKENIZERS_PARALLELISM": "false",
             "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
         }
-        with far_end:
+        manifest = manifest | {"topology": self._topology.to_json(), "arenas": self.arenas, "ip": self._ip}
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("The server is shutting down.")
             # A new program, not a fork: nng cannot survive one. A new session, so that Ctrl-C reaches only us.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "streamflow.partitions.worker", manifest, name, str(far_end.fileno())],
-                stdin=subprocess.DEVNULL,
+            process = self._processes[name] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "streamflow.partitions.worker", self.folder, name],
+                bufsize=0,
+                stdin=subprocess.PIPE,
                 env=environment,
-                pass_fds=(*arenas, far_end.fileno()),
+                pass_fds=list(self.arenas.values()),
                 start_new_session=True,
             )
+        assert process.stdin
+        with contextlib.suppress(OSError, ValueError):  # it has died, as `wait` will tell
+            process.stdin.write(json.dumps(manifest).encode() + b"\n")
+        return process.pid
 
-    def stop(self) -> None:
-        """A worker holds nothing that must be saved."""
-        self.process.kill()
-        self.process.wait()
-        self.lifeline.close()
-
-    def cause_of_death(self) -> str:
-        try:
-            status = self.process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            return "stopped answering"
+    def wait(self, name: str) -> str:
+        """How its latest process ended."""
+        status = self._processes[name].wait()
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+
+    def stop(self, name: str) -> None:
+        """A worker holds nothing that must be saved."""
+        if (process := self._processes.get(name)) and process.stdin:
+            process.kill()
+            process.wait()
+            process.stdin.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in self._processes.values():
+            process.kill()
+        for name in self._processes:
+            self.stop(name)
+        self._cleanup.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from ..chunk_policies.chunker import END
@@ -12,6 +13,9 @@ from ..model import Task
 from .edges import Feed
 
 _UNREAD_OUTPUTS = 4
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+"""Whoever serves a client sets it, and the requests that it opens are logged under it."""
 
 
 class Session:
@@ -27,7 +31,7 @@ class Session:
             raise RequestError("An input is named more than once. Give each either whole or as a stream.")
         self.task = task
         self.feeds = {name: Feed() for name in inputs}
-        self.ended = False
+        self.ended = self.cancelled = False
         self.error: StreamflowError | None = None
         self._intakes = {name: task.inputs[name].intake(name, facts) for name in inputs}
         self._outputs: deque[tuple[str, Any]] = deque()
@@ -50,6 +54,7 @@ class Session:
     def cancel(self, error: StreamflowError | None = None) -> None:
         """Stop every stage, and drop what is unread. With `error`, the reader gets that instead of a quiet end."""
         self._outputs.clear()
+        self.cancelled |= not self.ended
         self.end(error)
 
     def end(self, error: StreamflowError | None = None) -> None:
@@ -62,9 +67,13 @@ class Session:
     def full(self) -> bool:
         return len(self._outputs) >= _UNREAD_OUTPUTS
 
-    def emit(self, name: str, item: Any) -> None:
+    @property
+    def has_open_input(self) -> bool:
+        return bool(self._intakes)
+
+    def emit(self, name: str, value: Any) -> None:
         if not self.ended:
-            self._outputs.append((name, self.task.outputs[name].present(item)))
+            self._outputs.append((name, value))
             self._readable.set()
 
     def poll(self) -> tuple[str, Any] | None:

@@ -6,14 +6,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..audio import Audio
 from ..errors import StreamflowError, TopologyError
 from ..topology import Topology
+from .replay import alike
 from .supervisor import Supervisor
 
-_SAMPLE_TOLERANCE = 1e-3
 _WORDS = {True: "the same outputs", False: "different outputs"}
 _SWITCHED_OFF = {"attention": "torch", "kernels": "torch", "cuda_graphs": "false"}
 
@@ -68,7 +65,7 @@ class Verification:
             refusal = {"capture": {"crash": facts["refusal"]}} if facts["refusal"] else {}
             self._judge(node, "cuda_graphs", facts["cuda_graphs"] and "CUDA graphs", facts["findings"] | refusal)
         await self._compare_requests([node for node, facts in nodes.items() if facts["overlap"]])
-        order = list(self._topology.placement)
+        order = [node for worker in self._topology.workers.values() for node in worker.nodes]
         return sorted(
             self._verdicts, key=lambda verdict: order.index(verdict.place) if verdict.place in order else len(order)
         )
@@ -79,8 +76,9 @@ class Verification:
         return await self._nodes()
 
     async def _nodes(self) -> dict[str, Any]:
-        answers = await self._switch({})
-        return {node: facts for answer in answers.values() for node, facts in answer["nodes"].items()}
+        """Of a node that is in several workers, the one that ran most."""
+        found = [pair for answer in (await self._switch({})).values() for pair in answer["nodes"].items()]
+        return dict(sorted(found, key=lambda pair: pair[1]["steps"]))
 
     async def _compare_requests(self, overlapping: list[str]) -> None:
         sharing = self._topology.ipc_workers
@@ -89,12 +87,12 @@ class Verification:
             passed, detail = None, "off"
             if node in overlapping:
                 self._report(f"checking overlap in {node}")
-                same = _same(await self._outputs(self._sound | {node: [*self._sound[node], "overlap"]}), expected)
+                same = alike(await self._outputs(self._sound | {node: [*self._sound[node], "overlap"]}), expected)
                 passed, detail = (same, _WORDS[same]) if (await self._nodes())[node]["steps"] else (None, "not reached")
             self._add(node, "overlap", detail, passed, f"nodes.{node}.overlap: false")
         if sharing:
             self._report("checking CUDA IPC")
-            same = _same(await self._outputs(self._sound, ipc=True), expected)
+            same = alike(await self._outputs(self._sound, ipc=True), expected)
             answers = await self._switch({})
             for name in sharing:
                 sent = answers[name]["device_tensors_sent"]
@@ -132,7 +130,7 @@ class Verification:
         try:
             return [await self._request(*example) for example in self._examples]
         except StreamflowError as error:
-            if self._supervisor.failure or (keys is self._sound and not ipc):
+            if not self._supervisor.ready or (keys is self._sound and not ipc):
                 raise
             return [str(error)]
 
@@ -141,17 +139,3 @@ class Verification:
         async for name, value in await self._supervisor.open(task, {"seed": 0, **params}, inputs):
             outputs[name].append(value)
         return outputs
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, Audio):
-        return _same(ours.samples, theirs.samples)
-    if isinstance(ours, np.ndarray):
-        return ours.shape == theirs.shape and bool(np.allclose(ours, theirs, rtol=0, atol=_SAMPLE_TOLERANCE))
-    if isinstance(ours, dict):
-        return ours.keys() == theirs.keys() and all(_same(ours[key], theirs[key]) for key in ours)
-    if isinstance(ours, list | tuple):
-        return len(ours) == len(theirs) and all(map(_same, ours, theirs))
-    return bool(ours == theirs)

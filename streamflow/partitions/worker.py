@@ -8,54 +8,192 @@ import logging
 import os
 import select
 import shutil
-import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..engines.lanes import CudaLane, Lane, open_lane
+from ..engines.team import Team
 from ..errors import StreamflowError
 from ..model import Component
 from ..topology import Topology
 from ..transport.arena import map_arena
 from ..transport.device_arena import DeviceArena
-from ..transport.link import RETRY_SECONDS, Link
-from ..transport.postbox import Postbox
+from ..transport.link import PULSE_SECONDS, RETRY_SECONDS, Address
+from ..transport.postbox import Message, Postbox
 from .checks import Checks
+from .gauges import Gauges
 from .host import FRONT, Host
-from .loading import cache_bytes, estimate_components, grow_caches, load_components, warm_up
+from .joining import open_link
+from .loading import cache_bytes, estimate_components, form_teams, grow_caches, load_components, warm_up
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _DEVICE_POLL_SECONDS = 2e-5
+_ASLEEP_BELOW = 0.02  # of a core
 
 
-def serve(host: Host, postbox: Postbox, link: Link, checks: Checks | None) -> None:
-    inbox = select.poll()
-    inbox.register(link, select.POLLIN)
-    flushed = link.flush()
-    while True:
-        if host.busy and not host.can_proceed:
-            time.sleep(_DEVICE_POLL_SECONDS)  # a stream's progress wakes no descriptor
-        if inbox.poll(0 if host.busy else None if flushed else RETRY_SECONDS * 1000):
-            for message in link.receive():
-                match message:
-                    case ["ask", "held"]:
-                        postbox.post(FRONT, ["answer", postbox.name, host.held() | {"slots": postbox.slots_held}])
-                    case ["ask", "checks", *paths] if checks:
-                        postbox.post(FRONT, ["answer", postbox.name, checks.report()])
-                        checks.switch(*paths)
-                    case _:
-                        host.handle(message)
+class _Vitals:
+    """What a worker's pulse says. The main thread notes progress, and the pulse's thread reads it."""
+
+    def __init__(self) -> None:
+        self.progressed = self._awake = self._read = time.monotonic()
+        self.notes: dict[str, Any] = {"links": {}, "gauges": {}}
+        self._cpu = time.process_time()
+
+    def __call__(self) -> dict[str, Any]:
+        now, cpu = time.monotonic(), time.process_time()
+        if now - self._read >= PULSE_SECONDS / 2:
+            self._awake = now if cpu - self._cpu > _ASLEEP_BELOW * (now - self._read) else self._awake
+            self._read, self._cpu = now, cpu
+        return self.notes | {"stuck": now - self.progressed, "asleep": now - max(self.progressed, self._awake)}
+
+
+class Worker:
+    """The front talks to rank 0, which passes on to its other ranks what they must do too."""
+
+    def __init__(self, name: str, folder: Path, manifest: dict[str, Any]) -> None:
+        self._name, self._manifest = name, manifest
+        self._topology = topology = Topology.from_json(manifest["topology"])
+        self._own = own = topology.workers[name]
+        self._followers = [] if own.rank else topology.ranks_of(name)[1:]
+        places, epoch = list(topology.workers), manifest["epoch"]
+        self._meeting_place = folder / f"ranks-{places.index(own.leader)}-{epoch}"
+        self._postbox = Postbox(name, {place: map_arena(each) for place, each in manifest["arenas"].items()})
+        address = Address(epoch, own.host, f"ipc://{folder}/{places.index(name)}-{epoch}")
+        self._link = open_link(topology, self._postbox, bytes.fromhex(manifest["secret"]), address, manifest["ip"])
+        self._front = {FRONT: Address(*manifest["front"])}
+        self._link.meet(self._front, FRONT)
+        self._link.greet(FRONT)
+        self._vitals = _Vitals()
+        self._link.start_pulsing(self._vitals)
+        self._teams: dict[tuple[str, int], Team] = {}
+        self._components: dict[str, Component] = {}
+        self._gauges = Gauges({}, {})
+        self._host = Host(name, topology.model, {}, self._postbox.post)
+        self._checks: Checks | None = None
+        self._settled = False
+
+    def run(self) -> None:
+        with self._starting():
+            self._say("needs", estimate_components(self._topology, self._name, _as_paths(self._manifest["configs"])))
+            self._say("state", "downloading")
+            self._dock = open_lane(torch.device(self._own.device), urgent=True)
+            if self._name in self._topology.ipc_workers:
+                self._postbox.device_arena = _device_arena(self._dock)
+        inbox, link, flushed, noted = select.poll(), self._link, False, 0.0
+        inbox.register(link, select.POLLIN)
+        while True:
+            busy, waiting_since = self._host.busy, time.monotonic()
+            if on_the_device := busy and not self._host.can_proceed:
+                time.sleep(_DEVICE_POLL_SECONDS)  # a stream's progress wakes no descriptor
+            has_mail = inbox.poll(0 if busy else 1000 * (PULSE_SECONDS if flushed else RETRY_SECONDS))
+            began = waiting_since if busy else time.monotonic()
+            if has_mail:
+                for message in link.receive():
+                    self._handle(message)
+            if began - noted > PULSE_SECONDS:
+                noted = began
+                self._note_vitals()
+            flushed = self._work()
+            self._host.account((now := time.monotonic()) - began)
+            self._vitals.progressed = self._vitals.progressed if on_the_device else now
+
+    def _work(self) -> bool:
+        host = self._host
         host.advance()
-        flushed = link.flush()  # before the step, which is long, so that outputs leave at once
         if host.can_proceed:
+            self._link.flush()  # before the step, which is long, so that outputs leave at once
             host.step()
             host.advance()
-            flushed = link.flush()
+        if self._gauges.events:
+            self._postbox.post(FRONT, ["traced", self._name, self._gauges.events])
+            self._gauges.events.clear()
+        return self._link.flush()
+
+    def _note_vitals(self) -> None:
+        self._vitals.notes = {"links": self._link.troubles(), "gauges": self._gauges.read()}
+        self._announce_if_ready()
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case ["edge" | "open" | "pace" | "release", *_]:
+                self._host.handle(message)
+            case ["order", team, *order]:
+                self._teams[team].obey(*order)
+            case ["peers", roster]:
+                new = self._link.meet(self._front | {name: Address(*each) for name, each in roster.items()}, FRONT)
+                local = self._topology.workers_on(self._own.host)
+                self._postbox.offer_device_arena(set(new) & set(local) & set(self._topology.ipc_workers))
+            case ["load", checkpoints]:
+                self._send(self._followers, message)
+                with self._starting():
+                    self._load(_as_paths(checkpoints))
+            case ["measure"]:
+                self._send(self._followers, message)
+                free = torch.cuda.mem_get_info()[0] if self._dock.asynchronous else 0
+                self._say("warm", [free, cache_bytes(self._components)])
+            case ["grow", factor]:
+                with self._starting():
+                    grow_caches(self._components, factor)
+                self._handle(["settle"])
+            case ["settle"]:
+                self._send(self._followers, message)
+                _settle_memory()
+                self._settled = True
+                self._announce_if_ready()
+            case ["ask", "held"]:
+                self._say("answer", self._host.held() | {"slots": self._postbox.slots_held})
+            case ["ask", "checks", *paths] if self._checks:
+                self._send(self._followers, message)
+                self._say("answer", self._checks.report())
+                self._checks.switch(*paths)
+
+    def _load(self, checkpoints: dict[str, Path]) -> None:
+        topology, name = self._topology, self._name
+        self._teams = form_teams(topology, name, self._meeting_place, self._send)
+        components = load_components(topology, name, checkpoints, lambda doing: self._say("state", doing), self._teams)
+        self._components = components
+        self._checks = Checks(components, self._postbox) if self._manifest["checking"] else None
+        if self._own.rank:
+            return
+        for node, component in components.items():
+            self._say("state", f"warming {node}")
+            _warm_up(node, component)
+        self._gauges = Gauges(self._own.partitions, components, self._manifest["tracing"])
+        self._host = Host(name, topology.model, components, self._postbox.post, dock=self._dock, gauges=self._gauges)
+        self._handle(["measure"])
+
+    def _announce_if_ready(self) -> None:
+        if self._settled and self._link.connected:
+            self._settled, self._vitals.progressed = False, time.monotonic()
+            with self._starting():
+                self._say("ready", {k: fact for each in self._components.values() for k, fact in each.facts().items()})
+
+    def _say(self, kind: str, content: Any) -> None:
+        self._send([FRONT], ["said", kind, self._name, content])
+
+    def _send(self, places: list[str], message: Message) -> None:
+        """At once, since what follows may wait for those who get it."""
+        for place in places:
+            self._postbox.post(place, message)
+        self._link.flush()
+
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, StreamflowError):
+                logging.exception("could not start")
+            self._say(
+                "crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}"
+            )
+            threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
 
 
 def _warm_up(node: str, component: Component) -> None:
@@ -78,13 +216,6 @@ def _device_arena(dock: Lane) -> DeviceArena | None:
         return None
 
 
-def _exit_with_supervisor(lifeline: socket.socket, folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        lifeline.recv(1)
-    shutil.rmtree(folder, ignore_errors=True)  # a killed supervisor cannot do it
-    os._exit(0)
-
-
 def _settle_memory() -> None:
     """glibc would keep the hundreds of megabytes that loading frees, yet give back what each step is about to reuse."""
     gc.collect()
@@ -93,65 +224,34 @@ def _settle_memory() -> None:
         libc.malloc_trim(0)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
 
 
 def _as_paths(folders: dict[str, str]) -> dict[str, Path]:
     return {name: Path(folder) for name, folder in folders.items()}
 
 
-def _run(name: str, manifest: dict[str, Any]) -> None:
-    postbox = Postbox(name, {place: map_arena(descriptor) for place, descriptor in manifest["arenas"].items()})
-    link = Link(postbox, manifest["addresses"])
-
-    def tell(*message: Any) -> None:
-        postbox.post(FRONT, [message[0], name, *message[1:]])
-        link.flush()
-
-    def hear() -> Any:
-        while not (messages := link.receive()):
-            select.select([link], [], [])
-        ((_, content),) = messages
-        return content
-
-    with torch.inference_mode():
-        try:
-            topology = Topology.from_json(manifest["topology"])
-            tell("needs", estimate_components(topology, name, _as_paths(manifest["configs"])))
-            components = load_components(topology, name, _as_paths(hear()), lambda doing: tell("state", doing))
-            dock = open_lane(torch.device(topology.workers[name].device), urgent=True)
-            postbox.device_arena = _device_arena(dock) if name in topology.ipc_workers else None
-            checks = Checks(components, postbox) if manifest["checking"] else None
-            for node, component in components.items():
-                tell("state", f"warming {node}")
-                _warm_up(node, component)
-            tell("warm", [torch.cuda.mem_get_info()[0] if dock.asynchronous else 0, cache_bytes(components)])
-            grow_caches(components, hear())
-            postbox.offer_device_arena(peer for peer in topology.ipc_workers if peer != name)
-            _settle_memory()
-            gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
-            while not link.connected:
-                time.sleep(0.01)
-            tell("ready", {key: fact for component in components.values() for key, fact in component.facts().items()})
-        except Exception as error:
-            if not isinstance(error, StreamflowError):
-                logging.exception("could not start")
-            tell("crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}")
-            threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
-        host = Host(name, topology.model, topology.placement, components, postbox.post, dock=dock)
-        serve(host, postbox, link, checks)
+def _exit_with_supervisor(folder: Path) -> None:
+    """Standard input ends when the process that started this one is gone, however it went."""
+    with contextlib.suppress(OSError):
+        os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)  # a killed supervisor cannot do it
+    os._exit(0)
 
 
 def main() -> None:
-    manifest_path, name, lifeline_descriptor = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
-    lifeline = socket.socket(fileno=lifeline_descriptor)
-    watcher = threading.Thread(target=_exit_with_supervisor, args=(lifeline, manifest_path.parent), daemon=True)
+    folder, name, manifest = Path(sys.argv[1]), sys.argv[2], sys.stdin.buffer.readline()
+    watcher = threading.Thread(target=_exit_with_supervisor, args=(folder,), daemon=True)
     watcher.start()
-    logging.basicConfig(format=f"worker {name}: %(message)s")
+    logging.basicConfig(format=f"worker {name}: %(message)s".replace("%", "%%", name.count("%")))
     try:
-        _run(name, json.loads(manifest_path.read_bytes()))
-    finally:
-        if select.select([lifeline], [], [], 0)[0]:  # an error that follows from the supervisor's end is no news
+        with torch.inference_mode():
+            Worker(name, folder, json.loads(manifest)).run()
+    except Exception:
+        if select.select([0], [], [], 0)[0]:  # an error that follows from the supervisor's end is no news
             watcher.join()
+        logging.exception("crashed")
+        os._exit(1)  # a device or a peer that has failed could hold up an orderly exit
 
 
 if __name__ == "__main__":

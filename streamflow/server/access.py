@@ -3,15 +3,18 @@
 import hmac
 import ipaddress
 import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from ..errors import RequestError, StreamflowError, UnavailableError
+from ..errors import BUSY, RequestError, StreamflowError, UnavailableError
+from ..partitions.session import request_id
 from .http import error_response
 from .served import new_id
 
@@ -53,26 +56,37 @@ class ClientSecrets:
         return settings if expires_at > time.time() and scope["path"] == "/v1/realtime" else None
 
 
+@dataclass
+class Traffic:
+    draining: bool = False
+    open: Counter[str] = field(default_factory=Counter)
+    """How many requests are being answered, under "http", and how many WebSockets are open."""
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access, secrets: ClientSecrets, public_paths: Sequence[str]) -> None:
-        self._app, self._access, self._secrets, self._public_paths = app, access, secrets, public_paths
-        self._connections = 0
+    def __init__(self, app: FastAPI, public_paths: Sequence[str]) -> None:
+        self._app, self._public_paths = app, public_paths
+        self._access: Access = app.state.access
+        self._secrets: ClientSecrets = app.state.secrets
+        self._traffic: Traffic = app.state.traffic
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id.set(label := new_id("req"))
+
         async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", new_id("req").encode())]
+            if message["type"] in ("http.response.start", "websocket.accept"):
+                message["headers"] = [*(message.get("headers") or ()), (b"x-request-id", label.encode())]
             await send(message)
 
         if scope["type"] == "http" and scope["path"] in self._public_paths:
             return await self._app(scope, receive, send_with_id)
         if refusal := self._refusal(scope):
             return await error_response(*refusal)(scope, receive, send_with_id)
-        self._connections += 1
+        self._traffic.open[scope["type"]] += 1
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            self._connections -= 1
+            self._traffic.open[scope["type"]] -= 1
 
     def _refusal(self, scope: Scope) -> tuple[StreamflowError, int] | None:
         access, origin = self._access, Headers(scope=scope).get("origin")
@@ -82,9 +96,14 @@ class Guard:
         keyed = not access.api_key or hmac.compare_digest(_key_of(scope).encode("latin-1"), access.api_key.encode())
         if not keyed and self._secrets.settings_for(scope) is None:
             return RequestError("The API key is missing or wrong.", code="invalid_api_key"), 401
-        if self._connections >= access.max_connections:
+        if scope["path"] == "/metrics":  # most wanted when nothing else gets in
+            return None
+        if self._traffic.draining:
+            return UnavailableError("The server is shutting down."), 503
+        if self._traffic.open.total() >= access.max_connections:
+            self._app.state.served.supervisor.metrics.refusals.labels("connections").inc()
             message = f"The server is at its limit of {access.max_connections} connections."
-            return UnavailableError(message, code="rate_limit_exceeded"), 429
+            return UnavailableError(message, code=BUSY), 429
         return None
 
     def _is_own(self, origin: str, scope: Scope) -> bool:

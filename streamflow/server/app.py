@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp
 from ..errors import RequestError, StreamflowError
 from ..partitions.supervisor import Supervisor
 from . import chat, images, openpi, speech, stream, transcriptions
-from .access import Access, ClientSecrets, Guard
+from .access import Access, ClientSecrets, Guard, Traffic
 from .chat_reply import SpokenReplies
 from .http import error_response
 from .realtime import routes as realtime
@@ -30,11 +31,12 @@ _PAGE_HEADERS = {
 _FILES_DECODED_AT_ONCE = 2  # the threads are shared with work that a listener is waiting for
 
 
-def create_app(supervisor: Supervisor, access: Access) -> ASGIApp:
+def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
     state, started = app.state, int(time.time())
     state.served = served = Served(supervisor)
     state.access, state.secrets, state.spoken_replies = access, ClientSecrets(), SpokenReplies()
+    state.traffic = traffic
     state.decoders = asyncio.Semaphore(_FILES_DECODED_AT_ONCE)
     for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
         app.include_router(routes.router)
@@ -47,11 +49,16 @@ def create_app(supervisor: Supervisor, access: Access) -> ASGIApp:
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        status = "ready" if supervisor.ready else "failed" if supervisor.failure else "starting"
+        outage = supervisor.outage
+        status = (
+            "draining" if traffic.draining else "restarting" if outage else "ready" if supervisor.ready else "starting"
+        )
         body = {"status": status, "model": served.name, "tasks": list(served.tasks), "workers": supervisor.health()}
-        if supervisor.failure:
-            body["error"] = str(supervisor.failure)
-        return JSONResponse(body, 200 if supervisor.ready else 503)
+        return JSONResponse(body | ({"error": str(outage)} if outage else {}), 200 if status == "ready" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(supervisor.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -76,7 +83,7 @@ def create_app(supervisor: Supervisor, access: Access) -> ASGIApp:
     async def misrouted(request: Request, error: HTTPException) -> JSONResponse:
         return error_response(RequestError(f"{request.method} {request.url.path}: {error.detail}."), error.status_code)
 
-    guarded = Guard(app, access, state.secrets, ["/health", "/healthz", *_PAGE_FILES])
+    guarded = Guard(app, ["/health", "/healthz", *_PAGE_FILES])
     if not access.origins:
         return guarded
     return CORSMiddleware(guarded, access.origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])

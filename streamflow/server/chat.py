@@ -92,7 +92,7 @@ async def chat(request: Request) -> StreamedResponse:
 
     async def pieces() -> Body:
         await MediaFetcher(state.access.media_hosts).fill_in("messages", messages)
-        async with served.request(task, params, {"messages": messages}) as session:
+        async with served.request(task, params, {"messages": messages}, live=body.stream) as session:
             with_usage = bool(body.stream_options.include_usage)
             try:
                 async for piece in reply.events(session, with_usage) if body.stream else reply.whole(session):

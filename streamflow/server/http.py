@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import copy
 import json
 from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Annotated, Any, TypeVar
@@ -14,7 +15,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
+from ..errors import BUSY, RequestError, StreamflowError, UnavailableError, error_to_json
 
 _DEEPEST = 64
 _STALL_SECONDS = 30
@@ -26,8 +27,10 @@ VoiceName = Annotated[str | None, BeforeValidator(lambda v: v.get("id", v) if is
 
 
 def error_response(error: StreamflowError, status: int | None = None) -> JSONResponse:
-    status = status or {RequestError: 400, UnavailableError: 503}.get(type(error), 500)
-    return _AsciiResponse({"error": error_to_json(error)}, status, {"retry-after": "1"} if status == 429 else None)
+    status = status or (429 if error.code == BUSY else {RequestError: 400, UnavailableError: 503}.get(type(error), 500))
+    fields = error_to_json(error)
+    headers = {"retry-after": str(fields.get("retry_after", 1))} if status == 429 else None
+    return _AsciiResponse({"error": fields}, status, headers)
 
 
 class _AsciiResponse(JSONResponse):
@@ -150,8 +153,8 @@ class StreamedResponse(Response):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})
         except StreamflowError as error:
-            param = self._renamed.get(error.param or "", error.param)
-            error = type(error)(str(error), param, error.code)  # other requests may share the first
+            error = copy.copy(error)  # other requests may share the first
+            error.param = self._renamed.get(error.param or "", error.param)
             if not started:
                 await error_response(error)(scope, receive, send)
             elif self._has_events:

@@ -66,7 +66,7 @@ async def policy(socket: WebSocket) -> None:
     served: Served = socket.app.state.served
     try:
         served.task("act")
-        served.supervisor.require_ready()
+        served.supervisor.require_started()
     except StreamflowError as error:
         return await socket.send_denial_response(error_response(error))
     await socket.accept()
@@ -80,5 +80,5 @@ async def policy(socket: WebSocket) -> None:
 
 @router.get("/healthz")
 async def healthz(request: Request) -> PlainTextResponse:
-    ready = request.app.state.served.supervisor.ready
+    ready = request.app.state.served.supervisor.ready and not request.app.state.traffic.draining
     return PlainTextResponse("OK\n" if ready else "Not ready\n", 200 if ready else 503)

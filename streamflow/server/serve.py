@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import uvicorn
 
@@ -11,10 +11,14 @@ from ..api.wire import MAX_MESSAGE_BYTES
 from ..errors import StreamflowError
 from ..partitions.supervisor import Supervisor
 from . import vad
-from .access import Access
+from .access import Access, Traffic
 from .app import create_app
 
 _SHUTDOWN_SECONDS = 1
+_POLL_SECONDS, _QUIET_POLLS = 0.05, 4
+
+Drain = Callable[[float], Awaitable[None]]
+"""Refuses new connections, and waits up to so many seconds for the requests in flight."""
 
 
 class _Server(uvicorn.Server):
@@ -35,10 +39,20 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextlib.asynccontextmanager
-async def serving(supervisor: Supervisor, listener: socket.socket, access: Access) -> AsyncIterator[None]:
+async def serving(supervisor: Supervisor, listener: socket.socket, access: Access) -> AsyncIterator[Drain]:
     """/health answers while the workers load. The block is entered once they are warm, and raises if they fail."""
+    traffic = Traffic()
+
+    async def drain(seconds: float) -> None:
+        traffic.draining, quiet = True, 0
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while quiet < _QUIET_POLLS:  # a WebSocket's turn is several requests, with a moment between them
+                    await asyncio.sleep(_POLL_SECONDS)
+                    quiet = quiet + 1 if supervisor.idle and not traffic.open["http"] else 0
+
     config = uvicorn.Config(
-        create_app(supervisor, access),
+        create_app(supervisor, access, traffic),
         log_level="warning",
         lifespan="off",
         ws_max_size=MAX_MESSAGE_BYTES,
@@ -51,7 +65,7 @@ async def serving(supervisor: Supervisor, listener: socket.socket, access: Acces
     try:
         vad.load_model()
         await supervisor.start()
-        yield
+        yield drain
     finally:
         supervisor.stop()
         server.should_exit = True

@@ -65,7 +65,7 @@ class Served:
 
     def check(self, task: str, params: Mapping[str, Any]) -> None:
         """Refuse now what a later request would be refused for."""
-        self.supervisor.require_ready()
+        self.supervisor.require_started()
         checked = validate_request(self.task(task).params, self.honoured(task, params))
         for name in ("voice", "language"):
             chosen, known = getattr(checked, name, None), self.facts.get(f"{name}s")
@@ -74,10 +74,15 @@ class Served:
 
     @contextlib.asynccontextmanager
     async def request(
-        self, task: str, params: Mapping[str, Any], inputs: Mapping[str, Any], watcher: Watcher | None = None
+        self,
+        task: str,
+        params: Mapping[str, Any],
+        inputs: Mapping[str, Any],
+        watcher: Watcher | None = None,
+        live: bool = True,
     ) -> AsyncIterator[Session]:
         """Leaving the block cancels what is left of it."""
-        session = await self.supervisor.open(task, self.honoured(task, params), inputs, watcher=watcher)
+        session = await self.supervisor.open(task, self.honoured(task, params), inputs, watcher=watcher, live=live)
         try:
             yield session
         finally:

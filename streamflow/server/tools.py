@@ -9,7 +9,7 @@ from .served import Served
 def tool_params(served: Served, tools: list[dict[str, Any]], choice: Any) -> dict[str, Any]:
     if choice == "none" or (not tools and choice == "auto"):
         return {}
-    served.supervisor.require_ready()
+    served.supervisor.require_started()
     if not served.facts.get("calls_tools"):
         raise RequestError("This model cannot call tools: its chat template has none.", "tools")
     functions = [_function(tool, "tools") for tool in tools]

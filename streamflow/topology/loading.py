@@ -15,8 +15,9 @@ from ..model.registry import find_model
 from ..model.validation import Path as KeyPath
 from ..model.validation import first_problem
 from .document import Document
-from .resolved import Topology, Worker
-from .schema import TopologyFile, WorkerSection, parse_device
+from .placement import lay_out, partition_rules
+from .resolved import Topology
+from .schema import TopologyFile
 
 
 def load_topology(
@@ -42,19 +43,28 @@ def load_topology(
     served = list(tasks or served)
 
     all_nodes, nodes = model.nodes(model.tasks), model.nodes(served)
-    _check_placement(document, file, model, served)
+    rules = partition_rules(document, file, model, served)
     _check_names(document, "nodes", file.nodes, "node", all_nodes)
     settings = {
         name: _validate(document, node.component.Settings, file.nodes.get(name, {}), ("nodes", name))
         for name, node in all_nodes.items()
         if name in nodes or name in file.nodes
     }
+    for name in (name for name, each in settings.items() if each.tp_size > 1):
+        if not all_nodes[name].component.shardable:
+            able = ", ".join(other for other, node in all_nodes.items() if node.component.shardable) or "none"
+            sentence = f"This node cannot be sharded, though it can have `replicas`. Those that can: {able}."
+            raise document.error(("nodes", name, "tp_size"), sentence)
+    workers, placement = lay_out(document, file, model.walks(served).values(), rules, settings, device)
     return Topology(
         file.model,
         served,
         _checkpoints(document, file, model, nodes.values(), checkpoint),
-        _workers(document, file, nodes, device),
+        workers,
+        placement,
         {name: settings[name] for name in nodes},
+        {name: host.resources for name, host in file.hosts.items()},
+        file.between_hosts,
         random_weights,
     )
 
@@ -82,46 +92,6 @@ def _check_names(document: Document, section: str, names: Collection[str], noun:
         if name not in known:
             key = (section, name) if isinstance(names, dict) else (section,)
             raise document.error(key, f"There is no {noun} {name!r}. {suggest(name, known)}")
-
-
-def _check_placement(document: Document, file: TopologyFile, model: Model, served: Collection[str]) -> None:
-    known = model.nodes(model.tasks)
-    partition_of: dict[str, str] = {}
-    for name, partition in file.partitions.items():
-        for node in partition.nodes:
-            key = ("partitions", name, "nodes")
-            if node not in known:
-                raise document.error(key, f"There is no node {node!r}. {suggest(node, known)}")
-            if node in partition_of:
-                raise document.error(key, f"Node {node!r} is already in partition {partition_of[node]!r}. Keep one.")
-            partition_of[node] = name
-    for node in model.nodes(served):
-        if node not in partition_of:
-            possible = [task for task in served if set(model.nodes([task])) <= set(partition_of)]
-            advice = "Add it to one" + f", or do without it: `tasks: [{', '.join(possible)}]`" * bool(possible) + "."
-            raise document.error(("partitions",), f"Node {node!r} is in no partition. {advice}")
-
-
-def _workers(document: Document, file: TopologyFile, nodes: Collection[str], device: str | None) -> dict[str, Worker]:
-    try:
-        device = None if device is None else parse_device(device)
-    except ValueError as error:
-        raise TopologyError(f"--device: {error}") from None
-    workers: dict[str, Worker] = {}
-    for name, partition in file.partitions.items():
-        # Named before the override, so that --device changes where the processes run and not which there are.
-        worker_name = partition.worker or partition.device
-        keys = file.workers.get(worker_name, WorkerSection()).model_dump()
-        worker = workers.setdefault(worker_name, Worker(partition.device, partitions={}, **keys))
-        if worker.device != partition.device:
-            sentence = f"Worker {worker_name!r} is on {worker.device}, and has one device. Name another worker."
-            raise document.error(("partitions", name, "device"), sentence)
-        if used := [node for node in partition.nodes if node in nodes]:
-            worker.partitions[name] = used
-    _check_names(document, "workers", file.workers, "worker", workers)
-    return {
-        name: worker._replace(device=device or worker.device) for name, worker in workers.items() if worker.partitions
-    }
 
 
 def _checkpoints(

@@ -24,35 +24,54 @@ def in_words(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
-def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None) -> Memory:
-    """Fetches no weights. Given one dict as `built` for every node, what nodes share counts only for the first."""
-    component = topology.nodes[node].component
-    shared = None if built is None else built.setdefault(topology.placement[node], {})
+Needs = Mapping[str, Mapping[str, Memory]]
+"""By worker, then by node."""
+
+
+def estimate_from(
+    topology: Topology, node: str, folders: Mapping[str, Path], worker: str, shared: dict[Any, Any] | None
+) -> Memory:
+    setup = topology.setup(node, folders, estimating=True, worker=worker, shared=shared)
     try:
-        folders = {name: topology.fetch(name, weights=False) for name in component.checkpoints}
+        return topology.nodes[node].component.estimate(setup)
+    except TopologyError as error:
+        raise TopologyError(f"nodes.{node}.tp_size: {error}") from None
+
+
+def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None, worker: str | None = None) -> Memory:
+    """Fetches no weights. Given one dict as `built` for every node, what nodes share counts only for the first."""
+    worker = worker or topology.first_worker_of(node)
+    try:
+        folders = {name: topology.fetch(name, weights=False) for name in topology.nodes[node].component.checkpoints}
     except CheckpointError:
         if node in (known := known_sizes(topology)):
             return known[node]
         raise
-    return component.estimate(topology.setup(node, folders, estimating=True, shared=shared))
+    return estimate_from(topology, node, folders, worker, None if built is None else built.setdefault(worker, {}))
 
 
 def known_sizes(topology: Topology) -> dict[str, Memory]:
     return {
-        node: Memory(size)
+        node: Memory(size // topology.settings[node].tp_size)
         for location in topology.checkpoints.values()
         for node, size in topology.model.published_bytes.get(location, {}).items()
         if node in topology.nodes
     }
 
 
-def totals(topology: Topology, nodes: Mapping[str, Memory], cpu_caches: bool = True) -> dict[str, float]:
-    """Bytes on each device."""
-    needs = {"cpu": (len(topology.workers) + 1) * PROCESS_BYTES}
-    for node, memory in nodes.items():
-        device = topology.workers[topology.placement[node]].device
-        needs[device] = needs.get(device, 0) + memory.weights + memory.cache * (cpu_caches or device != "cpu")
-    return needs
+def known_needs(topology: Topology) -> Needs:
+    known = known_sizes(topology)
+    return {name: {n: known[n] for n in worker.nodes if n in known} for name, worker in topology.workers.items()}
+
+
+def totals(topology: Topology, host: str, needs: Needs, cpu_caches: bool = True) -> dict[str, float]:
+    """Bytes on each of a host's devices."""
+    workers = topology.workers_on(host)
+    sums = {"cpu": (len(workers) + 1) * PROCESS_BYTES}
+    for name, worker in workers.items():
+        for weights, cache in needs[name].values():
+            sums[worker.device] = sums.get(worker.device, 0) + weights + cache * (cpu_caches or worker.device != "cpu")
+    return sums
 
 
 def capacity(device: str) -> int:
@@ -66,11 +85,11 @@ def capacity(device: str) -> int:
     return min(limits)
 
 
-def check_memory(topology: Topology, nodes: Mapping[str, Memory]) -> None:
+def check_memory(topology: Topology, host: str, needs: Needs) -> None:
     # A CPU's KV cache takes memory only as it fills.
-    for device, needed in totals(topology, nodes, cpu_caches=False).items():
+    for device, needed in totals(topology, host, needs, cpu_caches=False).items():
         if needed > (available := capacity(device)):
-            owner = "this machine" if device == "cpu" else device
+            owner = device if device != "cpu" else "this machine" if len(topology.hosts) == 1 else f"host {host!r}"
             raise TopologyError(
                 f"{topology.model_name} needs at least {in_words(needed)} of memory on {device}, and {owner} has "
                 f"{in_words(available)}. `streamflow plan` shows what takes it.{_ALTERNATIVE}"
@@ -84,20 +103,32 @@ def cache_growth(topology: Topology, warm: Mapping[str, Sequence[int]]) -> dict[
     """
     factors = {}
     for name, worker in topology.workers.items():
-        sharing = [warm[other] for other, each in topology.workers.items() if each.device == worker.device]
+        sharing = [
+            warm[other] for other, each in topology.workers_on(worker.host).items() if each.device == worker.device
+        ]
         spare = max(min(free for free, _ in sharing) - _UNTOUCHED_BYTES, 0)
         factors[name] = 1 + worker.kv_memory * spare / max(sum(caches for _, caches in sharing), 1)
-    return factors
+    # Ranks have the same pages.
+    return {
+        name: min(factors[rank] for rank in topology.ranks_of(each.leader)) for name, each in topology.workers.items()
+    }
 
 
-def check_devices(topology: Topology) -> None:
-    for name, worker in topology.workers.items():
+def check_devices(topology: Topology, host: str) -> None:
+    for name, worker in topology.workers_on(host).items():
         device = torch.device(worker.device)
         if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+            if count:
+                raise TopologyError(
+                    f"Worker {name!r} needs {worker.device}, and torch sees only {count} CUDA devices here. Put it on "
+                    "one of those, lower `replicas` or `tp_size`, or give its partitions another `host`."
+                )
             size = ""
             with contextlib.suppress(CheckpointError):
                 built: dict[str, Any] = {}
-                needed = sum(sum(estimate(topology, node, built)) for node in topology.nodes)
+                needed = sum(
+                    sum(estimate(topology, node, built)) * topology.settings[node].tp_size for node in topology.nodes
+                )
                 size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
             raise TopologyError(
                 f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. {size}"

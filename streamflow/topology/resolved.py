@@ -1,7 +1,7 @@
 """A topology with every default filled in and every name checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,18 +9,47 @@ from typing import Any, NamedTuple
 import torch
 
 from ..engines.lanes import Lane
-from ..graph import Node
+from ..engines.team import Team
+from ..graph import Node, Walk
+from ..graph.streams import Stage
+from ..kernels.collectives import Shard
 from ..model import AudioKind, Kind, Model, NodeSettings, Setup, TextKind
 from ..model.registry import find_model
 
+MAIN_HOST = "main"
+
 
 class Worker(NamedTuple):
+    """One process."""
+
     device: str
-    threads: int | None
     partitions: dict[str, list[str]]
-    """The nodes of each."""
+    """The nodes that it loads for each."""
+    host: str
+    role: str
+    """The worker's name in the file, which all its replicas and ranks have."""
+    leader: str
+    """The name of its replica's rank 0."""
+    rank: int
+    threads: int | None
     kv_memory: float
     cuda_ipc: bool
+    step_seconds: float | None
+
+    @property
+    def nodes(self) -> list[str]:
+        return [node for nodes in self.partitions.values() for node in nodes]
+
+
+def selectors(walk: Walk, stage: Stage) -> tuple[str, ...]:
+    """The ways in which a file can name a stage, most exact first."""
+    assert stage.node
+    node = stage.node.name
+    return f"{walk.name}:{node}.{stage.method}", f"{node}.{stage.method}", f"{walk.name}:{node}", node
+
+
+def placed(rules: Mapping[str, str], walk: Walk, stage: Stage) -> str:
+    return next(rules[selector] for selector in selectors(walk, stage) if selector in rules)
 
 
 @dataclass(frozen=True)
@@ -29,7 +58,11 @@ class Topology:
     tasks: list[str]
     checkpoints: dict[str, str]
     workers: dict[str, Worker]
+    placement: dict[str, str]
+    """From `selectors` to roles."""
     settings: dict[str, NodeSettings]
+    host_resources: dict[str, dict[str, float]]
+    between_hosts: str
     random_weights: bool = False
 
     @cached_property
@@ -42,20 +75,30 @@ class Topology:
         return self.model.nodes(self.tasks)
 
     @cached_property
-    def placement(self) -> dict[str, str]:
-        """Each node's worker."""
-        return {
-            node: name
-            for name, worker in self.workers.items()
-            for nodes in worker.partitions.values()
-            for node in nodes
-        }
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(worker.host for worker in self.workers.values()))
+
+    @cached_property
+    def replicas(self) -> dict[str, list[str]]:
+        """Each role's rank 0 workers, which are those that run Walks."""
+        leaders = {name: worker.role for name, worker in self.workers.items() if not worker.rank}
+        return {role: [name for name in leaders if leaders[name] == role] for role in leaders.values()}
+
+    def ranks_of(self, leader: str) -> list[str]:
+        return [name for name, worker in self.workers.items() if worker.leader == leader]
+
+    def workers_on(self, host: str) -> dict[str, Worker]:
+        return {name: worker for name, worker in self.workers.items() if worker.host == host}
 
     @cached_property
     def ipc_workers(self) -> list[str]:
-        """Those that pass tensors to each other in GPU memory."""
-        able = [name for name, worker in self.workers.items() if worker.device != "cpu" and worker.cuda_ipc]
-        return able if len(able) > 1 else []
+        """Those that pass tensors in GPU memory to others among them on their host."""
+        able = {
+            name: worker.host
+            for name, worker in self.workers.items()
+            if worker.device != "cpu" and worker.cuda_ipc and not worker.rank
+        }
+        return [name for name, host in able.items() if list(able.values()).count(host) > 1]
 
     @cached_property
     def audio_nodes(self) -> set[str]:
@@ -84,29 +127,28 @@ class Topology:
         folders: Mapping[str, Path],
         *,
         estimating: bool = False,
-        lane: Lane | None = None,
+        worker: str | None = None,
+        team: Team | None = None,
         shared: dict[Any, Any] | None = None,
     ) -> Setup:
-        """`shared` is one dict for all the nodes of a worker."""
-        device = torch.device(self.workers[self.placement[node]].device)
+        """In the first worker that has the node, by default. `shared` is one dict for all the nodes of a worker."""
+        process = self.workers[worker or self.first_worker_of(node)]
+        device, settings = torch.device(process.device), self.settings[node]
+        if estimating:
+            team = Team(Lane(torch.device("meta")), Shard(process.rank, settings.tp_size))
         own = {name: folders[name] for name in self.nodes[node].component.checkpoints}
-        return Setup(
-            self.settings[node], device, own, self.random_weights, estimating, lane, {} if shared is None else shared
-        )
+        return Setup(settings, device, own, self.random_weights, estimating, team, {} if shared is None else shared)
 
-    def to_json(self) -> list[Any]:
+    def first_worker_of(self, node: str) -> str:
+        return next(name for name, worker in self.workers.items() if node in worker.nodes)
+
+    def to_json(self) -> dict[str, Any]:
         settings = {name: values.model_dump(mode="json") for name, values in self.settings.items()}
-        return [self.model_name, self.tasks, self.checkpoints, self.workers, settings, self.random_weights]
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"settings": settings}
 
     @classmethod
-    def from_json(cls, fields: list[Any]) -> "Topology":
-        model_name, tasks, checkpoints, workers, settings, random_weights = fields
-        nodes = find_model(model_name).nodes(tasks)
-        return cls(
-            model_name,
-            tasks,
-            checkpoints,
-            {name: Worker(*worker) for name, worker in workers.items()},
-            {name: nodes[name].component.Settings.model_validate(values) for name, values in settings.items()},
-            random_weights,
-        )
+    def from_json(cls, given: dict[str, Any]) -> "Topology":
+        nodes = find_model(given["model_name"]).nodes(given["tasks"])
+        settings = {name: nodes[name].component.Settings(**values) for name, values in given["settings"].items()}
+        workers = {name: Worker(*worker) for name, worker in given["workers"].items()}
+        return replace(cls(**given), workers=workers, settings=settings)

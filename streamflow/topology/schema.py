@@ -1,7 +1,7 @@
 """The keys of a topology file."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
@@ -18,6 +18,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML's `yes` and `on` would pass for 1
+        raise ValueError("Expected a number, not a yes or no.")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_no_flag)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)]
 
@@ -28,14 +35,22 @@ class _Section(BaseModel):
 
 class PartitionSection(_Section):
     nodes: Names
-    device: Annotated[str, AfterValidator(parse_device)] = "cpu"
+    walks: Names | None = None
+    device: Annotated[Names, AfterValidator(lambda devices: list(map(parse_device, devices)))] = ["cpu"]
     worker: Name | None = None
+    replicas: Count = Field(default=1, ge=1, le=64)
+    host: Names | None = None
 
 
 class WorkerSection(_Section):
-    threads: int | None = Field(default=None, ge=1)
+    threads: Count | None = Field(default=None, ge=1, le=4096)
     kv_memory: float = Field(default=0.8, ge=0, le=1)
     cuda_ipc: bool = True
+    step_seconds: float | None = Field(default=None, gt=0)
+
+
+class HostSection(_Section):
+    resources: dict[Name, Annotated[float, Field(gt=0, allow_inf_nan=False)]] = {}
 
 
 class TopologyFile(_Section):
@@ -45,6 +60,8 @@ class TopologyFile(_Section):
     checkpoints: dict[Name, Name] = {}
     partitions: dict[Name, PartitionSection]
     workers: dict[Name, WorkerSection] = {}
+    hosts: dict[Name, HostSection] = {}
+    between_hosts: Literal["auto", "mooncake", "nng"] = "auto"
     nodes: dict[Name, dict[str, Any]] = {}
 
     @field_validator("version")

@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 from numpy.typing import NDArray
 
-ARENA_BYTES = 64 << 20
+ARENA_BYTES = 256 << 20
 _ALIGNMENT = 64
 
 

@@ -1,5 +1,6 @@
 """An arena in GPU memory, through CUDA IPC. Tensors pass between workers without touching the host."""
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -34,6 +35,13 @@ class DeviceArena:
     def open(self, peer: str, handles: list[bytes]) -> None:
         """Raises RuntimeError if the two devices cannot reach each other."""
         self._peers[peer] = self._cuda.ipcOpenMemHandle(handles[0]), self._cuda.ipcOpenEventHandle(handles[1])
+
+    def close(self, peer: str) -> None:
+        """For a peer that has died, whose memory would otherwise stay allocated."""
+        if opened := self._peers.pop(peer, None):
+            self._lane.drain()
+            with contextlib.suppress(RuntimeError):
+                self._cuda.ipcCloseMemHandle(opened[0])
 
     def reaches(self, peer: str) -> bool:
         return peer in self._peers

@@ -41,6 +41,9 @@ class Runtime:
     def ipcOpenEventHandle(self, handle):
         return int.from_bytes(handle)
 
+    def ipcCloseMemHandle(self, devPtr):
+        pass
+
     def eventRecord(self, event, stream):
         self._events[event] = dict(self._gpu.streams[stream].clock)
 

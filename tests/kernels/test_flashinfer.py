@@ -13,6 +13,7 @@ import torch
 from streamflow.engines import AutoregressiveEngine, KVCache, KVShape
 from streamflow.engines.capture import Paths, Runner
 from streamflow.engines.lanes import CudaLane
+from streamflow.engines.team import Team
 from streamflow.kernels import attention, choice
 from streamflow.kernels.attention import Span
 from streamflow.kernels.choice import PLAIN, Kernels
@@ -119,7 +120,7 @@ def test_graphs_are_planned_again_before_each_replay(runs):
         return {"rows": torch.cat([step.attend(n, *each, (None, 7)[n]) for n, each in enumerate(parts)], 1)}
 
     def outputs(paths):
-        runner = Runner(CudaLane(DEVICE), paths)
+        runner = Runner(Team(CudaLane(DEVICE)), paths)
         cache = KVCache(KVShape(2, 1, 64), 512, torch.float16, DEVICE)
         engine = AutoregressiveEngine(
             forward, cache, max_batch=4, prefill_tokens=32, row_outputs=["rows"], runner=runner

@@ -50,7 +50,7 @@ class Worker:
 
     def take_from(self, peer):
         frame = peer.postbox.take_frames().get(self.postbox.name)
-        values = [value for (value,) in self.postbox.open(frame)] if frame else []
+        values = [value for (value,) in self.postbox.open(peer.postbox.name, frame)] if frame else []
         self.lane.enter()
         self.lane.receive(values, self.dock)
         return values
@@ -137,7 +137,7 @@ def echo(name, device, pipe):
 
         def swap():
             pipe.send(postbox.take_frames()[peer])
-            return postbox.open(pipe.recv())
+            return postbox.open(peer, pipe.recv())
 
         postbox.offer_device_arena([peer])
         swap(), swap()

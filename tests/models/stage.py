@@ -15,7 +15,9 @@ def topology_with(name, folder, checkpoint, **settings):
     """A shipped one, in float32, with settings for each node and for `every` one."""
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
     topology["checkpoints"][next(iter(topology["checkpoints"]))] = str(checkpoint)
-    for node in (node for partition in topology["partitions"].values() for node in partition["nodes"]):
+    for node in (
+        each.partition(".")[0] for partition in topology["partitions"].values() for each in partition["nodes"]
+    ):
         own = topology.setdefault("nodes", {}).setdefault(node, {})
         own |= {"dtype": "float32"} | settings.get("every", {}) | settings.get(node, {})
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))
@@ -34,17 +36,19 @@ class Stage(Cluster):
     """It notes each step's node and jobs."""
 
     def __init__(self, path, device="cpu", **options):
-        topology, components = load_topology(path, device=device, **options), {}
+        topology = load_topology(path, device=device, **options)
         folders = {name: topology.fetch(name, weights=True) for name in topology.checkpoints}
-        for worker in topology.workers:
-            components |= load_components(topology, worker, folders, lambda doing: None)
+        loaded = {worker: load_components(topology, worker, folders, lambda doing: None) for worker in topology.workers}
+        components = {node: component for own in loaded.values() for node, component in own.items()}
         super().__init__(
             Model({task: topology.model.tasks[task] for task in topology.tasks}, topology.model.checkpoints),
             topology.placement,
             components,
+            loaded=loaded,
+            replicas=topology.replicas,
         )
         self._tasks, self.steps = topology.model.tasks, []
-        for node, component in components.items():
+        for node, component in (pair for own in loaded.values() for pair in own.items()):
             for engine in component._built_from._engines:
                 engine._run = self._noting(node, engine._run)
 

@@ -1,6 +1,7 @@
 """The real conductor, hosts and wire format in one process, with a seeded scheduler in place of sockets."""
 
 import random
+import time
 from collections import defaultdict, deque
 
 import numpy as np
@@ -12,11 +13,13 @@ from streamflow.model import Setup
 from streamflow.partitions.conductor import Conductor
 from streamflow.partitions.host import FRONT, Host
 from streamflow.partitions.loading import warm_up
+from streamflow.partitions.routing import Router
 from streamflow.transport.postbox import Postbox
 
 
 class Cluster:
-    def __init__(self, model, placement=None, components=None, seed=0):
+    def __init__(self, model, placement=None, components=None, seed=0, *, loaded=None, replicas=None, **options):
+        """`loaded` has each worker's components, if a node is in several. `options` are the conductor's."""
         nodes = model.nodes(model.tasks)
         placement = placement or dict.fromkeys(nodes, "worker")
         self.rng = random.Random(seed)
@@ -24,17 +27,22 @@ class Cluster:
             name: node.component(Setup(node.component.Settings(dtype="float32"), torch.device("cpu"), {}))
             for name, node in nodes.items()
         }
-        workers = sorted(set(placement.values()))
-        arenas = {place: np.zeros(1 << 15, np.uint8) for place in (FRONT, *workers)}
+        replicas = replicas or {role: [role] for role in sorted(set(placement.values()))}
+        self.loaded = loaded or {
+            worker: {node: each for node, each in self.components.items() if placement.get(node) == role}
+            for role, workers in replicas.items()
+            for worker in workers
+        }
+        arenas = {place: np.zeros(1 << 15, np.uint8) for place in (FRONT, *self.loaded)}
         self.postboxes = {place: Postbox(place, arenas) for place in arenas}
-        self.conductor = Conductor(model, model.tasks, placement, self.postboxes[FRONT].post)
+        router = Router(placement, replicas)
+        self.conductor = Conductor(model, model.tasks, router, self.postboxes[FRONT].post, **options)
         self.conductor.facts = {k: v for component in self.components.values() for k, v in component.facts().items()}
         device = next(iter(self.components.values()))._built_from.device
+        clock = options.get("clock", time.monotonic)
         self.hosts = {
-            place: Host(
-                place, model, placement, self.components, self.postboxes[place].post, dock=lanes.open_lane(device)
-            )
-            for place in workers
+            place: Host(place, model, own, self.postboxes[place].post, dock=lanes.open_lane(device), clock=clock)
+            for place, own in self.loaded.items()
         }
         self.links = defaultdict(deque)
         self.frames_sent = 0
@@ -72,8 +80,8 @@ class Cluster:
         if not choices:
             return False
         match self.rng.choice(choices):
-            case (_, receiver) as link:
-                for message in self.postboxes[receiver].open(self.links[link].popleft()):
+            case (sender, receiver) as link:
+                for message in self.postboxes[receiver].open(sender, self.links[link].popleft()):
                     places[receiver].handle(message)
             case place:
                 places[place].advance()
@@ -107,7 +115,7 @@ class Cluster:
 
     def held(self):
         self.settle()
-        counts = {place: host.held() for place, host in {FRONT: self.conductor.host, **self.hosts}.items()}
+        counts = {place: host.held() for place, host in {FRONT: self.conductor, **self.hosts}.items()}
         for place, postbox in self.postboxes.items():
             counts[place]["slots"] = postbox.slots_held
         return {f"{place}.{what}": count for place, held in counts.items() for what, count in held.items() if count}

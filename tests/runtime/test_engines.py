@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from streamflow import RequestError, StreamflowError
 from streamflow.engines import AutoregressiveEngine, BatchedEngine, Buckets, KVCache, KVContext, KVShape, Sampling
 from streamflow.engines.lanes import Lane
-from streamflow.engines.sampling import Sampler
+from streamflow.engines.sampling import Sampler, stage_sampling
 from streamflow.engines.staging import Staging
 from tests.sync_guard import HostSync, guard, no_host_sync
 
@@ -36,16 +36,16 @@ def dense(before, ids, causal):
 
 def engine_with(tokens=256, step=forward, guarded=True, **options):
     cache = KVCache(SHAPE, tokens, torch.float32, CPU, page_size=4)
-    for layer in cache.layer_pages:
+    for layer in cache.store.layer_pages:
         layer[1:] = torch.nan  # what an earlier request, or the allocator, may have left
     engine = AutoregressiveEngine(step, cache, row_outputs=["rows"], **options)
     return guard(engine) if guarded else engine
 
 
 def sampler_for(settings, positions, fixed=False, device=CPU):
-    sampler = Sampler(settings, positions, staging := Staging(Lane(device)), fixed)
+    path = stage_sampling(settings, positions, staging := Staging(Lane(device)), fixed)
     staging.upload()
-    return sampler
+    return Sampler(path, map(staging.reader, range(len(staging))))
 
 
 def submitted(job, rank=0):

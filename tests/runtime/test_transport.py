@@ -19,7 +19,7 @@ def pair():
 def carry(pair, value):
     near, far = pair
     near.post("far", [value])
-    ((received,),) = far.open(near.take_frames()["far"])
+    ((received,),) = far.open("near", near.take_frames()["far"])
     return received
 
 
@@ -51,10 +51,10 @@ def test_large_tensors_go_through_the_arena_and_slots_return_on_acknowledgement(
     near.post("far", [torch.ones(5000)])
     near.post("far", [torch.zeros(5000)])
     (frame,) = near.take_frames().values()
-    assert len(frame) < 200
-    assert [float(tensor.sum()) for (tensor,) in far.open(frame)] == [5000, 0]
+    assert sum(map(len, frame.messages)) < 200 and frame.blobs == [[], []]
+    assert [float(tensor.sum()) for (tensor,) in far.open("near", frame)] == [5000, 0]
     assert len(near.slots) == 2
-    assert near.open(far.take_frames()["near"]) == []
+    assert near.open("far", far.take_frames()["near"]) == []
     assert len(near.slots) == 0
 
 

@@ -213,6 +213,7 @@ def test_commands_refuse_bad_input_before_starting_anything(arguments, cause):
 def test_ctrl_c_ends_say_and_its_workers(tmp_path):
     command = [*COMMAND, "say", "-", "--out", tmp_path / "x.wav"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
     with subprocess.Popen(command, start_new_session=True, **pipes) as say:
         assert any("Ready" in line for line in say.stderr)
         (worker,) = psutil.Process(say.pid).children()

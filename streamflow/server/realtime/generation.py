@@ -118,7 +118,8 @@ class Generation:
             params["max_prompt_tokens"] = self._budget(retention)
         began = False
         try:
-            async with line.served.request(self.task, params, {"messages": messages}, line.watcher) as session:
+            inputs, live = {"messages": messages}, not self._rehearsing
+            async with line.served.request(self.task, params, inputs, line.watcher, live) as session:
                 async for output in session:
                     if self._rehearsing:
                         break

@@ -1,0 +1,76 @@
+"""Which of a worker's engines steps next, and for whom. The stream that is closest to running dry goes first."""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ..engines import Engine, Job
+from .pacing import SAFE_SLACK_SECONDS
+
+_HEAD_START_SECONDS = 0.1
+_NEW_STREAM_LEAD_SECONDS = 0.3
+_FAR_AHEAD_SECONDS = 1.0
+
+
+class Agenda:
+    """Every job is due at some time, and the earliest decides.
+
+    One that no listener waits for is due when it is submitted. A stream's are due when its slack will have fallen to
+    what is safe. Neither a stream's nor a new one's can be overdue by more than a bound, so no job starves.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.clock = clock
+        self.engines: dict[Engine[Any], float] = {}
+        """Each with the earliest time at which its jobs count as submitted."""
+        self._streams: dict[int, tuple[float, float]] = {}  # by request: when it is due, and how overdue it can be
+        self._held_back: set[int] = set()
+
+    def expect_audio(self, request: int) -> None:
+        self._streams.setdefault(request, (self.clock() - _NEW_STREAM_LEAD_SECONDS, _NEW_STREAM_LEAD_SECONDS))
+
+    def pace(self, request: int, slack: float, may_grow: bool) -> None:
+        """Its listener has `slack` seconds left to play."""
+        if request in self._streams:
+            self._streams[request] = self.clock() + slack - SAFE_SLACK_SECONDS, SAFE_SLACK_SECONDS
+            (self._held_back.discard if may_grow else self._held_back.add)(request)
+
+    def forget(self, request: int) -> None:
+        self._streams.pop(request, None)
+        self._held_back.discard(request)
+
+    def is_heard(self, request: int) -> bool:
+        return request in self._streams
+
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._streams)
+
+    def may_grow(self, request: int) -> bool:
+        return request not in self._held_back
+
+    def add(self, job: Job, first: bool) -> None:
+        """A stage's `first` job stands between the request and its first output. The others wait, but only so long."""
+        job.due = job.submitted = self.clock() - _HEAD_START_SECONDS * first
+        self.engines.setdefault(job.engine, 0.0)
+
+    def choose(self, jobs: Collection[Job]) -> tuple[Engine[Any], float]:
+        """The engine, and the latest `due` that its batch may include. It sets the jobs' `due` and `urgent`."""
+        now, streams, engines = self.clock(), self._streams, self.engines
+
+        def urgency(job: Job) -> tuple[float, float]:
+            waiting_since = max(job.submitted, engines[job.engine])
+            if (stream := streams.get(job.rank)) is None:
+                job.urgent = bool(streams) and job.submitted < now - SAFE_SLACK_SECONDS
+                return waiting_since, waiting_since
+            job.due = max(stream[0], now - stream[1])
+            job.urgent = job.due <= now
+            return job.due, waiting_since
+
+        first = min(jobs, key=urgency)
+        # A smaller batch is quicker. Otherwise streams that are far ahead come along, which is cheap.
+        return first.engine, now + _FAR_AHEAD_SECONDS if first.urgent and first.rank in streams else float("inf")
+
+    def stepped(self, engine: Engine[Any], started: float) -> None:
+        """It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones."""
+        self.engines[engine] = 2 * self.clock() - started - _HEAD_START_SECONDS
