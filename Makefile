@@ -28,8 +28,10 @@ demo: setup
 	$(PIP) aiohttp num2words soundfile
 	touch $@
 
-# Threads that spin while they wait would starve the other test process.
+# Threads that spin while they wait would starve the other test process. The tests start some two hundred
+# programs, each of which would otherwise compile the sources.
 test: .venv/.gpu-packages .venv/.client-packages
+	$(BIN)/python -m compileall -q streamflow models
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: setup

@@ -29,6 +29,14 @@ def assert_nothing_held(pipeline):
     assert audit() == {}
 
 
+def idle_partitions(pipeline):
+    """Those that have run no step, as far as their pulses have told."""
+    readings = pipeline._runner.supervisor._readings()
+    return [
+        (worker, name) for worker, read in readings.items() for name, each in read.items() if not each["batches"][-1]
+    ]
+
+
 def example(page, language, index=0):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[index]
 

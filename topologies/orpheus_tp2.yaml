@@ -7,8 +7,8 @@ checkpoints:
   snac: hubertsiuzdak/snac_24khz
 
 partitions:
-  llm: {nodes: [llm], device: ["cuda:0", "cuda:1"]}
+  llm: {nodes: [llm], tp_size: 2, device: ["cuda:0", "cuda:1"]}
   snac: {nodes: [snac], device: "cuda:0"}
 
 nodes:
-  llm: {tp_size: 2, kv_cache_tokens: 32768, prefill_tokens: 512, max_batch: 64}
+  llm: {kv_cache_tokens: 32768, prefill_tokens: 512, max_batch: 64}

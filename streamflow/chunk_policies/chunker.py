@@ -47,8 +47,10 @@ class Chunker:
         while True:
             if self._backlog:
                 ended = self._marker is not None
-                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended, self._held_back))
+                held_back = self._held_back + (self._index > 0 and not self._may_grow())
+                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended, held_back))
                 if cut or ended:
+                    self._held_back = held_back
                     return self._take(cut or Cut(len(self._backlog)))
             elif self._marker is not None:
                 return self._close_segment()
@@ -82,7 +84,6 @@ class Chunker:
         del self._backlog[:new]
         self._before += new
         self._index += 1
-        self._held_back += not self._may_grow()
         return self._policy.present(chunk)
 
     def _close_segment(self) -> Any:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import sys
@@ -61,6 +62,7 @@ def up(
     log_requests: Annotated[bool, typer.Option("--log-requests", help="Log each request's id and outcome.")] = False,
 ) -> None:
     """Serve a topology over HTTP and WebSocket, with a page to talk to it."""
+    gc.disable()  # while libraries are imported, a collection finds nothing
     from ..partitions.pacing import Pacing
     from ..partitions.supervisor import Supervisor
     from ..server.access import Access
@@ -72,6 +74,8 @@ def up(
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     access = Access(api_key, origins, allow_media_host or (), max_connections)
     resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
+    gc.freeze()  # and a later one would walk them all, a pause that listeners could hear
+    gc.enable()
     progress = StartupProgress()
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"

@@ -1,6 +1,6 @@
 """Chooses which contexts to extend in the next step, and who gives up pages for them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,12 +50,15 @@ class Scheduler:
     max_batch: int
     prefill_tokens: int
 
-    def choose(self, waiting: Iterable[Extension], most: int) -> list[Extension]:
+    def choose(self, waiting: Sequence[Extension], most: int) -> list[Extension]:
         self.cache.collect()
         batch: list[Extension] = []
         budget = self.prefill_tokens
+        most = min(self.max_batch, most)
+        if len(urgent := [job for job in waiting if job.urgent]) > most:
+            waiting = sorted(urgent, key=lambda job: (job.due, job.rank))[:most]
         for job in sorted(waiting, key=lambda job: (not job.urgent, job.rank)):
-            if len(batch) == min(self.max_batch, most):
+            if len(batch) == most:
                 break
             # Single rows are outside the budget, so a long prompt never holds up decoding.
             if job.count > 1 and not budget:

@@ -114,17 +114,19 @@ class Embedding:
     """Each rank holds a share of the rows."""
 
     def __init__(self, weights: Weights, rows: int, width: int, name: str = "weight") -> None:
-        self._shard, self._rows, self._own = weights.shard, rows, weights.shard.most_of(rows)
-        table = weights.take(name, rows, width, part=units(self._own, rows))
+        self._shard, self._rows, own = weights.shard, rows, weights.shard.most_of(rows)
+        table = weights.take(name, rows, width, part=units(own, rows))
+        if weights.shard.size > 1:
+            places = torch.arange(rows)[:, None] - own.start
+            self._places = places.masked_fill(places >= len(own), -1).to(weights.device)
         self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:
             return F.embedding(ids, self._table).to(self._dtype)
-        places = ids - self._own.start
-        held = places.clamp(0, len(self._table) - 1)
-        return all_reduce(F.embedding(held, self._table).to(self._dtype) * (held == places)[..., None])
+        places = F.embedding(ids, self._places)  # so that a bad id raises, as it does with one rank
+        return all_reduce(F.embedding(places[..., 0].clamp(min=0), self._table).to(self._dtype) * (places >= 0))
 
     def as_head(self) -> Linear:
         """The logits of a model whose head is tied to it."""

@@ -8,7 +8,7 @@ from ..engines import Engine, Job
 from .pacing import SAFE_SLACK_SECONDS
 
 _HEAD_START_SECONDS = 0.1
-_NEW_STREAM_LEAD_SECONDS = 0.3
+_NEW_STREAM_LEAD_SECONDS = 0.6
 _FAR_AHEAD_SECONDS = 1.0
 
 

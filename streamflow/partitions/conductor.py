@@ -100,6 +100,7 @@ class Conductor:
         self._attempts: dict[int, _Attempt] = {}
         self._unadmitted: dict[Playback, _Client] = {}
         self._suspended: dict[_Client, tuple[float, list[str]]] = {}  # until when, and for which roles, each waits
+        self._gathering: set[_Client] = set()
         self._outages: dict[str, UnavailableError] = {}
         self._changed: set[_Client] = set()
         self._between_walks: list[_Attempt] = []
@@ -148,7 +149,7 @@ class Conductor:
                 if (attempt := self._attempts.get(number)) and attempt.client.watcher:
                     attempt.client.watcher(*step)
             case ["worked", worker, seconds]:
-                self.admission.worked(worker, seconds)
+                self.admission.worked(worker, seconds, self._clock())
             case _:
                 self.host.handle(message)
 
@@ -171,6 +172,9 @@ class Conductor:
         for playback, refusal in self.admission.decide(self._clock()):
             client = self._unadmitted.pop(playback)
             client.session.end(refusal) if refusal else self._start_walk(client.attempt)
+        for client in list(self._gathering):
+            if client.playback and client.playback.has_cushion(self._clock()):
+                self._pace(client, client.playback, self._clock())
         for client, (until, roles) in list(self._suspended.items()):
             if all(map(self._router.can_serve, roles)):
                 self._replay(client)
@@ -319,12 +323,22 @@ class Conductor:
             client.session.end(_unreproduced(client))
 
     def _play(self, client: _Client, playback: Playback, seconds: float) -> None:
-        now, metrics = self._clock(), self._metrics
-        if playback.first_audio is None:
-            metrics.first_audio.observe(now - playback.asked)
-        metrics.underruns.inc(playback.hear(seconds, now))
-        metrics.audio.inc(seconds)
+        now = self._clock()
+        self._metrics.underruns.inc(playback.hear(seconds, now))
+        self._metrics.audio.inc(seconds)
         self.admission.heard(seconds)
+        if playback.began is None and self.admission.is_crowded(now) and not playback.has_cushion(now):
+            client.session.withhold()
+            self._gathering.add(client)
+        else:
+            self._pace(client, playback, now)
+
+    def _pace(self, client: _Client, playback: Playback, now: float) -> None:
+        if playback.began is None:
+            playback.begin(now)
+            client.session.release()
+            self._gathering.discard(client)
+            self._metrics.first_audio.observe(now - playback.asked)
         # Other chunks would round differently, and a seed promises the same samples.
         may_grow = client.sent is not None or playback.can_afford_doubling(now)
         for place in client.attempt.places - {FRONT} if self._by_deadline else ():
@@ -361,6 +375,7 @@ class Conductor:
     def _close(self, client: _Client) -> None:
         self.clients.remove(client)
         self._suspended.pop(client, None)
+        self._gathering.discard(client)
         self._release(client.attempt)
         del client.attempt  # it refers back, and would keep the inputs until the next collection
         error, playback, outcome = client.session.error, client.playback, _outcome(client.session)

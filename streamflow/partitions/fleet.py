@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class Member:
     epoch: int = 0
     state: str = "starting"
     pid: int | None = None
+    launched: float = math.inf
     address: Address | None = None
     said: dict[str, Any] = field(default_factory=dict)
     """The latest message of each kind."""
@@ -80,10 +82,10 @@ class Fleet:
         self._heard.set()
 
     def hear(self, kind: str, name: str, content: Any) -> None:
-        if (member := self.members[name]).fault:
+        if (member := self.members[name]).fault or (kind == "hello" and content.epoch != member.epoch):
             return
         member.said[kind] = content
-        if kind == "hello" and content.epoch == member.epoch and member.address is None:
+        if kind == "hello":
             member.address = content
             self._introduce()
         elif kind == "state":
@@ -98,6 +100,9 @@ class Fleet:
     def watch(self) -> None:
         """Call it several times a second."""
         self._judge_links(FRONT, self._link.troubles(), _SILENCE_SECONDS)
+        for name, member in self.members.items():
+            if not member.address and time.monotonic() - member.launched > _SILENCE_WHILE_LOADING_SECONDS:
+                self._lose(name, self._loss(name, "never reached the server"))
 
     async def replies(self, names: Collection[str], kind: str) -> dict[str, Any]:
         """Waits for a message of this kind from each."""
@@ -114,6 +119,7 @@ class Fleet:
             member, host = self.members[name], self._topology.workers[name].host
             own = {"epoch": member.epoch, "configs": configs[host]}
             member.pid = await self._site.call(host, "start", name, self._manifest | own)
+            member.launched = time.monotonic()
             self._spawn(self._await_death(name, member))
 
         configs = await self._fetch(names, weights=False)
@@ -208,7 +214,7 @@ class Fleet:
                 await asyncio.gather(asyncio.sleep(wait), *(self._site.call(host, "stop", rank) for rank in ranks))
                 self.members |= {rank: Member(self.members[rank].epoch + 1, "restarting") for rank in ranks}
                 await self._launch(ranks)
-                await self.replies(ranks, "needs")
+                await self.replies(ranks, "hello")
                 await self._load(ranks)
                 break
             except (StreamflowError, OSError) as error:

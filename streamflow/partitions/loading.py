@@ -31,6 +31,7 @@ def form_teams(
 ) -> dict[tuple[str, int], Team]:
     """One for each partition and `tp_size` that the worker has a part in. It waits for the other ranks."""
     own = topology.workers[worker]
+    leader = topology.workers[own.leader]
     device, ranks = torch.device(own.device), topology.ranks_of(own.leader)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -44,9 +45,9 @@ def form_teams(
         return lambda order: send(ranks[1 : key[1]], ["order", key, *order])
 
     teams = {}
-    for partition, nodes in topology.workers[own.leader].partitions.items():
+    for partition, nodes in leader.partitions.items():
         lane = open_lane(device, urgent=not topology.audio_nodes.isdisjoint(nodes))
-        for size in sorted({topology.settings[node].tp_size for node in nodes}):
+        for size in sorted({leader.tp_sizes[node] for node in nodes}):
             # Partitions run side by side on their lanes, so no two may share a group.
             key, group = (partition, size), dist.new_group(list(range(size))) if size > 1 else None
             if group is None:
@@ -69,7 +70,7 @@ def load_components(
     for partition, nodes in topology.workers[worker].partitions.items():
         for name in nodes:
             report(f"loading {name}")
-            team = teams[partition, topology.settings[name].tp_size]
+            team = teams[partition, topology.workers[worker].tp_sizes[name]]
             setup = topology.setup(name, checkpoints, worker=worker, team=team, shared=shared)
             with team.lane.visit(), using(setup._paths.kernels):
                 components[name] = topology.nodes[name].component(setup)

@@ -10,9 +10,11 @@ from ..errors import BUSY, UnavailableError
 SAFE_SLACK_SECONDS = 1.0
 WORK_REPORT_SECONDS = 0.05
 
-_HEADROOM = 0.85
-_SPEED_TO_GAIN_SLACK = 2  # chunks double, so below this speed a stream runs dry before it has any to spare
-_MEMORY_SECONDS = 5
+_HEADROOM = 0.9
+_QUICK_SECONDS, _STEADY_SECONDS, _PROOF_SECONDS = 1, 4, 300
+_FULL_ABOVE, _CROWDED_ABOVE = 0.8, 1 / 3
+_CUSHION_SECONDS = 0.4
+_OVERLOAD_SECONDS = 5
 _BLOCKED_AFTER_SECONDS = 1
 
 
@@ -25,13 +27,13 @@ class Pacing:
 
 
 class Playback:
-    """A listener who starts playing at the first piece of audio."""
+    """A listener who starts playing once the first audio has been let through."""
 
     def __init__(self, now: float, is_held_up: Callable[[], bool] = lambda: False) -> None:
         """`is_held_up` says whether the request may be waiting for its client, to read or to send."""
-        self.asked = self.last_heard = now
-        self.first_audio: float | None = None
-        self.seconds = self._last_piece = self._dry_at = 0.0
+        self.asked = self.last_heard = self._first_made = now
+        self.began: float | None = None
+        self.seconds = self._first_piece = self._last_piece = self._dry_at = 0.0
         self.underruns = 0
         self._is_held_up, self._excused = is_held_up, False
 
@@ -41,53 +43,87 @@ class Playback:
 
     def hear(self, seconds: float, now: float) -> bool:
         """True if the listener had run dry."""
-        underrun = self.first_audio is not None and now > self._dry_at and not (self._excused or self._is_held_up())
-        self.first_audio = now if self.first_audio is None else self.first_audio
+        underrun = self.began is not None and now > self._dry_at and not (self._excused or self._is_held_up())
+        if not self.seconds:
+            self._first_made, self._first_piece = now, seconds
         self._dry_at, self._last_piece, self.last_heard = max(self._dry_at, now) + seconds, seconds, now
         self.seconds, self.underruns, self._excused = self.seconds + seconds, self.underruns + underrun, False
         return underrun
 
+    def has_cushion(self, now: float) -> bool:
+        """Or has waited for one long enough."""
+        return self.seconds >= _CUSHION_SECONDS or (self.seconds > 0 and now - self._first_made >= 2 * _CUSHION_SECONDS)
+
+    def begin(self, now: float) -> None:
+        self.began, self._dry_at = now, now + self.seconds
+
     def slack(self, now: float) -> float:
-        return max(self._dry_at - now, 0)
+        return 0 if self.began is None else max(self._dry_at - now, 0)
 
     def can_afford_doubling(self, now: float) -> bool:
-        """Whether a chunk twice as long as the last would come in time, at the speed so far."""
-        elapsed, made = now - (self.first_audio or now), self.seconds - self._last_piece
-        falls_behind_anyway = made <= elapsed  # then the efficiency of large chunks is all that can help
-        return falls_behind_anyway or self.slack(now) * made >= 2 * self._last_piece * elapsed
+        """Whether a chunk twice as long as the last would come in good time, at the speed so far."""
+        elapsed, made = now - self._first_made, self.seconds - self._first_piece
+        falls_behind_anyway = self.underruns > 0 and made < elapsed  # only the efficiency of large chunks can help
+        return falls_behind_anyway or self.slack(now) * made >= 3 * self._last_piece * elapsed
 
     def is_blocked(self, now: float) -> bool:
         return now - self.last_heard > self._last_piece + _BLOCKED_AFTER_SECONDS and self._is_held_up()
 
 
+class _Reading:
+    """The audio made for each second that the busiest worker spent on it, over about `memory` seconds of work."""
+
+    def __init__(self, memory: float) -> None:
+        self.audio = self.streams = 0.0
+        self._memory, self._work = memory, dict[str, float]()
+
+    def worked(self, worker: str, seconds: float, streams: int) -> None:
+        self._work[worker] = self._work.get(worker, 0) + seconds
+        kept = math.exp(-seconds / self._memory / len(self._work))
+        self.audio, self._work = self.audio * kept, {name: work * kept for name, work in self._work.items()}
+        self.streams = self.streams * kept + streams * (1 - kept)
+
+    @property
+    def speed(self) -> float:
+        return self.audio / (max(self._work.values(), default=0) + WORK_REPORT_SECONDS)
+
+
 class Admission:
     """Starts a stream when the machine has been measured to have room for it, or refuses it.
 
-    Capacity is the audio made for each second that the busiest worker spent on it. Batching raises that as streams
-    are added, so a reading errs low, and admitting up to it leads to a higher one.
+    Batching raises the audio made in a second as streams are added. So a reading errs low, admitting up to it leads to
+    a higher one, and the highest stands until the machine is seen to be full with fewer.
     """
 
     def __init__(self, max_wait: float | None) -> None:
         self.playing: set[Playback] = set()
         self.waiting: deque[Playback] = deque()
         self._max_wait = max_wait
-        self._audio, self._work = 0.0, dict[str, float]()
-        self._usual_seconds = 0.0
+        self._quick, self._steady = _Reading(_QUICK_SECONDS), _Reading(_STEADY_SECONDS)
+        self._proven = self._usual_seconds = 0.0
         self._too_slow_for_one = False
         self._overloaded_until = -math.inf
 
     @property
     def capacity(self) -> float:
         """How many streams can be kept up with."""
-        return self._audio / (max(self._work.values(), default=0) + WORK_REPORT_SECONDS)
+        return max(self._quick.speed, self._proven)
 
-    def worked(self, worker: str, seconds: float) -> None:
-        self._work[worker] = self._work.get(worker, 0) + seconds
-        kept = math.exp(-seconds / _MEMORY_SECONDS / len(self._work))
-        self._audio, self._work = self._audio * kept, {name: work * kept for name, work in self._work.items()}
+    def worked(self, worker: str, seconds: float, now: float) -> None:
+        streams = len(self._counted(now))
+        for reading in (self._quick, self._steady):
+            reading.worked(worker, seconds, streams)
+        full = self._steady.streams > _FULL_ABOVE * self._steady.speed
+        self._proven = max(self._steady.speed, 0 if full else self._proven * math.exp(-seconds / _PROOF_SECONDS))
+
+    def is_crowded(self, now: float) -> bool:
+        """Whether a new stream may be too slow at first to gain slack, so that it should begin with some."""
+        streams = len(self._counted(now))
+        return self._max_wait is not None and streams > max(_CROWDED_ABOVE * self.capacity, 1)
 
     def heard(self, seconds: float) -> None:
-        self._audio += seconds
+        self._quick.audio += seconds
+        self._steady.audio += seconds
 
     def ask(self, stream: Playback, now: float) -> bool:
         """Whether it starts now. If not it waits, or this raises because it could only wait in vain."""
@@ -95,7 +131,8 @@ class Admission:
             self.playing.add(stream)
             return True
         assert self._max_wait is not None
-        if now < self._overloaded_until and self._wait_behind(len(self.waiting)) > self._max_wait:
+        # Under lasting overload a long queue serves no more streams than a short one, and only delays them all.
+        if now < self._overloaded_until and self._wait_behind(len(self.waiting)) > self._max_wait / 2:
             raise self._refusal(now)
         self.waiting.append(stream)
         return False
@@ -127,15 +164,16 @@ class Admission:
         # Where not even one stream can be kept up with, refusing others would save nobody from gaps.
         if self._max_wait is None or (self._too_slow_for_one and self.capacity < 1):
             return True
-        counted = [stream for stream in self.playing if not stream.is_blocked(now)]
-        needy, room = sum(stream.slack(now) < SAFE_SLACK_SECONDS for stream in counted), _HEADROOM * self.capacity
-        return not counted or (len(counted) + 1 <= room and (not needy or _SPEED_TO_GAIN_SLACK * (needy + 1) <= room))
+        return len(self._counted(now)) + 1 <= max(_HEADROOM * self.capacity, 1)
+
+    def _counted(self, now: float) -> list[Playback]:
+        return [stream for stream in self.playing if not stream.is_blocked(now)]
 
     def _wait_behind(self, others: int) -> float:
         return others * self._usual_seconds / max(self.capacity, 1)
 
     def _refusal(self, now: float) -> UnavailableError:
-        self._overloaded_until = now + _MEMORY_SECONDS
+        self._overloaded_until = now + _OVERLOAD_SECONDS
         seconds = min(max(math.ceil(self._wait_behind(len(self.waiting) + 1)), 1), 30)
         error = UnavailableError(
             f"The server is speaking as many streams as it can keep up with. Try again in {seconds} s.", code=BUSY

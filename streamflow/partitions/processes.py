@@ -22,6 +22,8 @@ from ..transport.arena import create_arena
 from .host import FRONT
 
 _SOCKET_FOLDER_LIMIT = 60  # a socket's whole path may have only about 100 bytes
+# Collections while libraries are imported find nothing, and take a fifth of the time.
+_PROGRAM = "import gc; gc.disable(); from streamflow.partitions.worker import main; main()"
 
 
 def usable_cores() -> int:
@@ -99,7 +101,7 @@ class Machine:
                 raise UnavailableError("The server is shutting down.")
             # A new program, not a fork: nng cannot survive one. A new session, so that Ctrl-C reaches only us.
             process = self._processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "streamflow.partitions.worker", self.folder, name],
+                [sys.executable, "-P", "-c", _PROGRAM, self.folder, name],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 env=environment,

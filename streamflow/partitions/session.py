@@ -37,6 +37,7 @@ class Session:
         self._outputs: deque[tuple[str, Any]] = deque()
         self._readable = asyncio.Event()
         self._changed = changed
+        self._withheld: list[tuple[str, Any]] | None = None
 
     async def send(self, name: str, value: Any) -> None:
         with self._blaming(name):
@@ -54,11 +55,13 @@ class Session:
     def cancel(self, error: StreamflowError | None = None) -> None:
         """Stop every stage, and drop what is unread. With `error`, the reader gets that instead of a quiet end."""
         self._outputs.clear()
+        self._withheld = None
         self.cancelled |= not self.ended
         self.end(error)
 
     def end(self, error: StreamflowError | None = None) -> None:
         if not self.ended:
+            self.release()
             self.ended, self.error = True, error
             self._readable.set()
             self._changed()
@@ -72,9 +75,20 @@ class Session:
         return bool(self._intakes)
 
     def emit(self, name: str, value: Any) -> None:
-        if not self.ended:
+        if self._withheld is not None:
+            self._withheld.append((name, value))
+        elif not self.ended:
             self._outputs.append((name, value))
             self._readable.set()
+
+    def withhold(self) -> None:
+        """Outputs wait from now until `release`."""
+        self._withheld = self._withheld or []
+
+    def release(self) -> None:
+        withheld, self._withheld = self._withheld or [], None
+        for output in withheld:
+            self.emit(*output)
 
     def poll(self) -> tuple[str, Any] | None:
         if not self._outputs:

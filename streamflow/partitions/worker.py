@@ -80,7 +80,9 @@ class Worker:
 
     def run(self) -> None:
         with self._starting():
-            self._say("needs", estimate_components(self._topology, self._name, _as_paths(self._manifest["configs"])))
+            if not self._manifest["epoch"]:
+                configs = _as_paths(self._manifest["configs"])
+                self._say("needs", estimate_components(self._topology, self._name, configs))
             self._say("state", "downloading")
             self._dock = open_lane(torch.device(self._own.device), urgent=True)
             if self._name in self._topology.ipc_workers:
@@ -143,7 +145,7 @@ class Worker:
                 self._handle(["settle"])
             case ["settle"]:
                 self._send(self._followers, message)
-                _settle_memory()
+                settle_memory()
                 self._settled = True
                 self._announce_if_ready()
             case ["ask", "held"]:
@@ -155,6 +157,8 @@ class Worker:
 
     def _load(self, checkpoints: dict[str, Path]) -> None:
         topology, name = self._topology, self._name
+        gc.freeze()
+        gc.enable()
         self._teams = form_teams(topology, name, self._meeting_place, self._send)
         components = load_components(topology, name, checkpoints, lambda doing: self._say("state", doing), self._teams)
         self._components = components
@@ -216,7 +220,7 @@ def _device_arena(dock: Lane) -> DeviceArena | None:
         return None
 
 
-def _settle_memory() -> None:
+def settle_memory() -> None:
     """glibc would keep the hundreds of megabytes that loading frees, yet give back what each step is about to reuse."""
     gc.collect()
     with contextlib.suppress(OSError, AttributeError):
@@ -243,7 +247,7 @@ def main() -> None:
     folder, name, manifest = Path(sys.argv[1]), sys.argv[2], sys.stdin.buffer.readline()
     watcher = threading.Thread(target=_exit_with_supervisor, args=(folder,), daemon=True)
     watcher.start()
-    logging.basicConfig(format=f"worker {name}: %(message)s".replace("%", "%%", name.count("%")))
+    logging.basicConfig(format=f"%(asctime)s worker {name.replace('%', '%%')}: %(message)s")
     try:
         with torch.inference_mode():
             Worker(name, folder, json.loads(manifest)).run()
@@ -252,7 +256,3 @@ def main() -> None:
             watcher.join()
         logging.exception("crashed")
         os._exit(1)  # a device or a peer that has failed could hold up an orderly exit
-
-
-if __name__ == "__main__":
-    main()

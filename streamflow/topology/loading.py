@@ -50,11 +50,6 @@ def load_topology(
         for name, node in all_nodes.items()
         if name in nodes or name in file.nodes
     }
-    for name in (name for name, each in settings.items() if each.tp_size > 1):
-        if not all_nodes[name].component.shardable:
-            able = ", ".join(other for other, node in all_nodes.items() if node.component.shardable) or "none"
-            sentence = f"This node cannot be sharded, though it can have `replicas`. Those that can: {able}."
-            raise document.error(("nodes", name, "tp_size"), sentence)
     workers, placement = lay_out(document, file, model.walks(served).values(), rules, settings, device)
     return Topology(
         file.model,

@@ -35,7 +35,7 @@ def estimate_from(
     try:
         return topology.nodes[node].component.estimate(setup)
     except TopologyError as error:
-        raise TopologyError(f"nodes.{node}.tp_size: {error}") from None
+        raise TopologyError(f"The tp_size of node {node!r}: {error}") from None
 
 
 def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None, worker: str | None = None) -> Memory:
@@ -44,7 +44,7 @@ def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None,
     try:
         folders = {name: topology.fetch(name, weights=False) for name in topology.nodes[node].component.checkpoints}
     except CheckpointError:
-        if node in (known := known_sizes(topology)):
+        if node in (known := known_needs(topology)[worker]):
             return known[node]
         raise
     return estimate_from(topology, node, folders, worker, None if built is None else built.setdefault(worker, {}))
@@ -52,7 +52,7 @@ def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None,
 
 def known_sizes(topology: Topology) -> dict[str, Memory]:
     return {
-        node: Memory(size // topology.settings[node].tp_size)
+        node: Memory(size)
         for location in topology.checkpoints.values()
         for node, size in topology.model.published_bytes.get(location, {}).items()
         if node in topology.nodes
@@ -61,7 +61,10 @@ def known_sizes(topology: Topology) -> dict[str, Memory]:
 
 def known_needs(topology: Topology) -> Needs:
     known = known_sizes(topology)
-    return {name: {n: known[n] for n in worker.nodes if n in known} for name, worker in topology.workers.items()}
+    return {
+        name: {node: Memory(known[node].weights // size) for node, size in worker.tp_sizes.items() if node in known}
+        for name, worker in topology.workers.items()
+    }
 
 
 def totals(topology: Topology, host: str, needs: Needs, cpu_caches: bool = True) -> dict[str, float]:
@@ -126,9 +129,8 @@ def check_devices(topology: Topology, host: str) -> None:
             size = ""
             with contextlib.suppress(CheckpointError):
                 built: dict[str, Any] = {}
-                needed = sum(
-                    sum(estimate(topology, node, built)) * topology.settings[node].tp_size for node in topology.nodes
-                )
+                placed = [(node, each) for each, process in topology.workers.items() for node in process.nodes]
+                needed = sum(sum(estimate(topology, node, built, each)) for node, each in placed)
                 size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
             raise TopologyError(
                 f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. {size}"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ..errors import TopologyError, suggest
-from ..graph import Walk
+from ..graph import Node, Walk
 from ..graph.streams import Operation
 from ..model import Model, NodeSettings
 from .document import Document
@@ -52,7 +52,7 @@ def partition_rules(document: Document, file: TopologyFile, model: Model, served
 def lay_out(
     document: Document,
     file: TopologyFile,
-    walks: Iterable[Walk],
+    walks: Collection[Walk],
     rules: Mapping[str, str],
     settings: Mapping[str, NodeSettings],
     device: str | None,
@@ -63,6 +63,15 @@ def lay_out(
     except ValueError as error:
         raise TopologyError(f"--device: {error}") from None
     used = {(placed(rules, walk, stage), stage.node.name) for walk, stage in _operations(walks) if stage.node}
+    nodes = {node.name: node for walk in walks for node in walk.nodes}
+    for name in (name for name, node in nodes.items() if settings[name].tp_size > 1 and not node.component.shardable):
+        able = ", ".join(other for other, node in nodes.items() if node.component.shardable) or "none"
+        sentence = f"This node cannot be sharded, though its partition can have `replicas`. Those that can: {able}."
+        raise document.error(("nodes", name, "tp_size"), sentence)
+    for name, partition in file.partitions.items():
+        own = [nodes[node] for holder, node in used if holder == name]
+        if own and partition.tp_size > 1 and not any(node.component.shardable for node in own):
+            raise document.error(("partitions", name, "tp_size"), "None of its nodes can be sharded. Use `replicas`.")
     roles: dict[str, dict[str, PartitionSection]] = {}
     for name, partition in file.partitions.items():
         roles.setdefault(_role_of(name, partition), {})[name] = partition
@@ -82,7 +91,8 @@ def lay_out(
                     home.setdefault(node, name)
         if home:
             keys = file.workers.get(role, WorkerSection()).model_dump()
-            workers |= _processes(document, role, partitions, home, settings, device, keys)
+            sizes = {node: _tp_size(nodes[node], settings[node], partitions[name]) for node, name in home.items()}
+            workers |= _processes(document, role, partitions, home, sizes, device, keys)
     live = {name: role for role, partitions in roles.items() for name in partitions}
     return workers, {
         selector: live[name]
@@ -102,6 +112,11 @@ def _role_of(name: str, partition: PartitionSection) -> str:
     return "/".join([*(partition.host or ())[:1], partition.device[0]])
 
 
+def _tp_size(node: Node, settings: NodeSettings, partition: PartitionSection) -> int:
+    own = "tp_size" in settings.model_fields_set or not node.component.shardable
+    return settings.tp_size if own else partition.tp_size
+
+
 def _check_agreement(document: Document, role: str, partitions: Mapping[str, PartitionSection]) -> None:
     widest = max(partitions.values(), key=lambda partition: len(partition.device))
     for name, partition in partitions.items():
@@ -118,12 +133,12 @@ def _processes(
     role: str,
     partitions: Mapping[str, PartitionSection],
     home: Mapping[str, str],
-    settings: Mapping[str, NodeSettings],
+    tp_sizes: Mapping[str, int],
     override: str | None,
     keys: Mapping[str, Any],
 ) -> dict[str, Worker]:
     name, section = max(partitions.items(), key=lambda pair: len(pair[1].device))
-    replicas, ranks = section.replicas, max(settings[node].tp_size for node in home)
+    replicas, ranks = section.replicas, max(tp_sizes.values())
     hosts = section.host or [MAIN_HOST]
     if len(hosts) not in (1, replicas):
         sentence = f"Give one host, or one for each of the {replicas} replicas. A replica's ranks share a host."
@@ -147,9 +162,9 @@ def _processes(
             raise document.error(("partitions", name, "device"), sentence)
         for rank, device in enumerate(own):
             loaded: dict[str, list[str]] = {}
-            for node, partition in home.items():
-                if rank < settings[node].tp_size:
-                    loaded.setdefault(partition, []).append(node)
-            process = Worker(device, loaded, host, role, leader, rank, **keys)
+            sizes = {node: size for node, size in tp_sizes.items() if rank < size}
+            for node in sizes:
+                loaded.setdefault(home[node], []).append(node)
+            process = Worker(device, loaded, sizes, host, role, leader, rank, **keys)
             workers[f"{leader}.rank{rank}" if rank else leader] = process
     return workers

@@ -23,7 +23,7 @@ def describe(topology: Topology) -> str:
         for partition, nodes in worker.partitions.items():
             lines.append(f"    partition {partition}")
             for node in nodes:
-                settings = topology.settings[node].model_dump(exclude_none=True)
+                settings = topology.settings[node].model_dump(exclude_none=True) | {"tp_size": worker.tp_sizes[node]}
                 lines.append(f"      node {node}: " + ", ".join(f"{key}={value}" for key, value in settings.items()))
     for name, walk in topology.model.walks(topology.tasks).items():
         edges = as_text(walk, lambda edge: _transports(topology, walk, edge))  # noqa: B023

@@ -25,6 +25,8 @@ class Worker(NamedTuple):
     device: str
     partitions: dict[str, list[str]]
     """The nodes that it loads for each."""
+    tp_sizes: dict[str, int]
+    """Each of those nodes'."""
     host: str
     role: str
     """The worker's name in the file, which all its replicas and ranks have."""
@@ -133,7 +135,8 @@ class Topology:
     ) -> Setup:
         """In the first worker that has the node, by default. `shared` is one dict for all the nodes of a worker."""
         process = self.workers[worker or self.first_worker_of(node)]
-        device, settings = torch.device(process.device), self.settings[node]
+        device = torch.device(process.device)
+        settings = self.settings[node].model_copy(update={"tp_size": process.tp_sizes[node]})
         if estimating:
             team = Team(Lane(torch.device("meta")), Shard(process.rank, settings.tp_size))
         own = {name: folders[name] for name in self.nodes[node].component.checkpoints}

@@ -39,6 +39,7 @@ class PartitionSection(_Section):
     device: Annotated[Names, AfterValidator(lambda devices: list(map(parse_device, devices)))] = ["cpu"]
     worker: Name | None = None
     replicas: Count = Field(default=1, ge=1, le=64)
+    tp_size: Count = Field(default=1, ge=1, le=64)
     host: Names | None = None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .postbox import Bytes
 
-_SETTINGS = {"MC_LOG_LEVEL": "ERROR", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(1 << 20)}
+_SETTINGS = {"MC_LOG_LEVEL": "ERROR", "MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(256 << 10)}
 _DONE, _PENDING = 1, 0
 
 

@@ -34,7 +34,7 @@ def _halved(tensor):
     return tensor / 2 if tensor.is_floating_point() else tensor
 
 
-if sys.argv[0].endswith("worker.py"):
+if "partitions.worker import main" in " ".join(sys.orig_argv):
     gpu = StandIn().__enter__()
     sys.modules["cupy.cuda.runtime"] = SharedRuntime(gpu)
     if os.environ.get("PLANT_FAULTS"):

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import streamflow.partitions.loading  # noqa: F401
 from streamflow.engines import lanes
-from streamflow.kernels import linear, native
+from streamflow.kernels import collectives, linear, native
 from tests.gpu import interpreter  # noqa: F401
 from tests.sync_guard import no_host_sync
 
@@ -129,6 +129,7 @@ class StandIn(contextlib.ExitStack):
         patches += [(native, "kernels", None), (lanes.CudaLane, "entered", None)]
         patches += [(linear, layout, lambda weight, bias: None) for layout in ("_half_storage", "_onednn")]
         patches += [(launching, "launch", self.recordable(launching.launch))]
+        patches += [(collectives, "_collective", self.recordable(collectives._collective))]
         patches += [(lanes.CudaLane, "_pinned", lambda lane, shape, dtype: _pinned(shape, dtype))]
         patches += [(torch.Tensor, "record_stream", lambda tensor, stream: self._record_stream(tensor, stream))]
         users = [

@@ -73,8 +73,8 @@ class Golden:
 
 
 class Studio(Stage):
-    def __init__(self, golden, path, device="cpu"):
-        super().__init__(path, device)
+    def __init__(self, golden, path, device="cpu", follower=None):
+        super().__init__(path, device, follower)
         self._golden = golden
 
     def begin(self, name, **changes):

@@ -98,8 +98,8 @@ class Reference:
         with mock.patch.object(torch, "randn", noise):
             return self.snac.decode(levels_of(codes)).flatten().numpy()
 
-    def topology(self, folder, dtype="float32"):
-        topology = yaml.safe_load((ROOT / "topologies/orpheus.yaml").read_text())
+    def topology(self, folder, dtype="float32", name="orpheus"):
+        topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
         topology["checkpoints"] = {name: str(path) for name, path in self.folders.items()}
         topology["nodes"]["llm"] |= {"dtype": dtype, "max_frames": FRAMES}
         (path := folder / "orpheus.yaml").write_text(yaml.safe_dump(topology))

@@ -11,10 +11,12 @@ from tests.helpers import ROOT
 from tests.runtime.cluster import Cluster
 
 
-def topology_with(name, folder, checkpoint, **settings):
-    """A shipped one, in float32, with settings for each node and for `every` one."""
+def topology_with(name, folder, checkpoint, partitions=None, **settings):
+    """A shipped one in float32, with more keys for some `partitions`, and settings for each node or `every` one."""
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
     topology["checkpoints"][next(iter(topology["checkpoints"]))] = str(checkpoint)
+    for partition, keys in (partitions or {}).items():
+        topology["partitions"][partition] |= keys
     for node in (
         each.partition(".")[0] for partition in topology["partitions"].values() for each in partition["nodes"]
     ):
@@ -35,10 +37,17 @@ def listed(requester, task, inputs, params):
 class Stage(Cluster):
     """It notes each step's node and jobs."""
 
-    def __init__(self, path, device="cpu", **options):
+    def __init__(self, path, device="cpu", follower=None, **options):
+        """With a `follower`, one worker may have a second rank."""
         topology = load_topology(path, device=device, **options)
         folders = {name: topology.fetch(name, weights=True) for name in topology.checkpoints}
-        loaded = {worker: load_components(topology, worker, folders, lambda doing: None) for worker in topology.workers}
+        loaded = {
+            name: load_components(
+                topology, name, folders, lambda doing: None, follower and follower.join(topology, name)
+            )
+            for name, worker in topology.workers.items()
+            if not worker.rank
+        }
         components = {node: component for own in loaded.values() for node, component in own.items()}
         super().__init__(
             Model({task: topology.model.tasks[task] for task in topology.tasks}, topology.model.checkpoints),

@@ -18,7 +18,7 @@ from .bagel_fixtures import TINY, Golden, Studio
 from .published import PUBLISHED, estimated, needs_published, published_tensors
 from .stage import listed
 
-TOPOLOGIES = ["bagel", "bagel_cfg_parallel"]
+TOPOLOGIES = ["bagel", "bagel_cfg_parallel", "bagel_pd"]
 
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
@@ -42,7 +42,7 @@ def test_all_at_once(pipeline, golden):
         list(pool.map(lambda case: check(pipeline, golden, case), golden.cases))
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
+@pytest.mark.parametrize("topology", TOPOLOGIES[:2])
 def test_all_in_one_batch_with_no_host_sync(golden, topology, tmp_path):
     studio = Studio(golden, golden.topology(topology, tmp_path))
     guard_all(studio.components)

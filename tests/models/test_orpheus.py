@@ -3,16 +3,17 @@
 import functools
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from streamflow import Audio, CheckpointError, RequestError
+from streamflow import Audio, CheckpointError, Pipeline, RequestError
 from streamflow.layers import hashed_normal
 from streamflow.topology import load_topology
-from tests.helpers import Server, run_command
+from tests.helpers import Server, assert_nothing_held, eventually, idle_partitions, run_command
 from tests.serving.caller import RATE, Caller, audio_of, sdk_for
 from tests.sync_guard import guard_all
 
@@ -128,6 +129,20 @@ def test_the_published_configs_take_exactly_the_published_tensors(monkeypatch, t
     codec = published_tensors("snac").items()
     decoding = {name: shape for name, shape in codec if not name.startswith("encoder.") and ".in_proj." not in name}
     assert estimated(topology, monkeypatch)[0] == published_tensors("orpheus") | decoding
+
+
+@pytest.mark.parametrize("name", ["orpheus_tp2", "orpheus_pd", "orpheus_two_hosts"])
+def test_each_placement_alone_and_at_once_as_real_processes(orpheus, name, tmp_path):
+    def check(text):
+        samples = pipeline.run("speak", {"text": text}, temperature=0)["audio"].samples
+        np.testing.assert_allclose(samples, expected[text], atol=1e-4, rtol=0)
+
+    expected = {text: orpheus.samples(orpheus.codes(text)) for text in TEXTS}
+    with Pipeline(orpheus.topology(tmp_path, name=name), device="cpu") as pipeline, ThreadPoolExecutor(6) as pool:
+        check(TEXTS[0])
+        list(pool.map(check, TEXTS))
+        assert_nothing_held(pipeline)
+        assert eventually(lambda: idle_partitions(pipeline) == [])
 
 
 def test_the_speech_route_realtime_and_say(orpheus, tmp_path):

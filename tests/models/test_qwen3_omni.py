@@ -9,11 +9,11 @@ import openai
 import pytest
 import torch
 
-from streamflow import Audio, Client
+from streamflow import Audio, Client, Pipeline
 from streamflow.chunk_policies import Chunk
 from streamflow.engines import Later
 from streamflow.model import Call
-from tests.helpers import ROOT, Server
+from tests.helpers import ROOT, Server, assert_nothing_held, eventually, idle_partitions
 from tests.serving.caller import RATE, Caller, audio_of, pcm, text_of
 
 from .omni_fixtures import (
@@ -199,6 +199,22 @@ def server(request, omni):
 def create(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk:
         yield functools.partial(sdk.chat.completions.create, model="any", temperature=0, max_tokens=NEW_TOKENS)
+
+
+@pytest.mark.parametrize("name", ["qwen3_omni_2gpu", "qwen3_omni_tp2", "qwen3_omni_pd"])
+def test_each_placement_alone_and_at_once_as_real_processes(omni, expected, name):
+    def check(case):
+        said = pipeline.run(
+            "converse", {"messages": as_openai(CONVERSATIONS[case])}, temperature=0, max_tokens=NEW_TOKENS
+        )
+        assert (said["text"], said["usage"]["token_ids"]) == (expected[case].text, expected[case].tokens)
+        np.testing.assert_allclose(said["audio"].samples, expected[case].samples, atol=1e-4, rtol=0)
+
+    with Pipeline(name, device="cpu", checkpoint=str(omni.folder)) as pipeline, ThreadPoolExecutor(8) as pool:
+        check("image")
+        list(pool.map(check, CONVERSATIONS))
+        assert_nothing_held(pipeline)
+        assert eventually(lambda: idle_partitions(pipeline) == [])
 
 
 @pytest.mark.parametrize("at_once", [1, 8])

@@ -1,10 +1,7 @@
 """A model with every ability and nothing to load, which does what the last message tells it to."""
 
-import asyncio
-import contextlib
 import json
 import os
-import threading
 import time
 import zlib
 
@@ -14,13 +11,9 @@ from streamflow import Client, RequestError
 from streamflow.chunk_policies import Clauses, Gather
 from streamflow.graph import Items, Loop, Node, Turn, Walk, op
 from streamflow.model import CONTEXT_FULL, AudioKind, Component, Kind, MessagesKind, Model, TextKind
-from streamflow.partitions.supervisor import Supervisor
-from streamflow.server.access import Access
-from streamflow.server.serve import listen, serving
-from streamflow.topology import load_topology
 from streamflow_models.common.params import ChatParams, TranscriptParams
-from tests.helpers import eventually
 
+from .embedded import EmbeddedServer
 from .parrot import SpeakParams, task
 
 ANSWER = " ".join(f"word{number}" for number in range(20))
@@ -153,16 +146,9 @@ def write_topology(folder):
     return path
 
 
-class Office:
-    """The clerk's server, with its front in this process so that what the workers hold can be audited."""
-
+class Office(EmbeddedServer):
     def __init__(self, folder):
-        self._loop, self._cleanup = asyncio.new_event_loop(), contextlib.AsyncExitStack()
-        threading.Thread(target=self._loop.run_forever, daemon=True).start()
-        listener = self._cleanup.enter_context(listen("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._supervisor = Supervisor(load_topology(write_topology(folder)), lambda *progress: None)
-        self._wait_for(self._cleanup.enter_async_context(serving(self._supervisor, listener, Access())))
+        super().__init__(write_topology(folder))
 
     def report(self):
         """What each node has done since the last time of asking."""
@@ -170,14 +156,3 @@ class Office:
 
     def prompts(self):
         return [entry for entry in self.report()["desk"] if entry != "step"]
-
-    def assert_nothing_held(self):
-        eventually(lambda: not self._wait_for(self._supervisor.audit()))
-        assert self._wait_for(self._supervisor.audit()) == {}
-
-    def close(self):
-        self._wait_for(self._cleanup.aclose())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _wait_for(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result(300)

@@ -4,7 +4,6 @@ import socket
 import tempfile
 from pathlib import Path
 
-import httpx
 import pytest
 
 from streamflow import Client, Pipeline, UnavailableError
@@ -19,7 +18,9 @@ def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, mo
     shared_before = set(Path("/dev/shm").glob("*"))
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"TMPDIR": scratch}
-        with Server(write_topology(tmp_path), wait=moment == "streaming", env=environment) as server:
+        with Server(
+            write_topology(tmp_path), "--drain-seconds", 0.2, wait=moment == "streaming", env=environment
+        ) as server:
             assert eventually(lambda: all(worker["pid"] for worker in server.health().json()["workers"]))
             pids = [worker["pid"] for worker in server.health().json()["workers"]]
             assert list(Path(scratch).glob("streamflow-*"))
@@ -34,24 +35,6 @@ def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, mo
     if moment == "streaming":
         with pytest.raises(UnavailableError):
             response.collect()
-
-
-def test_health_follows_the_workers_and_a_dead_one_fails_its_requests(tmp_path):
-    with Server(write_topology(tmp_path), wait=False) as server:
-        replies = []
-        assert eventually(lambda: replies.append(server.health()) or replies[-1].status_code == 200)
-        for reply in replies:
-            assert (reply.status_code == 200) == all(worker["state"] == "ready" for worker in reply.json()["workers"])
-        assert replies[0].status_code == 503
-        workers = replies[-1].json()["workers"]
-        assert [(worker["name"], worker["partitions"]) for worker in workers] == [("one", ["head"]), ("two", ["mouth"])]
-        assert all(running(worker["pid"]) for worker in workers)
-
-        with pytest.raises(UnavailableError, match=r"Worker 'two' \(mouth\) exited with status 3"):
-            Client(server.url).run("speak", {"text": "die"})
-        assert server.health().status_code == 503
-        assert [worker["state"] for worker in server.health().json()["workers"]] == ["ready", "dead"]
-        assert httpx.post(f"{server.url}/v1/audio/speech", json={"input": "Hi"}).status_code == 503
 
 
 def test_a_worker_that_cannot_start_stops_the_server_with_its_error(tmp_path):

@@ -14,10 +14,10 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from streamflow import Audio
-from tests.helpers import Server, eventually, example
+from tests.helpers import eventually, example
 
 from .caller import RATE, TRANSCRIBED, Caller, audio_of, of_type, pitch, silence, text_of, user_text
-from .clerk import ANSWER, CALLS, CONTEXT_WORDS, SECONDS_PER_WORD, write_topology
+from .clerk import ANSWER, CALLS, CONTEXT_WORDS, SECONDS_PER_WORD
 
 QUESTION = "What is the capital of France?"
 MANUAL = {"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}
@@ -292,13 +292,14 @@ def test_a_caller_who_hangs_up_frees_every_stage(office):
     assert office.report() == {"desk": [], "horn": []}
 
 
-def test_a_dead_worker_fails_the_response_at_once_and_the_history_stays(tmp_path):
-    with Server(write_topology(tmp_path)) as server, Caller(server) as caller:
+def test_a_dead_worker_fails_the_response_at_once_and_the_call_goes_on_with_its_history(office):
+    with Caller(office) as caller:
         events = caller.ask("die")
         assert "Worker 'two' (back) exited" in events[-1]["response"]["status_details"]["error"]["message"]
+        assert eventually(lambda: httpx.get(f"{office.url}/health").status_code == 200)
         assert text_of(caller.retrieve(events[0]["item"]["id"])) == "die"
-        assert eventually(lambda: server.health().status_code == 503)
-        assert httpx.post(f"{server.url}/v1/realtime/client_secrets").status_code == 503
+        assert caller.ask("Still there?")[-1]["response"]["status"] == "completed"
+        assert all(said in str(office.prompts()[-1]) for said in ("die", "Still there?"))
 
 
 def test_the_example_in_the_docs(office, capsys):

@@ -1,0 +1,117 @@
+"""The scheduler and admission, on a simulated clock. The drone's costs let it keep up with about nine streams."""
+
+import statistics
+
+import pytest
+
+from streamflow.errors import BUSY
+from streamflow.partitions.agenda import Agenda
+
+from .simulation import Listener, Simulation, arrivals
+
+BATCHES_WELL = {"mind": {"step_cost": 0.02, "row_cost": 0.0005}, "throat": {"step_cost": 0.004, "row_cost": 0.0005}}
+
+
+def throughput(listeners, start, stop):
+    return sum(seconds for each in listeners for at, seconds in each.pieces if start < at <= stop) / (stop - start)
+
+
+def test_at_four_times_capacity_admitted_streams_have_no_gap_and_the_rest_are_soon_refused(monkeypatch):
+    unpaced = Simulation(monkeypatch, by_deadline=False).play(arrivals(36, 5))
+    assert not any(each.error for each in unpaced)
+    assert sum(each.longest_stall < 0.1 for each in unpaced) < len(unpaced) / 10
+
+    listeners = (simulation := Simulation(monkeypatch, max_wait=2)).play(arrivals(36, 16))
+    admitted, refused = ([each for each in listeners if bool(each.error) == which] for which in (False, True))
+    assert max(each.longest_stall for each in admitted) < 0.1
+    assert throughput(admitted, 6, 16) > 0.85 * throughput(unpaced, 4, 14)
+    assert all(each.error.code == BUSY and each.error.retry_after >= 1 and not each.pieces for each in refused)
+    waits = [each.ended - each.at for each in refused]
+    assert statistics.median(waits) < 0.1 and max(waits) < 2.2  # the clock moves a step at a time
+    assert simulation.held() == {}
+
+
+def test_under_capacity_nobody_is_refused_and_a_lone_stream_is_not_delayed(monkeypatch):
+    lone, *others = Simulation(monkeypatch, max_wait=2).play([Listener(0), *arrivals(4, 12, start=3)])
+    assert lone.first < 0.025
+    assert [(each.error, each.longest_stall) for each in (lone, *others)] == [(None, 0)] * (1 + len(others))
+
+
+def test_the_capacity_that_batching_brings_is_found_and_remembered(monkeypatch):
+    simulation = Simulation(monkeypatch, BATCHES_WELL, max_wait=2)
+    simulation.play([Listener(0)])
+    assert simulation.conductor.admission.capacity < 2.5
+    simulation.play(arrivals(40, 10, start=simulation.now))
+    simulation.play([Listener(simulation.now + 5, frames=200)])
+    burst = simulation.play([Listener(simulation.now) for _ in range(12)])
+    assert all(not each.error and each.first < 1 and each.longest_stall < 0.1 for each in burst)
+
+
+def test_a_new_stream_goes_before_those_far_ahead_and_leaves_them_out_of_its_batches(monkeypatch):
+    def newcomer(**pacing):
+        long = [Listener(0, frames=600) for _ in range(5)]
+        return Simulation(monkeypatch, **pacing).play([*long, Listener(8, frames=16)])[-1]
+
+    paced, unpaced = newcomer(), newcomer(by_deadline=False)
+    assert paced.ended - paced.at < 0.6 * (unpaced.ended - unpaced.at)
+
+
+def test_work_with_no_deadline_is_not_starved_by_streams_that_are_all_late(monkeypatch):
+    late = [Listener(0, frames=60) for _ in range(48)]  # more than a batch holds
+    *late, text = Simulation(monkeypatch).play([*late, Listener(2, frames=4, task="compose")])
+    assert min(each.longest_stall for each in late) > 0.1
+    assert len(text.pieces) == 4 and text.ended - text.at < 4 * 1.5 < min(each.ended for each in late) - text.at
+
+
+def test_work_with_no_deadline_takes_none_of_the_capacity(monkeypatch):
+    texts = [Listener(0, frames=900, task="compose")]
+    streams = Simulation(monkeypatch, max_wait=2).play(texts + arrivals(3, 8, start=1))[1:]
+    assert all(not each.error and each.longest_stall < 0.1 for each in streams)
+
+
+def test_clients_that_have_stopped_reading_hold_little_and_keep_nobody_out(monkeypatch):
+    stalled = [Listener(1.5 * n, frames=10_000, reads=False) for n in range(12)]
+    listeners = (simulation := Simulation(monkeypatch, max_wait=2)).play(stalled + arrivals(4, 6, start=20))
+    assert all(not each.error for each in listeners) and all(each.longest_stall == 0 for each in listeners[12:])
+    assert max(each.playback.seconds for each in simulation.conductor.clients) < 4
+
+
+def test_chunks_grow_with_slack_unless_a_seed_fixes_them(monkeypatch):
+    def sizes(step_cost, **params):
+        costs = {"mind": {"step_cost": step_cost}, "throat": {}}
+        (listener,) = Simulation(monkeypatch, costs).play([Listener(0, frames=120, params=params)])
+        return [round(seconds / 0.05) for _, seconds in listener.pieces], listener.longest_stall
+
+    ramp = [1, 2, 4, 8, 8]
+    assert sizes(0.005)[0][:5] == ramp
+    (slow, stall), (fixed, fixed_stall) = sizes(0.04), sizes(0.04, seed=1)
+    assert fixed[:5] == ramp and slow[:5] != ramp and max(slow) == 8
+    assert stall < 0.05 < fixed_stall
+
+
+def test_a_machine_too_slow_for_one_stream_refuses_nobody(monkeypatch):
+    simulation = Simulation(monkeypatch, {"mind": {"step_cost": 0.5}, "throat": {}}, max_wait=2)
+    listeners = simulation.play([Listener(0, frames=8), *(Listener(5, frames=8) for _ in range(3))])
+    assert [each.error for each in listeners] == [None] * 4
+
+
+class Job:
+    def __init__(self, agenda, request):
+        self.engine, self.rank = request, request
+        agenda.add(self, first=False)
+
+
+@pytest.mark.parametrize(
+    ("slacks", "first"),
+    [({1: 0.9, 2: 0.2}, 2), ({1: 0.9}, "new"), ({1: 0.1}, 1)],
+)
+def test_the_order_of_the_agenda(slacks, first):
+    agenda = Agenda(lambda: 100.0)
+    for request in ("new", *slacks):
+        agenda.expect_audio(request)
+    for request, slack in slacks.items():
+        agenda.pace(request, slack, True)
+    jobs = [Job(agenda, request) for request in ("text", "new", *slacks)]
+    assert agenda.choose(jobs)[0] == first
+    agenda.pace(1, 5, True)
+    assert agenda.choose([jobs[2], jobs[0]])[0] == "text"

@@ -1,0 +1,38 @@
+import asyncio
+import contextlib
+import threading
+
+import httpx
+
+from streamflow.partitions.supervisor import Supervisor
+from streamflow.server.access import Access
+from streamflow.server.serve import listen, serving
+from streamflow.topology import load_topology
+from tests.helpers import eventually
+
+
+class EmbeddedServer:
+    """A server with its front in this process, so that what the workers hold can be audited."""
+
+    def __init__(self, topology, **options):
+        self._loop, self._cleanup = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        listener = self._cleanup.enter_context(listen("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self.supervisor = Supervisor(load_topology(topology), **options)
+        self._wait_for(self._cleanup.enter_async_context(serving(self.supervisor, listener, Access())))
+
+    def health(self):
+        return httpx.get(f"{self.url}/health", timeout=30)
+
+    def assert_nothing_held(self):
+        assert eventually(lambda: self.supervisor.ready)
+        eventually(lambda: not self._wait_for(self.supervisor.audit()))
+        assert self._wait_for(self.supervisor.audit()) == {}
+
+    def close(self):
+        self._wait_for(self._cleanup.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _wait_for(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(300)
