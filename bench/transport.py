@@ -44,7 +44,7 @@ class End:
         self.link.flush()
 
     def receive(self):
-        while not (messages := self.link.receive()):
+        while not (messages := list(self.link.receive())):
             select.select([self.link], [], [], None if self.link.flush() else RETRY_SECONDS)
         return messages
 

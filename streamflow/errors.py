@@ -25,6 +25,9 @@ class RequestError(StreamflowError):
 
     kind = "invalid_request_error"
 
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(_shortened(message), param and _shortened(param), code)
+
 
 class UnavailableError(StreamflowError):
     """The server cannot be reached, is not ready, is busy, or has lost a worker."""
@@ -46,6 +49,11 @@ class GraphError(StreamflowError):
     """A model's graph is wired wrongly."""
 
 
+def _shortened(text: str) -> str:
+    """It may quote a request of any size."""
+    return text if len(text) <= 900 else f"{text[:450]}...{text[-450:]}"
+
+
 def error_to_json(error: StreamflowError) -> dict[str, Any]:
     """The shape of OpenAI's error object, used between processes as well as towards clients."""
     fields: dict[str, Any] = {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
@@ -65,7 +73,7 @@ def error_from_json(fields: dict[str, Any]) -> StreamflowError:
 def suggest(wrong: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     choices = list(choices)
-    if near := difflib.get_close_matches(str(wrong).lower(), choices, n=1, cutoff=0.7):
+    if near := difflib.get_close_matches(str(wrong)[:200].lower(), choices, n=1, cutoff=0.7):
         return f"Did you mean {near[0]!r}?"
     if not choices:
         return "There are none to choose from."

@@ -8,7 +8,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, Field, StrictInt, StrictStr
 
 from ..api import wire
-from ..errors import RequestError, StreamflowError, error_to_json, suggest
+from ..errors import BUSY, RequestError, StreamflowError, UnavailableError, error_to_json, suggest
 from ..model import MessagesKind, Task
 from ..model.validation import validate_request
 from ..partitions.session import Session
@@ -19,6 +19,7 @@ from .served import Served
 router = APIRouter()
 
 RequestId = str | int | None
+_MOST_REQUESTS = 256
 
 
 class _Message(BaseModel, extra="forbid"):
@@ -68,7 +69,7 @@ class _Connection:
             fields = parse_object(text)
             request_id = fields["id"] if isinstance(fields.get("id"), str | int) else None
             if (kind := str(fields.get("type"))) not in _MESSAGES:
-                raise RequestError(f"There is no message type {kind!r}. {suggest(kind, _MESSAGES)}", "type")
+                raise RequestError(f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type")
             await self._apply(validate_request(_MESSAGES[kind], fields))
         except StreamflowError as error:
             # An error is always a request's last message, so one that names a live request must end it.
@@ -82,6 +83,8 @@ class _Connection:
         if isinstance(message, _Start):
             if session:
                 raise RequestError("A request with this id is in flight already.", "id")
+            if len(self._sessions) >= _MOST_REQUESTS:
+                raise UnavailableError(f"A connection may have {_MOST_REQUESTS} requests in flight.", code=BUSY)
             task = self._served.tasks.get(message.task)
             inputs = {name: await self._decoded(task, name, value) for name, value in message.inputs.items()}
             session = await self._served.supervisor.open(message.task, message.params, inputs, message.streaming)

@@ -10,6 +10,7 @@ from ..errors import TopologyError
 from ..model.validation import Path as KeyPath
 from ..model.validation import dotted
 
+_MOST_BYTES, _MOST_VALUES = 256 << 10, 20_000
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -28,13 +29,15 @@ class Document:
         self.path = path
         self._lines: dict[KeyPath, int] = {}
         try:
+            if path.stat().st_size > _MOST_BYTES:
+                raise TopologyError(f"{path} is over {_MOST_BYTES >> 10} KiB, so it is not a topology.")
             lines = _decode(path.read_bytes()).splitlines()
         except OSError as error:
             raise TopologyError(f"Cannot read {path}: {error.strerror}.") from None
         lines = [line.translate(_PASTED).rstrip() for line in lines]
         # YAML forbids tabs as indentation. Read one as the step that the file's other lines use.
         step = min(filter(None, (len(line) - len(line.lstrip(" ")) for line in lines)), default=2)
-        text = "\n".join(line.expandtabs(step) for line in lines)
+        text = "\n".join(line.expandtabs(min(step, 8)) for line in lines)
         try:
             self._index(yaml.compose(text, yaml.SafeLoader), ())
             self.data = _without_nulls(yaml.safe_load(text))
@@ -42,7 +45,8 @@ class Document:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             cause = ", ".join(part for part in (error.context, error.problem) if part)
             raise TopologyError(f"{path}:{line}: Not valid YAML: {cause}. Check the indentation and colons.") from None
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
+        except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
+            # PyYAML lets the last two out for a value that does not suit its tag.
             raise TopologyError(f"{path}: Not valid YAML: {str(error).splitlines()[0]}") from None
         if self.data is None:
             raise TopologyError(f"{path}: The file is empty. It needs at least `model` and `partitions`.")
@@ -52,13 +56,17 @@ class Document:
         return TopologyError(f"{self.path}:{line}: {dotted(key) + ': ' if key else ''}{sentence}")
 
     def _index(self, node: yaml.Node | None, key: KeyPath) -> None:
+        if len(self._lines) > _MOST_VALUES:  # a few lines of aliases can stand for billions
+            raise self.error((), f"With its aliases expanded, the file has over {_MOST_VALUES} values.")
         if isinstance(node, yaml.SequenceNode):
             for index, child in enumerate(node.value):
                 self._lines[(*key, index)] = child.start_mark.line + 1
                 self._index(child, (*key, index))
         elif isinstance(node, yaml.MappingNode):
             for name, child in node.value:
-                inner = (*key, str(name.value))
+                if not isinstance(name, yaml.ScalarNode):
+                    raise self.error(key, "A key must be a name, not a list or a mapping.")
+                inner = (*key, name.value)
                 earlier, self._lines[inner] = self._lines.get(inner), name.start_mark.line + 1
                 if earlier:  # YAML would silently keep the last
                     raise self.error(inner, f"This key is also on line {earlier}. Remove one of them.")

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,7 +63,7 @@ class Link:
         self._peers: dict[str, _Peer] = {}
         self._gone: dict[str, int] = {}
         self._unmet: defaultdict[str, list[tuple[Header, bytes]]] = defaultdict(list)
-        self._news: list[Message] = []
+        self._news: deque[Message] = deque()
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._silence_noted = time.monotonic()
         self._warned = False
@@ -121,8 +121,11 @@ class Link:
             peer.silence += passed * peer.pulses
         return {name: (peer.address.epoch, peer.silence, peer.fault) for name, peer in self._peers.items()}
 
-    def receive(self) -> list[Message]:
-        """Besides what was posted, there are ["hello", sender, address] and ["pulse", sender, vitals]."""
+    def receive(self) -> Iterator[Message]:
+        """Besides what was posted, there are ["hello", sender, address] and ["pulse", sender, vitals].
+
+        If a message leads to `meet`, what the new peers had sent comes too: no packet may follow to announce it.
+        """
         for _ in range(_PACKETS_PER_RECEIVE):
             with try_receive(self._pull) as packet:
                 if packet is None:
@@ -133,8 +136,8 @@ class Link:
                     if not self._warned:
                         log.warning("Packets that lack this deployment's secret are arriving. They are dropped.")
                     self._warned = True
-        messages, self._news = self._news, []
-        return messages
+        while self._news:
+            yield self._news.popleft()
 
     def flush(self) -> bool:
         """Send what has been posted. False if some of it has to wait: call again within RETRY_SECONDS."""

@@ -68,8 +68,8 @@ def test_verify_passes_sound_paths_and_names_the_key_for_each_broken_one(omni, t
     assert "ZeroDivisionError" in run.stdout and "in snake" in run.stdout
 
 
-def test_verify_checks_the_c_kernels_on_a_cpu(omni):
-    run = run_command("verify", "qwen3_omni", "--device", "cpu", "--checkpoint", omni.folder)
+def test_verify_checks_the_c_kernels_on_a_cpu_and_on_two_ranks(omni):
+    run = run_command("verify", "qwen3_omni_tp2", "--device", "cpu", "--checkpoint", omni.folder)
     assert run.returncode == 0, run.stderr
     found = verdicts(run)
     assert [found[node, "c kernels"] for node in ("thinker", "talker", "code2wav")] == ["ok"] * 3

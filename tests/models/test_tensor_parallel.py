@@ -57,7 +57,6 @@ def test_qwen3_omni_with_graphs_overlap_preemption_and_a_grown_cache(stand_in, f
     stage.components["thinker"].engine.grow_cache(1.2)
     converse(stage.warmed(), omni, "image", "turns")
     engines = [stage.components[node].engine for node in ("thinker", "talker")]
-    print([(e.cache.preemptions, e.runner.replays) for e in engines])
     assert all(engine.runner.replays and not engine.runner.refusal and engine.cache.preemptions for engine in engines)
     assert follower.leave()[1] > sum(engine.runner.replays for engine in engines)
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
-from streamflow import RequestError
+from streamflow import Pipeline, RequestError
 from streamflow.topology import load_topology
 from streamflow_models.vjepa2.frames import read_clip
 from tests.sync_guard import guard_all
@@ -41,6 +41,14 @@ def test_the_real_weights_encode_and_predict_a_video_file_as_transformers_does(t
     assert encoded["latents"][0].shape == (2, 16, 16, 1024)
     assert_close(encoded["latents"][0].reshape(512, -1), expected.last_hidden_state, 1e-4)
     assert_close(predicted["latents"][0], expected.predictor_output.last_hidden_state, 1e-4)
+
+
+@torch.no_grad()
+def test_the_shipped_topology_as_real_processes(small_vjepa2, tmp_path):
+    frames = FRAMES[:, :73, :73]
+    expected = small_vjepa2(as_tensor(frames[:, 4:68, 4:68]), skip_predictor=True).last_hidden_state
+    with Pipeline(topology_with("vjepa2", tmp_path, small_vjepa2.name_or_path), device="cpu") as pipeline:
+        assert_close(pipeline.run("encode", {"video": frames})["latents"].reshape(32, -1), expected, 1e-4)
 
 
 @pytest.fixture

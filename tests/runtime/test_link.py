@@ -1,0 +1,119 @@
+"""Two links over real sockets, and a third socket that stands for a faulty network."""
+
+import contextlib
+import random
+import select
+
+import numpy as np
+import pynng
+import pytest
+import torch
+
+from streamflow.transport.link import Address, Link
+from streamflow.transport.packets import Header, seal
+from streamflow.transport.postbox import Postbox
+from tests.damage import garbled, within_megabytes
+from tests.helpers import eventually
+
+SECRET = b"sesame"
+
+
+class End:
+    def __init__(self, name, folder, epoch=0):
+        self.name, self.postbox, self.heard = name, Postbox(name, {name: np.zeros(64, np.uint8)}), []
+        self.link = Link(self.postbox, SECRET, Address(epoch, name, f"ipc://{folder}/{name}{epoch}"), "127.0.0.1")
+
+    def meet(self, *others):
+        self.link.meet({other.name: other.link.address for other in others}, overseer="")
+
+    def send(self, other, message):
+        self.postbox.post(other.name, message)
+        assert eventually(self.link.flush)
+
+    def hears(self, count):
+        while len(self.heard) < count and select.select([self.link], [], [], 20)[0]:
+            self.heard += self.link.receive()
+        return self.heard
+
+
+@pytest.fixture
+def end(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("l")
+    with contextlib.ExitStack() as stack:
+
+        def end(name, epoch=0):
+            stack.callback((made := End(name, folder, epoch)).link.close)
+            return made
+
+        yield end
+
+
+@pytest.fixture
+def far(end):
+    (far := end("far")).meet(end("near"))
+    with pynng.Push0(dial=far.link.address.tcp, block_on_dial=True, send_buffer_size=4096) as far.wire:
+        yield far
+
+
+def packet(number, text, secret=SECRET, epoch=0, receiver="far"):
+    (postbox := Postbox("near", {"near": np.zeros(64, np.uint8)})).post("far", [text])
+    body = [postbox.take_frames()["far"].messages, [], [[]]]
+    return seal(secret, Header("near", epoch, receiver, 0, number, "frame", body))
+
+
+def test_a_tensor_of_several_pieces_crosses_between_hosts(end):
+    near, far, tensor = end("near"), end("far"), torch.randn(700_000)
+    near.meet(far), far.meet(near)
+    near.send(far, [tensor, "and more"])
+    ((received, more),) = far.hears(1)
+    assert torch.equal(received, tensor) and more == "and more"
+
+
+def test_packets_that_are_forged_repeated_or_for_another_are_dropped(far, caplog):
+    for each in (
+        packet(0, "forged", b"guess"),
+        packet(0, "astray", receiver="x"),
+        *[packet(0, "a")] * 2,
+        packet(1, "b"),
+    ):
+        far.wire.send(each)
+    assert far.hears(2) == [["a"], ["b"]]
+    assert "lack this deployment's secret" in caplog.text
+
+
+def test_a_lost_packet_is_a_fault_and_nothing_after_it_is_delivered(far):
+    for each in (packet(0, "a"), packet(2, "c"), packet(1, "b")):
+        far.wire.send(each)
+    assert far.hears(1) == [["a"]]
+    assert eventually(lambda: far.heard.extend(far.link.receive()) or far.link.troubles()["near"][2])
+    assert far.link.troubles()["near"][2] == "packets were lost"
+    assert far.heard == [["a"]]
+
+
+def test_nothing_from_a_former_process_is_delivered(far, end):
+    far.meet(end("near", epoch=1))
+    far.wire.send(packet(0, "old")), far.wire.send(packet(0, "new", epoch=1))
+    assert far.hears(1) == [["new"]]
+
+
+def test_what_a_peer_sent_before_it_was_introduced_comes_with_the_introduction(end):
+    front, leader, follower = end("front"), end("leader"), end("follower")
+    front.meet(follower), leader.meet(follower), follower.meet(front)
+    leader.send(follower, ["load"])
+    assert eventually(lambda: not list(follower.link.receive()) and follower.link._unmet)
+    front.send(follower, ["peers"])
+    heard = []
+    while not heard:
+        for message in follower.link.receive():
+            heard.append(message)
+            follower.meet(front, leader)
+    assert heard == [["peers"], ["load"]]
+
+
+def test_damaged_packets_cost_nothing(far):
+    rng, whole = random.Random(0), packet(0, "spoilt")
+    damaged = [each for _ in range(2000) if not (each := garbled(rng, whole, [b"\xff" * 4])).startswith(whole)]
+    with within_megabytes(4):
+        for each in [*damaged, packet(0, "sound")]:
+            far.wire.send(each)
+        assert far.hears(1) == [["sound"]]
