@@ -8,7 +8,7 @@ setup: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard streamflow/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(PIP) -c constraints.txt -e '.[voice,cluster,dev]'
+	$(PIP) -c constraints.txt -e '.[voice,cluster,plot,dev]'
 	touch $@
 
 demo: setup

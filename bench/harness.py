@@ -13,10 +13,11 @@ from typing import Any
 
 import psutil
 import torch
+import yaml
 
 from streamflow import Client
-from streamflow.cli.display import PlaybackMeter
 from streamflow.kernels.cpu import has_native_bfloat16
+from streamflow.loadgen.meter import PlaybackMeter
 
 HEADER = "| Work | streamflow | Beside | Peer | Ratio (range) |\n|---|---|---|---|---|"
 FASTEST_DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
@@ -41,11 +42,18 @@ def server(topology: str, *flags: str) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
+def variant_of(name: str, folder: Path, **keys: object) -> str:
+    """A shipped topology with these keys replaced."""
+    shipped = yaml.safe_load((Path(__file__).parent.parent / f"topologies/{name}.yaml").read_text())
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(shipped | keys))
+    return str(path)
+
+
 def listen(client: Client, task: str, inputs: dict[str, object], **params: object) -> PlaybackMeter:
     meter = PlaybackMeter()
     for name, value in client.stream(task, inputs, **params):
         if name == "audio":
-            meter.add(value)
+            meter.add(value.seconds)
     return meter
 
 

@@ -83,7 +83,7 @@ def compare(folder: Path, runs: int) -> None:
     }
     (folder / "orpheus.yaml").write_text(json.dumps(topology))
     print(f"{llama.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; {torch.get_num_threads()} threads\n")
-    with server(str(folder / "orpheus.yaml")) as (url, _):
+    with server(str(folder / "orpheus.yaml"), "--no-deadlines") as (url, _):
         contenders = {"ours": functools.partial(served, Client(url)), "peer": peer}
         interleave(contenders, [fresh_texts(1)])
         alone, many = (interleave(contenders, [fresh_texts(count) for _ in range(runs)]) for count in (1, AT_ONCE))

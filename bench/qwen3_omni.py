@@ -128,7 +128,8 @@ def compare(folder: Path, runs: int) -> None:
     model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=FASTEST_DTYPE)
     peer = functools.partial(generated, model, transformers.AutoTokenizer.from_pretrained(folder))
     print(f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; {torch.get_num_threads()} threads\n")
-    with server(save_topology(folder, False)) as (whole, _), server(save_topology(folder, True)) as (split, _):
+    serve = [server(save_topology(folder, apart), "--no-deadlines") for apart in (False, True)]
+    with serve[0] as (whole, _), serve[1] as (split, _):
         ours = {"one worker": Client(whole), "three workers": Client(split)}
         contenders = {name: functools.partial(served, client) for name, client in ours.items()} | {"peer": peer}
         interleave(contenders, [fresh_prompts(1)])

@@ -11,7 +11,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from streamflow import Client
 
 from .harness import HEADER, row, server
-from .voice import QUESTIONS, spoken
+from .voice import spoken
+from .voice_peers import QUESTIONS
 
 _BYTES_PER_MS = 48
 _BLOCK_MS = 20

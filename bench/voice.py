@@ -1,128 +1,172 @@
-"""The `voice` server, through its WebSocket, beside transformers, piper-tts and a script made of both."""
+"""The `voice` server beside piper-tts, faster-whisper, and a script made of transformers and piper-tts."""
 
 import argparse
 import functools
 import itertools
+import statistics
+import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import torch
+import httpx
+import jiwer
+from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
-from streamflow import Audio, Client
+from streamflow import Audio, Client, UnavailableError
+from streamflow.loadgen.meter import PlaybackMeter
 from streamflow_models.voice.params import ConverseParams
 
 from . import voice_peers as peers
 from .harness import HEADER, interleave, listen, peak_memory, row, server
 
-NEW_TOKENS = 64
-# With the chat template and a numbered system message, 64 tokens.
-PROMPT = (
-    "Explain to a curious child, in simple words and with a few examples from daily life, how the water in the "
-    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again in the end."
-)
 THIRTY_WORDS = (
     "The quick brown fox jumps over the lazy dog while the curious children watch from the old wooden bridge that "
     "crosses the quiet river near the edge of the village."
 )
-QUESTIONS = [
-    "Why is the sky blue?",
-    "What is the capital of France?",
-    "How do I make a good cup of tea?",
-    "Can you tell me something about the moon?",
-    "What should I see when I visit London?",
-    "How does a bicycle stay upright?",
-    "Who wrote Romeo and Juliet?",
-    "What is the best way to learn a new language?",
-    "Why do cats like to sleep in the sun?",
+STATEMENTS = [
+    THIRTY_WORDS,
+    "Please send the signed contract to our office before the end of the week.",
+    "She measured the flour twice, and the bread still came out as heavy as a brick.",
+    "The ferry to the northern islands leaves at dawn, unless the wind is too strong.",
+    "My neighbor's parrot has learned to imitate the sound of the microwave.",
+    "Engineers inspected the tunnel and found that water had seeped through the lining.",
+    "Remind me to call the dentist tomorrow, and add olives to the shopping list.",
 ]
 SYSTEM = ConverseParams().system
-_numbers = itertools.count(1000)
-
-
-def fresh_prompts(count: int) -> list[tuple[str, str]]:
-    """They differ within the first page, so that the prefix cache gives no help."""
-    return [(f"{next(_numbers)}.", PROMPT) for _ in range(count)]
-
-
-def token_rates(client: Client, prompts: list[tuple[str, str]]) -> tuple[float, float]:
-    """Tokens a second: with the prefill, and from when every request has its first."""
-
-    def arrivals(prompt: tuple[str, str]) -> list[float]:
-        params = {"system": prompt[0], "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
-        outputs = [(time.perf_counter(), *output) for output in client.stream("chat", {"text": prompt[1]}, **params)]
-        (usage,) = [value for _, name, value in outputs if name == "usage"]
-        assert (usage["completion_tokens"], usage["cached_tokens"]) == (NEW_TOKENS, 0)
-        return [moment for moment, name, _ in outputs if name == "text"]
-
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        started, times = time.perf_counter(), list(pool.map(arrivals, prompts))
-    ended, prefilled = time.perf_counter(), max(each[0] for each in times)
-    later = sum(moment > prefilled for each in times for moment in each)
-    return len(prompts) * NEW_TOKENS / (ended - started), later / (max(each[-1] for each in times) - prefilled)
-
-
-def bench_llm(client: Client, runs: int) -> None:
-    contenders = {"ours": functools.partial(token_rates, client)}
-    for name, dtype in (("transformers bf16", torch.bfloat16), ("transformers fp32", torch.float32)):
-        contenders[name] = functools.partial(peers.token_rates, dtype, NEW_TOKENS)
-    interleave(contenders, [fresh_prompts(1)])
-    for count in (1, 8, 16):
-        results = interleave(contenders, [fresh_prompts(count) for _ in range(runs)])
-        ours = results.pop("ours")
-        for (index, what), (name, peer) in itertools.product(enumerate(("with prefill", "decoding")), results.items()):
-            row(f"Tokens/s at {count}, {what}", [r[index] for r in ours], name, [r[index] for r in peer])
-
-
-def bench_speech(client: Client, runs: int) -> None:
-    contenders = {"ours": lambda text: listen(client, "speak", {"text": text}), "piper": peers.first_speech_ms}
-    interleave(contenders, [THIRTY_WORDS])
-    results = interleave(contenders, [THIRTY_WORDS] * runs * 3)
-    ours = [meter.first_audio * 1000 for meter in results["ours"]]
-    row("First audio for 30 words, ms", ours, "piper-tts", results["piper"], lower_wins=True)
+REPLY_TOKENS, GAP_SECONDS, TRIAL_SECONDS, JOINING_SECONDS = 64, 0.1, 40, 15
 
 
 def spoken(client: Client, text: str) -> Audio:
     return client.run("speak", {"text": text}, seed=1)["audio"]
 
 
-def bench_conversation(client: Client, runs: int) -> None:
+@functools.cache
+def questions(url: str) -> list[bytes]:
+    return [spoken(Client(url), question).to_wav() for question in peers.QUESTIONS]
+
+
+def converse(url: str, question: bytes, **params: object) -> PlaybackMeter:
+    return listen(Client(url), "converse", {"audio": question}, temperature=0, language="en", **params)
+
+
+def bench_speech(url: str) -> None:
+    contenders = {"ours": lambda text: listen(Client(url), "speak", {"text": text}), "piper": peers.speak}
+    interleave(contenders, [THIRTY_WORDS])
+    ours, piper = ([m.first_audio * 1000 for m in each] for each in interleave(contenders, [THIRTY_WORDS] * 9).values())
+    row("first audio of a 30-word sentence, ms", ours, "piper-tts", piper, lower_wins=True)
+    meters = interleave(contenders, [" ".join(STATEMENTS)] * 7)
+    ours, piper = ([1 / meter.real_time_factor for meter in each] for each in meters.values())
+    row("audio seconds a second", ours, "piper-tts", piper)
+
+
+def bench_transcription(url: str) -> None:
+    def served(wav: bytes) -> str:
+        form = {"language": "en", "response_format": "text"}
+        return http.post("/v1/audio/transcriptions", data=form, files={"file": wav}).raise_for_status().text
+
+    def timed(transcribe: Callable[[bytes], str], wav: bytes) -> tuple[str, float]:
+        started = time.perf_counter()
+        return transcribe(wav), (time.perf_counter() - started) * 1000
+
+    texts, normalise = [*peers.QUESTIONS, *STATEMENTS], EnglishTextNormalizer({})
+    clips, truth = [spoken(Client(url), text).to_wav() for text in texts], list(map(normalise, texts))
+    with tempfile.TemporaryDirectory() as folder, httpx.Client(base_url=url, timeout=60) as http:
+        peer = peers.faster_whisper(Path(folder))
+        contenders = {"ours": functools.partial(timed, served), "peer": functools.partial(timed, peer)}
+        interleave(contenders, clips[:1])
+        (our_texts, ours), (peer_texts, theirs) = (
+            zip(*each, strict=True) for each in interleave(contenders, clips).values()
+        )
+    row("transcribing a sentence, ms", ours, "faster-whisper int8", theirs, lower_wins=True)
+    words = sum(len(text.split()) for text in truth)
+    errors = [round(words * jiwer.wer(truth, list(map(normalise, heard)))) for heard in (our_texts, peer_texts)]
+    print(f"| errors in those {words} words | {errors[0]} | faster-whisper int8 | {errors[1]} | |")
+
+
+def bench_answer(url: str) -> None:
     """Each question is asked once, so that only the system message is in the prefix cache."""
-    contenders = {
-        "ours": lambda audio: listen(client, "converse", {"audio": audio}, temperature=0, language="en"),
-        "script": functools.partial(peers.first_answer_ms, SYSTEM),
+    script = functools.partial(peers.answer, SYSTEM, max_tokens=256, first_sentence_only=True)
+    contenders = {"ours": functools.partial(converse, url), "script": script}
+    interleave(contenders, [spoken(Client(url), "Are you ready?").to_wav()])
+    ours, theirs = ([m.first_audio * 1000 for m in each] for each in interleave(contenders, questions(url)).values())
+    row("first audio after a spoken question, ms", ours, "the script", theirs, lower_wins=True)
+
+
+def hold_conversations(answer: Callable[[bytes], PlaybackMeter], asked: list[bytes], count: int) -> float | None:
+    """Callers join evenly, and each asks again when it has heard an answer. The median wait, if no answer had a gap."""
+    began, failed = time.monotonic(), []
+
+    def caller(number: int) -> list[float]:
+        time.sleep(JOINING_SECONDS * number / count)
+        waits = []
+        for question in itertools.islice(itertools.cycle(asked), number, None):
+            if failed or time.monotonic() > began + TRIAL_SECONDS:
+                break
+            try:
+                meter = answer(question)
+            except UnavailableError:
+                failed.append(number)
+                break
+            failed.extend(stall for stall in meter.stalls if stall > GAP_SECONDS)
+            waits.append(meter.first_audio)
+            time.sleep(
+                max(min(meter.runs_dry_at - meter.now, began + TRIAL_SECONDS - time.monotonic()), 0) * (not failed)
+            )
+        return waits
+
+    with ThreadPoolExecutor(count) as pool:
+        waits = [wait for each in pool.map(caller, range(count)) for wait in each]
+    return None if failed else statistics.median(waits)
+
+
+def bench_conversations(url: str) -> None:
+    """Each side's count is bisected, and their trials alternate."""
+    answers = {
+        "ours": functools.partial(converse, url, max_tokens=REPLY_TOKENS),
+        "script": functools.partial(peers.answer, SYSTEM, max_tokens=REPLY_TOKENS),
     }
-    interleave(contenders, [spoken(client, "Are you ready?").to_wav()])
-    results = interleave(contenders, [spoken(client, question).to_wav() for question in QUESTIONS])
-    ours = [meter.first_audio * 1000 for meter in results["ours"]]
-    row("First audio after a spoken question, ms", ours, "sentence-streamed script", results["script"], lower_wins=True)
-    print(f"| Stalls in those {len(ours)} answers | {sum(meter.stalls for meter in results['ours'])} | | | |")
+    interleave(answers, questions(url)[:1])
+    held, broke, waits = dict.fromkeys(answers, 0), {"ours": 32, "script": 16}, {}
+    while open_ones := [name for name in answers if broke[name] - held[name] > 1]:
+        for name in open_ones:
+            count = (held[name] + broke[name]) // 2
+            if (wait := hold_conversations(answers[name], questions(url), count)) is None:
+                broke[name] = count
+            else:
+                held[name], waits[name] = count, [wait * 1000]
+    row("gap-free conversations at once", [held["ours"]], "the script", [held["script"]])
+    row("first audio with that many, ms", waits["ours"], "the script", waits["script"], lower_wins=True)
 
 
-def bench_memory(client: Client, runs: int) -> None:
+def bench_memory(url: str) -> None:
     """Fills both KV caches, so that the peak is that of a server long in use."""
+    client = Client(url)
     client.run("chat", {"text": "word " * 8100}, max_tokens=8)
-    question = spoken(client, THIRTY_WORDS)
     with ThreadPoolExecutor(8) as pool:
-        for task in ("transcribe", "converse"):
-            list(pool.map(functools.partial(client.run, task), [{"audio": question}] * 8))
+        list(pool.map(functools.partial(client.run, "transcribe"), [{"audio": spoken(client, THIRTY_WORDS)}] * 8))
 
 
-BENCHES = {"llm": bench_llm, "speech": bench_speech, "conversation": bench_conversation, "memory": bench_memory}
+BENCHES = {
+    "speech": bench_speech,
+    "transcription": bench_transcription,
+    "answer": bench_answer,
+    "conversations": bench_conversations,
+    "memory": bench_memory,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHES, default=list(BENCHES))
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--topology", default="voice", help="one with the same checkpoints as voice")
     arguments = parser.parse_args()
-    print(f"{torch.get_num_threads()} threads; the script runs in {peers.FASTEST_DTYPE}; ", end="")
-    print(f"prompts have {peers.encode(fresh_prompts(1))['input_ids'].shape[1]} tokens\n")
-    print(HEADER)
+    print(f"The script runs in {peers.FASTEST_DTYPE}.\n\n{HEADER}")
     with server(arguments.topology) as (url, pid):
         for name in arguments.only:
-            BENCHES[name](Client(url), arguments.runs)
-        print(f"| Peak memory of all its processes, MB | {peak_memory(pid) / 1e6:.0f} | | | |")
+            BENCHES[name](url)
+        print(f"| peak memory of all its processes, MB | {peak_memory(pid) / 1e6:.0f} | | | |")
 
 
 if __name__ == "__main__":

@@ -110,7 +110,9 @@ class Audio:
 
 @contextlib.contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Any]:
-    with av.open(io.BytesIO(data), "r", options={"format_whitelist": CONTAINERS}) as container:
+    # By default FFmpeg spends 10 ms on whether a WAV file's samples are some other codec in disguise.
+    options = {"format_whitelist": CONTAINERS} | ({"max_probe_packets": "1"} if data.startswith(b"RIFF") else {})
+    with av.open(io.BytesIO(data), "r", options=options) as container:
         if not container.streams.audio:
             raise RequestError(f"{name} has no audio track.")
         yield container

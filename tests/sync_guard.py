@@ -1,14 +1,15 @@
 """Catches, on a CPU, what would stop a step from being captured as a CUDA graph."""
 
 import contextlib
+import weakref
 from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from streamflow.kernels import linear, native
+from streamflow.kernels import native
+from streamflow.kernels.panels import Panels
 
 aten = torch.ops.aten
 
@@ -35,20 +36,20 @@ class _Function(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-_unpacked, _unpack = WeakTensorKeyDictionary(), linear.from_panels
+_unpacked, _unpack = weakref.WeakKeyDictionary(), Panels.unpacked
 
 
-def _unpacked_once(panels, outputs):
+def _unpacked_once(panels):
     """Without the C kernels, every product would lay its weight out again, which is most of such a test's time."""
     if panels not in _unpacked:
-        _unpacked[panels] = _unpack(panels, outputs)
+        _unpacked[panels] = _unpack(panels)
     return _unpacked[panels]
 
 
 @contextlib.contextmanager
 def no_host_sync():
     """Runs the torch kernels, as a GPU would, and not the C ones. Inference mode would hide some syncs."""
-    unpacking = mock.patch.object(linear, "from_panels", _unpacked_once)
+    unpacking = mock.patch.object(Panels, "unpacked", _unpacked_once)
     with mock.patch.object(native, "kernels", None), unpacking, torch.no_grad(), _Function(), _Dispatch():
         yield
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import Field
@@ -25,7 +25,6 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class TalkerSettings(NodeSettings):
-    dtype: Literal["float32"] = "float32"  # durations are rounded up, so low precision would change the rhythm
     first_frames: int = Field(48, ge=1, le=1024)
     max_frames: int = Field(384, ge=1, le=1024)
     first_clause_characters: int = Field(24, ge=1, le=300)
@@ -42,9 +41,10 @@ class Talker(Component):
         self._voice = VoiceConfig(setup.checkpoints["piper"])
         self._piper = PiperVoice(session=None, config=PiperConfig.from_dict(self._voice.json))  # only to phonemise
         self._piper.phonemize("a")
-        weights = VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device)
+        # Durations are rounded up, so low precision would change the rhythm.
+        weights = VoiceWeights(setup.checkpoints["piper"], torch.float32, setup.device)
         self._channels = weights.tensor("enc_p.proj.bias").numel() // 2
-        self._flow = Flow(weights)
+        self._flow = Flow(VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device), setup.dtype)
         self.text_engine = setup.batched_engine(TextModel(weights))
         self.flow_engine = setup.batched_engine(self._flow)
         self._text_buckets = Buckets.up_to(448, step=32)
@@ -53,7 +53,7 @@ class Talker(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         parameters = 3.5e6 if VoiceConfig(setup.checkpoints["piper"]).quality == "x_low" else 14e6
-        return Memory(int(parameters * setup.dtype.itemsize))
+        return Memory(int(parameters / 2 * (4 + setup.dtype.itemsize)))
 
     def facts(self) -> dict[str, Any]:
         return {"voices": list(self._voice.speakers)}

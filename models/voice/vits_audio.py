@@ -6,13 +6,12 @@ Tensors are [batch, time, channels]. Masking each convolution's input makes padd
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from streamflow.layers import Conv1d
+from streamflow.layers import Conv1d, padded_leaky_relu
 
 from .piper_voice import VoiceWeights, add_speaker
 
-_SLOPE = 0.1
+_SLOPE, _LAST_SLOPE = 0.1, 0.01
 
 
 class _Coupling:
@@ -28,7 +27,7 @@ class _Coupling:
 
     def __call__(self, z: Tensor, mask: Tensor, speaker: Tensor) -> Tensor:
         fixed, moved = z.flip(-1).chunk(2, -1)
-        x = self._pre(fixed)
+        x = self._pre(fixed.to(mask.dtype))
         skips = torch.zeros_like(x)
         for gate, output, speakers in zip(self.gates, self._outputs, self._speakers, strict=True):
             signal, opening = add_speaker(gate(x * mask), speakers, speaker).chunk(2, -1)
@@ -39,16 +38,21 @@ class _Coupling:
 
 
 class Flow:
-    def __init__(self, weights: VoiceWeights) -> None:
+    def __init__(self, weights: VoiceWeights, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         flows = reversed(weights.count("flow.flows.{}.pre", step=2))
         self._couplings = [_Coupling(weights, f"flow.flows.{flow}") for flow in flows]
         self.reach = sum(gate.padding for coupling in self._couplings for gate in coupling.gates)
 
     def __call__(self, z: Tensor, real: Tensor, speaker: Tensor) -> Tensor:
-        mask = real[..., None].to(z.dtype)
+        mask = real[..., None].to(self._dtype)
         for coupling in self._couplings:
             z = coupling(z, mask, speaker)
         return z
+
+
+def _reach(convolution: Conv1d) -> int:
+    return convolution.kernel // 2 * convolution.dilation
 
 
 class _ResidualBlock:
@@ -57,14 +61,14 @@ class _ResidualBlock:
     def __init__(self, weights: VoiceWeights, name: str) -> None:
         kinds = ("convs",) if f"{name}.convs.0" in weights else ("convs1", "convs2")
         branches = weights.count(f"{name}.{kinds[0]}.{{}}")
-        self._branches = [[weights.convolution(f"{name}.{kind}.{branch}") for kind in kinds] for branch in branches]
-        self.reach = sum(convolution.padding for branch in self._branches for convolution in branch)
+        self._branches = [[weights.convolution(f"{name}.{kind}.{branch}", 0) for kind in kinds] for branch in branches]
+        self.reach = sum(_reach(convolution) for branch in self._branches for convolution in branch)
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         for branch in self._branches:
             change = x
             for convolution in branch:
-                change = convolution(F.leaky_relu(change, _SLOPE).mul_(mask))
+                change = convolution(padded_leaky_relu(change, mask, _SLOPE, _reach(convolution)))
             x = change.add_(x)
         return x
 
@@ -94,10 +98,10 @@ class Vocoder:
         mask = real[..., None].to(self._dtype)
         x = add_speaker(self._pre(z.to(self._dtype)), self._speakers, speaker)
         for upsampler, blocks in self._stages:
-            x = upsampler(F.leaky_relu(x, _SLOPE).mul_(mask))
+            x = upsampler(padded_leaky_relu(x, mask, _SLOPE, 0))
             mask = mask.expand(-1, -1, upsampler.stride).flatten(1)[..., None]
             total = blocks[0](x, mask)
             for block in blocks[1:]:
                 total += block(x, mask)
             x = total.div_(len(blocks))
-        return self._post(F.leaky_relu(x).mul_(mask)).squeeze(-1).float().tanh()
+        return self._post(padded_leaky_relu(x, mask, _LAST_SLOPE, 0)).squeeze(-1).float().tanh()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..kernels.collectives import Part, Shard
+from ..kernels.quantized import Quantization
 
 
 def _all(tensor: Tensor) -> Tensor:
@@ -36,7 +37,8 @@ class Weights:
         """The shape of each tensor that has been asked for, by its full name."""
         self.shard = Shard()
         """Layers that can be sharded take only this rank's share of their tensors."""
-        self._values: dict[str, int] = {}
+        self._quantization: Quantization | None = None
+        self._bytes: dict[str, int] = {}
         self._folder = folder
         self._full_name: Callable[[str], str] = str
         self._file_of = _open_all(folder, file) if folder else {}
@@ -54,7 +56,7 @@ class Weights:
     def in_float32(self) -> "Weights":
         """The same source, for the few tensors that must not be rounded."""
         view = copy.copy(self)
-        view.dtype = torch.float32
+        view.dtype, view._quantization = torch.float32, None
         return view
 
     def whole(self) -> "Weights":
@@ -80,16 +82,24 @@ class Weights:
         kept = part(torch.empty(shape, device="meta")).shape
         stacked = torch.empty(len(names), *kept, dtype=self.dtype, device=self.device)
         for index, name in enumerate(map(self._full_name, names)):
-            self.taken[name], self._values[name] = shape, max(kept.numel(), self._values.get(name, 0))
+            self.taken[name] = shape
+            self._bytes[name] = max(kept.numel() * self.dtype.itemsize, self._bytes.get(name, 0))
             if self._folder:
                 stacked[index] = part(self._read(name, shape))
             elif not stacked.is_meta:
                 stacked[index] = part(_randomised(stacked.new_empty(shape), name))
         return stacked
 
+    def _matrices(self, names: Sequence[str], *shape: int, part: Part = _all) -> Tensor:
+        """As `stack`, for a layer that will apply `_quantization` to them."""
+        stacked = self.stack(names, *shape, part=part)
+        if self._quantization:
+            self._bytes |= dict.fromkeys(map(self._full_name, names), stacked[0].numel())
+        return stacked
+
     @property
     def bytes_taken(self) -> int:
-        return sum(self._values.values()) * self.dtype.itemsize
+        return sum(self._bytes.values())
 
     def finish(self, ignore: Iterable[str] | Callable[[str], bool] = ()) -> None:
         """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or pass its test."""

@@ -16,7 +16,8 @@ from .. import Audio, Client, Pipeline
 from ..api.requests import Requester
 from ..errors import RequestError, StreamflowError
 from . import sound
-from .display import StartupProgress, console, play_reply, print_verdicts
+from .bench import bench
+from .display import StartupProgress, console, play_reply, print_verdicts, require_writable
 
 app = typer.Typer(
     help="Serve composite multimodal models as streams.",
@@ -182,6 +183,9 @@ def talk(
         raise RequestError(f"No speech was heard in {question}.")
 
 
+app.command()(bench)
+
+
 def _handle(number: int, handler: Callable[[], Any]) -> None:
     asyncio.get_running_loop().add_signal_handler(number, handler)
 
@@ -203,10 +207,8 @@ def _destination(out: Path | None, play: bool, default: str) -> tuple[Path | Non
     if aloud and (problem := sound.missing("output")):
         out, aloud = out or Path(default), False
         console.print(f"There are no speakers ({problem}), so the speech goes only to {out}.")
-    if out and (out.is_dir() or not out.parent.is_dir()):
-        raise StreamflowError(
-            f"Cannot write {out}: {'it is a folder' if out.is_dir() else 'its folder does not exist'}."
-        )
+    if out:
+        require_writable(out)
     return out, aloud
 
 

@@ -12,6 +12,7 @@ from rich.text import Text
 from ..api.requests import Response
 from ..audio import Audio
 from ..errors import StreamflowError
+from ..loadgen.meter import PlaybackMeter
 from .sound import Speakers
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -30,34 +31,10 @@ class StartupProgress:
         console.print(f"{time.monotonic() - self._started:5.1f} s  {message}")
 
 
-class PlaybackMeter:
-    """Follows a listener who starts playing at the first piece of audio, whether or not anyone does."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
-        self._started = clock()
-        self.first_audio: float | None = None
-        self.seconds = 0.0
-        self.stalls = 0
-        self._latest = 0.0
-        self._runs_dry_at = 0.0
-
-    def add(self, audio: Audio) -> None:
-        self._latest = self._clock() - self._started
-        if self.first_audio is None:
-            self.first_audio = self._latest
-        elif self._latest > self._runs_dry_at:
-            self.stalls += 1
-        self._runs_dry_at = max(self._runs_dry_at, self._latest) + audio.seconds
-        self.seconds += audio.seconds
-
-    def __str__(self) -> str:
-        now = self._clock() - self._started
-        if self.first_audio is None or not self.seconds:
-            return f"waiting for audio: {now:.1f} s"
-        return (
-            f"first audio {self.first_audio * 1000:.0f} ms | buffer {max(self._runs_dry_at - now, 0):.1f} s | "
-            f"real-time factor {self._latest / self.seconds:.2f} | stalls {self.stalls}"
+def require_writable(path: Path) -> None:
+    if path.is_dir() or not path.parent.is_dir():
+        raise StreamflowError(
+            f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
         )
 
 
@@ -77,7 +54,7 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
                 if isinstance(value, str):
                     texts[name] = texts.get(name, "") + value
                 elif isinstance(value, Audio):
-                    meter.add(value)
+                    meter.add(value.seconds)
                     pieces.append(value)
                     if aloud:
                         speakers.play(value)

@@ -89,12 +89,12 @@ class AutoregressiveEngine(Engine[Extension]):
         keep: if false, the rows are dropped afterwards. The result is then `context` again, in this engine's pages.
         cross: the context for `step.cross_attend`.
         """
-        lengths = {len(values) for values in (*rows.values(), *([] if keys is None else [keys]))}
+        lengths = set(map(len, rows.values() if keys is None else (*rows.values(), keys)))
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(f"Row inputs and keys must have one length, above zero; they have {sorted(lengths)}.")
         cache, count, start = self.cache, lengths.pop(), context.length if context else 0
         crossed = cross.length if cross else 0
-        if cache.pages_for(start + count) + cache.pages_for(crossed) > cache.page_count:
+        if start + count + crossed + -crossed % cache.page_size > cache.page_count * cache.page_size:
             raise RequestError(
                 f"The request needs {start + count + crossed} tokens of KV cache, and the whole cache has "
                 f"{cache.page_count * cache.page_size}."
@@ -187,9 +187,9 @@ class AutoregressiveEngine(Engine[Extension]):
         return [Later(partial(checked, index), rows._mark, valid, index * tokens.shape[1]) for index in range(requests)]
 
     def _commit(self, job: Extension, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
-        keys = None if job.keys is None else job.keys[job.done : job.done + job.next_rows]
-        self.cache.commit(job.lineage, job.next_rows, keys, job.unless)
-        if job.done < job.count:
+        done, rows = job.done, job.next_rows
+        self.cache.commit(job.lineage, rows, None if job.keys is None else job.keys[done : done + rows], job.unless)
+        if done + rows < job.count:
             job.row_outputs.append({name: outputs[name] for name in self._row_outputs})
             return UNFINISHED
         if not job.keep:

@@ -1,8 +1,8 @@
 """Paged keys and values, and the contexts that stand for them on edges."""
 
-import contextlib
 import hashlib
 import weakref
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,7 +26,8 @@ class Lineage:
     """
 
     cache: "KVCache | None" = None
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("q"))
+    """Not a list, so that a step copies them to its tables at no cost for each."""
     gathered: Tensor | None = None
     length: int = 0
     claimed: int = 0
@@ -104,7 +105,7 @@ class KVCache:
         self.zeroes_pages = True
         """For attention that reads whole pages, in which no stale NaN may stay."""
         self.resident: weakref.WeakSet[Lineage] = weakref.WeakSet()
-        self.abandoned: list[list[int]] = []
+        self.abandoned: list[Sequence[int]] = []
         self.preemptions = 0
         self._unconfirmed: list[Any] = []
         self.page_count = self.pages_for(tokens)
@@ -133,15 +134,13 @@ class KVCache:
 
     def claim(self, context: KVContext | None, *, in_place: bool) -> Lineage:
         """A lineage that ends where `context` does and that no other job will extend."""
-        fork = Lineage()
-        fork.cache = self
         if context is None:
-            return fork
+            return Lineage(self)
         source, length = context._lineage, context.length
         if in_place and source.claimed == length and source.cache in (self, None):
             source.cache = self
             return source
-        fork.length = fork.claimed = length
+        fork = Lineage(self, length=length, claimed=length)
         fork.keys, fork.reused, fork.rank = context.keys, context.reused, source.rank
         if source.cache is self and source.gathered is None:
             fork.digests = source.digests[: length // self.page_size]
@@ -174,6 +173,10 @@ class KVCache:
         lineage.reused += gained
         return gained
 
+    def has_room(self, lineage: Lineage, length: int) -> bool:
+        """Whether `reserve` has nothing to do, as for most tokens."""
+        return length <= len(lineage.pages) * self.page_size and not self._must_copy_tail(lineage, length)
+
     def pages_needed(self, lineage: Lineage, length: int) -> int:
         """How many more pages `reserve` would take."""
         return max(self.pages_for(length) - len(lineage.pages), 0) + self._must_copy_tail(lineage, length)
@@ -187,7 +190,7 @@ class KVCache:
             self.store.copy_page(shared, lineage.pages[index])
             self.table.release([shared])
         if fresh := [self.table.allocate() for _ in range(self.pages_for(length) - len(lineage.pages))]:
-            lineage.pages += fresh
+            lineage.pages.extend(fresh)
             if self.zeroes_pages:
                 self.store.zero(fresh)
         if lineage.gathered is not None:
@@ -200,7 +203,7 @@ class KVCache:
             slots, layers = self.slots(lineage, 0, lineage.length), range(self.shape.stored_layers)
             lineage.gathered = torch.cat([self.store.read(slots, layer, layer + 1).cpu() for layer in layers])
         self.table.release(lineage.pages)
-        lineage.pages = []
+        lineage.pages = array("q")
         self.resident.discard(lineage)
         self.preemptions += 1
 
@@ -238,12 +241,13 @@ class KVCache:
         return stop.ready
 
     def _publish(self, lineage: Lineage, start: int, keys: Sequence[Any]) -> None:
-        with contextlib.suppress(StreamflowError):  # a key that was never sampled; its request has been told
+        try:
             if len(lineage.keys) == start:
                 lineage.keys += list(map(value_of, keys))
-        if lineage.gathered is not None:  # preempted since; its next step publishes these
+        except StreamflowError:  # a key that was never sampled; its request has been told
             return
-        for index in range(len(lineage.digests), len(lineage.keys) // self.page_size):
+        # If it has been preempted since, its next step publishes these.
+        while (index := len(lineage.digests)) < len(lineage.keys) // self.page_size and lineage.gathered is None:
             page_keys = lineage.keys[index * self.page_size : (index + 1) * self.page_size]
             lineage.digests.append(_digest(lineage.digests, page_keys))
             self.table.publish(lineage.pages[index], lineage.digests[-1])

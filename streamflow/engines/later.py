@@ -19,8 +19,7 @@ class Mark:
         self.lane, self.event, self.passed = lane, event, event is None
 
     def wait(self) -> None:
-        if not self.passed:
-            self.event.synchronize()
+        self.event.synchronize()
 
 
 PASSED = Mark()
@@ -45,7 +44,8 @@ class Later(Generic[T]):
     def value(self) -> T:
         """Unless it is `ready`, this stops the whole worker until it is."""
         if self._value is _UNREAD:
-            self._mark.wait()
+            if not self._mark.passed:
+                self._mark.wait()
             self._value, self._read, self._source = self._read(), _UNREAD, None
         return self._value
 
@@ -68,7 +68,7 @@ def value_of(item: Any) -> Any:
 
 
 def is_pending(item: Any) -> bool:
-    return type(item) is Later and not item.ready
+    return type(item) is Later and not item._mark.passed
 
 
 def ends_loop(stop: Later[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Who holds which page of a KV cache. Integers only."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class PageTable:
@@ -36,7 +36,7 @@ class PageTable:
             self._unheld.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Sequence[int]) -> None:
         # Backwards, so that a prefix's end is evicted before its start, without which it cannot be found.
         for page in reversed(pages):
             self._holders[page] -= 1

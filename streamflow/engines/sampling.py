@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from array import array
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -62,10 +63,12 @@ def stage_sampling(settings: Sequence[Sampling], positions: Sequence[int], stagi
     if not random or any(row.top_k or row.top_p < 1 for row in random):
         most = max((row.top_k or LOW_32 for row in random), default=1)
         candidates = _rounded(most, _FIXED_CANDIDATES) if fixed else most
-    shaping = [(row.temperature, row.top_p if row.top_p < 1 else 2) for row in settings]
-    keys = (derive_seed(row.seed, position) & LOW_32 for row, position in zip(settings, positions, strict=True))
-    staging.add(torch.tensor(shaping, dtype=torch.float32))
-    staging.add(torch.tensor([(row.top_k or LOW_32, next(keys)) for row in settings]))
+    shaping, counts = array("f"), array("q")
+    for row, position in zip(settings, positions, strict=True):
+        shaping.extend((row.temperature, row.top_p if row.top_p < 1 else 2))
+        counts.extend((row.top_k or LOW_32, derive_seed(row.seed, position) & LOW_32 if random else 0))
+    staging.add(torch.frombuffer(shaping, dtype=torch.float32).view(-1, 2))
+    staging.add(torch.frombuffer(counts, dtype=torch.int64).view(-1, 2))
     if penalises := any(row.repetition_penalty != 1 for row in settings):
         _stage_penalties(settings, staging, fixed)
     return candidates, penalises

@@ -66,7 +66,7 @@ class Scheduler:
             if job.keys is not None and job.count > 1:
                 # The last row is always computed, since its output is what the job is for.
                 self.cache.reuse_prefix(job.lineage, job.keys[job.done : -1])
-            remaining = job.count - job.done
+            remaining = job.start + job.count - job.lineage.length
             if not job.causal and budget < min(remaining, self.prefill_tokens):
                 budget = 0  # an unsplittable block waits for a step to itself, and younger prompts wait behind it
                 continue
@@ -82,7 +82,9 @@ class Scheduler:
         return batch
 
     def _make_room(self, job: Extension, batch: list[Extension]) -> bool:
-        cache = self.cache
+        cache, job.lineage.rank = self.cache, job.rank
+        if job.cross is None and cache.has_room(job.lineage, job.start + job.count):
+            return True
 
         def shortfall() -> int:
             return sum(cache.pages_needed(lineage, length) for lineage, length in job.needs) - cache.table.available

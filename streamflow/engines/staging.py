@@ -1,5 +1,6 @@
 """Gathers a step's inputs from the host, from the device, and from steps that have not finished."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ class Staging:
         runs: list[Any] = []
         pending: dict[int, Later[int]] = {}
         rows = 0
+        if all(type(piece) is list for piece in pieces):
+            pieces = [list(itertools.chain.from_iterable(pieces))]
         for piece in pieces:
             if isinstance(piece, Tensor):
                 runs.append(piece)

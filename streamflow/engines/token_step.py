@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..kernels import attention
-from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span
+from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, integers
 from ..kernels.rowwise import store_entries
 from .kv_cache import KVCache
 from .sampling import Path, Sampler, stage_sampling
 from .scheduler import Extension
 from .staging import Staging
+
+_Span = tuple[int, int, Sequence[int], bool]
 
 
 class Size(NamedTuple):
@@ -25,8 +27,8 @@ class Size(NamedTuple):
 class Outline(TypedDict):
     """Plain data which, with the staged tensors, is all that a rank needs to launch a step."""
 
-    spans: list[tuple[int, int, list[int], bool]]
-    crossed: list[tuple[int, int, list[int], bool]]
+    spans: list[_Span]
+    crossed: list[_Span]
     fixed: bool
     samplers: list[Path]
     inputs: list[str]
@@ -38,21 +40,20 @@ def stage_batch(batch: Sequence[Extension], size: Size | None, cache: KVCache, s
     blanks = [1] * (size.requests - len(batch)) if size else []
     if size and blanks:
         blanks[-1] += size.rows - sum(counts) - len(blanks)
-    spans = []
-    slots: list[int] = []
-    positions: list[int] = []
-    for job in batch:
-        start, stop = job.lineage.length, job.lineage.length + job.next_rows
-        spans.append((job.next_rows, stop, job.lineage.pages, job.causal))
-        slots += cache.slots(job.lineage, start, stop)
-        positions += range(start, stop)
+    spans, slots, positions, page_size = list[_Span](), list[int](), list[int](), cache.page_size
+    for job, count in zip(batch, counts, strict=True):
+        start, pages = job.lineage.length, job.lineage.pages
+        spans.append((count, start + count, pages, job.causal))
+        for entry in range(start, start + count):
+            slots.append(pages[entry // page_size] * page_size + entry % page_size)
+            positions.append(entry)
     causal = all(job.causal for job in batch if job.next_rows > 1)
     spans += [(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
-    crossed = [(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
+    crossed: list[_Span] = [(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
     crossed += [(rows, 1, [BLANK_PAGE], False) for rows in blanks if crossed]
 
-    staging.add(torch.tensor([slots + [cache.store.spare_slot] * sum(blanks), positions + [0] * sum(blanks)]))
-    staging.add(torch.tensor([end - 1 for end in itertools.accumulate(counts + blanks)]))
+    staging.add(integers(slots + [cache.store.spare_slot] * sum(blanks) + positions + [0] * sum(blanks)).view(2, -1))
+    staging.add(integers([end - 1 for end in itertools.accumulate(counts + blanks)]))
     requests, lengths = [*batch, *[batch[-1]] * len(blanks)], [span[1] for span in spans]
     settings = zip(*(job.sampling for job in requests), strict=True)
     samplers = [stage_sampling(each, lengths, staging, size is not None) for each in settings]
@@ -94,7 +95,7 @@ class Layout:
 
 def _taken(job: Extension, name: str, example: Any) -> Any:
     if name in job.rows:
-        return job.rows[name][job.done : job.done + job.next_rows]
+        return job.rows[name] if job.next_rows == job.count else job.rows[name][job.done : job.done + job.next_rows]
     return example.new_zeros(job.next_rows, *example.shape[1:])
 
 

@@ -1,7 +1,11 @@
-/* Float32 products against float16 weights, for CPUs with AVX2: one matrix, or a mixture of experts.
+/* Products against packed weights: one matrix, or a mixture of experts.
  *
- * A matrix is stored as panels of 16 outputs, [outputs / 16][depth][16], so a product reads it once and in order.
- * Each output is summed in order of depth, so results do not depend on the batch or the thread count.
+ * A matrix is stored as panels, so a product reads it once and in order. Each output is summed in order of depth, so
+ * results do not depend on the batch or the thread count.
+ *
+ *   activations   needs          a panel                       weights
+ *   float32       AVX2           [depth][16 outputs]           float16, or int8 with a scale for each output
+ *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
  */
 #include "_native.h"
 
@@ -9,125 +13,165 @@
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
+#define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 
-enum { PANEL = 16, TILE = 6, BLOCK = 8 * TILE };
+enum { PANEL = 16, TILE = 6, NARROW_PANEL = 32, NARROW_TILE = 8, BLOCK = 96, AHEAD = 4096 };
 
 typedef struct {
-    const uint16_t *panels;
-    const float *bias; /* NULL, or padded to whole panels */
+    const char *panels;
+    const float *scales, *bias; /* each NULL, or padded to whole panels */
     size depth, outputs;
+    bool narrow;
+    size channels, gap; /* for a bfloat16 convolution: a row is runs of `channels` values, with `gap` between them */
 } Matrix;
 
-static size panels_for(size outputs) { return (outputs + PANEL - 1) / PANEL; }
+static size panel_width(Matrix matrix) { return matrix.narrow ? NARROW_PANEL : PANEL; }
+static size panel_count(Matrix matrix) { return (matrix.outputs + panel_width(matrix) - 1) / panel_width(matrix); }
+static size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * (matrix.scales ? 1 : 2); }
 
-/* Inlined for each constant number of rows, so that the sums stay in registers. */
-AVX2 INLINE void multiply_tile(const int rows, float **out, const float **x, Matrix matrix, size panel) {
-    const uint16_t *weights = matrix.panels + panel * matrix.depth * PANEL;
+/* Tiles are inlined for each constant number of rows, so that the sums stay in registers. */
+AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+    const char *weights = matrix.panels + panel * panel_bytes(matrix);
     size column = panel * PANEL, count = matrix.outputs - column;
-    __m256 low[TILE], high[TILE];
-#pragma GCC unroll 6
-    for (int row = 0; row < rows; row++) {
-        low[row] = matrix.bias ? _mm256_loadu_ps(matrix.bias + column) : _mm256_setzero_ps();
-        high[row] = matrix.bias ? _mm256_loadu_ps(matrix.bias + column + 8) : _mm256_setzero_ps();
-    }
-    for (size i = 0; i < matrix.depth; i++, weights += PANEL) {
-        __builtin_prefetch(weights + 128 * PANEL);
-        __m256 first = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights));
-        __m256 second = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights + 1));
-#pragma GCC unroll 6
-        for (int row = 0; row < rows; row++) {
-            __m256 value = _mm256_set1_ps(x[row][i]);
-            low[row] = _mm256_fmadd_ps(value, first, low[row]);
-            high[row] = _mm256_fmadd_ps(value, second, high[row]);
+    __m256 sums[TILE][2], loaded[2];
+    ROWS(row) sums[row][0] = sums[row][1] = _mm256_setzero_ps();
+    for (size i = 0; i < matrix.depth; i++, weights += bytes ? PANEL : 2 * PANEL) {
+        __builtin_prefetch(weights + AHEAD);
+        for (int side = 0; side < 2; side++)
+            loaded[side] = bytes ? _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(weights + 8 * side))))
+                                 : _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights + side));
+        ROWS(row) {
+            __m256 value = _mm256_set1_ps(((float *)x[row])[i]);
+            sums[row][0] = _mm256_fmadd_ps(value, loaded[0], sums[row][0]);
+            sums[row][1] = _mm256_fmadd_ps(value, loaded[1], sums[row][1]);
         }
     }
     float spare[TILE][PANEL];
-#pragma GCC unroll 6
-    for (int row = 0; row < rows; row++) {
-        float *target = count < PANEL ? spare[row] : out[row] + column;
-        _mm256_storeu_ps(target, low[row]);
-        _mm256_storeu_ps(target + 8, high[row]);
+    ROWS(row) for (int side = 0; side < 2; side++) {
+        __m256 sum = sums[row][side];
+        if (bytes) sum *= _mm256_loadu_ps(matrix.scales + column + 8 * side);
+        if (matrix.bias) sum += _mm256_loadu_ps(matrix.bias + column + 8 * side);
+        _mm256_storeu_ps((count < PANEL ? spare[row] : (float *)out[row] + column) + 8 * side, sum);
     }
-    for (int row = 0; count < PANEL && row < rows; row++) memcpy(out[row] + column, spare[row], count * sizeof(float));
+    for (int row = 0; count < PANEL && row < rows; row++) memcpy((float *)out[row] + column, spare[row], count * sizeof(float));
 }
 
-AVX2 static void multiply_panel(size rows, float **out, const float **x, Matrix matrix, size panel) {
-    for (size tiles = (rows + TILE - 1) / TILE, taken; tiles; tiles--, rows -= taken, out += taken, x += taken)
-        switch (taken = rows / tiles) {
-            case 1: multiply_tile(1, out, x, matrix, panel); break;
-            case 2: multiply_tile(2, out, x, matrix, panel); break;
-            case 3: multiply_tile(3, out, x, matrix, panel); break;
-            case 4: multiply_tile(4, out, x, matrix, panel); break;
-            case 5: multiply_tile(5, out, x, matrix, panel); break;
-            default: multiply_tile(6, out, x, matrix, panel);
+BF16 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
+
+BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+    const char *weights = matrix.panels + panel * panel_bytes(matrix);
+    size column = panel * NARROW_PANEL, count = matrix.outputs - column;
+    __m512 sums[NARROW_TILE][2];
+    __m512bh loaded[2];
+    ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
+    size run = (matrix.channels ? matrix.channels : matrix.depth) / 2, left = run;
+    for (size i = 0, pairs = matrix.depth / 2; pairs--; i++, weights += bytes ? 64 : 128) {
+        if (!left--) left = run - 1, i += matrix.gap / 2;
+        /* A few rows read each weight once, so it need not push the interpreter's memory out of the cache. */
+        for (int line = 0; line < (bytes ? 1 : 2); line++)
+            rows < 4 ? __builtin_prefetch(weights + AHEAD + 64 * line, 0, 0) : __builtin_prefetch(weights + AHEAD + 64 * line);
+        for (int side = 0; side < 2; side++)
+            loaded[side] = bytes ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
+                                 : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
+        ROWS(row) {
+            int32_t pair;
+            memcpy(&pair, (char *)x[row] + 4 * i, sizeof pair);
+            sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)_mm512_set1_epi32(pair), loaded[0]);
+            sums[row][1] = _mm512_dpbf16_ps(sums[row][1], (__m512bh)_mm512_set1_epi32(pair), loaded[1]);
         }
+    }
+    ROWS(row) {
+        for (int side = 0; side < 2; side++) {
+            if (bytes) sums[row][side] *= _mm512_loadu_ps(matrix.scales + column + 16 * side);
+            if (matrix.bias) sums[row][side] += _mm512_loadu_ps(matrix.bias + column + 16 * side);
+        }
+        _mm512_mask_storeu_epi16((uint16_t *)out[row] + column, count < NARROW_PANEL ? (1u << count) - 1 : -1u,
+                                 (__m512i)_mm512_cvtne2ps_pbh(sums[row][1], sums[row][0]));
+    }
+}
+
+#define CASE(tile, rows) \
+    case rows: matrix.scales ? tile(rows, true, out, x, matrix, panel) : tile(rows, false, out, x, matrix, panel); break;
+#define UP_TO_SIX(tile) CASE(tile, 1) CASE(tile, 2) CASE(tile, 3) CASE(tile, 4) CASE(tile, 5) CASE(tile, 6)
+
+AVX2 static void multiply_wide(size rows, void **out, void **x, Matrix matrix, size panel) {
+    switch (rows) { UP_TO_SIX(wide_tile) }
+}
+
+BF16 static void multiply_narrow(size rows, void **out, void **x, Matrix matrix, size panel) {
+    switch (rows) { UP_TO_SIX(narrow_tile) CASE(narrow_tile, 7) CASE(narrow_tile, 8) }
 }
 
 /* Every thread of a team calls this, and none waits for the others. Rows go in blocks that stay in the cache. */
-static void multiply(size rows, float **out, const float **x, Matrix matrix) {
-    for (size first = 0; first < rows; first += BLOCK) {
+static void multiply(size rows, void **out, void **x, Matrix matrix) {
+    size most = matrix.narrow ? NARROW_TILE : TILE, panels = panel_count(matrix), blocks = (rows + BLOCK - 1) / BLOCK;
 #pragma omp for nowait
-        for (size panel = 0; panel < panels_for(matrix.outputs); panel++)
-            multiply_panel(rows - first < BLOCK ? rows - first : BLOCK, out + first, x + first, matrix, panel);
+    for (size task = 0; task < blocks * panels; task++) {
+        size first = task / panels * rows / blocks, last = (task / panels + 1) * rows / blocks;
+        for (size row = first, tiles = (last - first + most - 1) / most, taken; tiles; tiles--, row += taken) {
+            taken = (last - row) / tiles;
+            (matrix.narrow ? multiply_narrow : multiply_wide)(taken, out + row, x + row, matrix, task % panels);
+        }
     }
 }
 
 PyObject *product(PyObject *module, PyObject *arguments) {
-    size out, x, panels, bias, rows, depth, outputs;
-    if (!PyArg_ParseTuple(arguments, "nnnnnnn", &out, &x, &panels, &bias, &rows, &depth, &outputs)) return NULL;
-    float **targets = PyMem_Malloc(2 * rows * sizeof(float *));
+    size out, x, rows, stride, panels, scales, bias, depth, outputs, channels = 0, gap = 0;
+    int narrow;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
+                          &narrow, &channels, &gap))
+        return NULL;
+    void **targets = PyMem_Malloc(2 * rows * sizeof(void *)), **sources = targets + rows;
     if (!targets) return PyErr_NoMemory();
-    const float **sources = (const float **)targets + rows;
-    for (size row = 0; row < rows; row++) {
-        targets[row] = (float *)out + row * outputs;
-        sources[row] = (float *)x + row * depth;
-    }
+    for (size row = 0; row < rows; row++) targets[row] = AT(out, row * outputs), sources[row] = AT(x, row * stride);
 #pragma omp parallel if (rows * depth * outputs > 2 * WORTH_THREADS)
-    multiply(rows, targets, sources, (Matrix){(uint16_t *)panels, (float *)bias, depth, outputs});
+    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, narrow, channels, gap});
     PyMem_Free(targets);
     Py_RETURN_NONE;
 }
 
 /* Each expert's matrix against its run of rows, which ends where `ends` says. */
-static void multiply_runs(size experts, const size *ends, float **out, const float **x, Matrix matrix) {
+static void multiply_runs(size experts, const size *ends, void **out, void **x, Matrix matrix) {
     for (size expert = 0, first = 0; expert < experts; first = ends[expert++]) {
         multiply(ends[expert] - first, out + first, x + first, matrix);
-        matrix.panels += panels_for(matrix.outputs) * PANEL * matrix.depth;
+        matrix.panels += panel_count(matrix) * panel_bytes(matrix);
+        if (matrix.scales) matrix.scales += panel_count(matrix) * panel_width(matrix);
     }
 #pragma omp barrier
 }
 
-/* A pair is a row and one of its choices. `scratch` has 3 * inner + width values for each. */
+/* A pair is a row and one of its choices. `scratch` has 3 * inner + width values for each. `out` is float32. */
 PyObject *mix(PyObject *module, PyObject *arguments) {
-    size out, x, chosen, shares, scratch, gate_up, down, rows, each, experts, width, inner;
-    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnn", &out, &x, &chosen, &shares, &scratch, &gate_up, &down, &rows, &each,
-                          &experts, &width, &inner))
+    size out, x, chosen, shares, scratch, gate_up, up_scales, down, down_scales, rows, each, experts, width, inner;
+    int narrow;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnp", &out, &x, &chosen, &shares, &scratch, &gate_up, &up_scales, &down,
+                          &down_scales, &rows, &each, &experts, &width, &inner, &narrow))
         return NULL;
     size pairs = rows * each, stride = 3 * inner + width;
     size *ends = PyMem_Calloc(experts + 1 + 4 * pairs, sizeof(size));
     if (!ends) return PyErr_NoMemory();
-    float **inputs = (float **)ends + experts + 1, **raised = inputs + pairs, **gated = raised + pairs;
-    float **lowered = gated + pairs;
+    void **inputs = (void **)ends + experts + 1, **raised = inputs + pairs, **gated = raised + pairs, **lowered = gated + pairs;
     for (size pair = 0; pair < pairs; pair++) ends[((int64_t *)chosen)[pair] + 1]++;
     for (size expert = 0; expert < experts; expert++) ends[expert + 1] += ends[expert];
     for (size pair = 0; pair < pairs; pair++) { /* this moves each run's start on to its end */
         size place = ends[((int64_t *)chosen)[pair]]++;
-        inputs[place] = (float *)x + pair / each * width;
-        lowered[place] = (float *)scratch + pair * stride;
-        gated[place] = lowered[place] + width;
-        raised[place] = gated[place] + inner;
+        inputs[place] = AT(x, pair / each * width);
+        lowered[place] = AT(scratch, pair * stride);
+        gated[place] = AT(lowered[place], width);
+        raised[place] = AT(gated[place], inner);
     }
 #pragma omp parallel
     {
-        multiply_runs(experts, ends, raised, (const float **)inputs, (Matrix){(uint16_t *)gate_up, NULL, width, 2 * inner});
+        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, narrow});
 #pragma omp for
-        for (size place = 0; place < pairs; place++) gate_row(gated[place], raised[place], inner);
-        multiply_runs(experts, ends, lowered, (const float **)gated, (Matrix){(uint16_t *)down, NULL, inner, width});
+        for (size place = 0; place < pairs; place++) gate_row(gated[place], raised[place], inner, narrow);
+        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, narrow});
 #pragma omp for
         for (size row = 0; row < rows; row++) {
             float *restrict sum = memset((float *)out + row * width, 0, width * sizeof(float));
             for (size pair = row * each; pair < (row + 1) * each; pair++)
-                for (size i = 0; i < width; i++) sum[i] += ((float *)shares)[pair] * ((float *)scratch)[pair * stride + i];
+                EACH(i, width, sum[i] += ((float *)shares)[pair] * GET(scratch, pair * stride + i));
         }
     }
     PyMem_Free(ends);

@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import native
+from .choice import fusable
+from .panels import Panels
+
 _WIDEST_DIRECT_PADDING = 3
 """Given more, oneDNN on AVX2 falls back to a matrix product whose rounding depends on the thread count."""
 
@@ -14,6 +18,16 @@ _WIDEST_DIRECT_PADDING = 3
 def pack_convolution(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int, transposed: bool
 ) -> Callable[[Tensor], Tensor]:
+    if (
+        weight.dtype is native.NARROW
+        and groups == 1
+        and not transposed
+        and weight.shape[1] % 2 == 0
+        and len(weight) > 1
+    ):
+        matrix = weight.permute(0, 2, 3, 1).flatten(1)
+        if Panels.can_hold(matrix, weight.dtype) and Panels.are_fastest(weight.dtype):
+            return _in_panels(Panels(matrix, weight.dtype, bias), weight.shape[1], stride, padding, dilation)
     weight = weight.contiguous(memory_format=torch.channels_last)
     strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
 
@@ -36,3 +50,27 @@ def pack_convolution(
             onednn(weight.new_zeros(1, channels, 1, weight.shape[-1] * dilation))
             return onednn
     return portable
+
+
+def _in_panels(panels: Panels, channels: int, stride: int, padding: int, dilation: int) -> Callable[[Tensor], Tensor]:
+    """A product whose rows are the input's overlapping windows. It is twice as fast as oneDNN in bfloat16."""
+    reach, runs = dilation * (panels.depth // channels - 1), (channels, (dilation - 1) * channels)
+
+    @fusable
+    def packed_convolution(x: Tensor) -> Tensor:
+        batch, given, _, length = x.shape
+        count = (length + 2 * padding - reach - 1) // stride + 1
+        if not (given == channels and count > 0 and x.dtype is panels.dtype and native.takes(x)):
+            weight = panels.unpacked().view(panels.outputs, 1, -1, channels).permute(0, 3, 1, 2)
+            return F.conv2d(x, weight, panels.bias, (1, stride), (0, padding), (1, dilation))
+        rows = x.squeeze(2).mT
+        if padding:
+            margin = rows.new_zeros(batch, padding, channels)
+            rows = torch.cat((margin, rows, margin), 1)
+        out = x.new_empty(batch, count, panels.outputs)
+        for target, source in zip(out, rows.contiguous(), strict=True):
+            places = target.data_ptr(), source.data_ptr(), count, stride * channels
+            native.kernels.product(*places, *panels.arguments, *runs)
+        return out.mT.unsqueeze(2)
+
+    return packed_convolution

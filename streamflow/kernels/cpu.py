@@ -6,6 +6,11 @@ import torch
 def has_native_bfloat16() -> bool:
     """Without native instructions bfloat16 is emulated, and several times slower than float32."""
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
+    return bool(probe and probe()) and widest_vectors() == "AVX512"
+
+
+def has_matrix_unit() -> bool:
+    probe = getattr(torch.cpu, "_is_amx_tile_supported", None)
     return bool(probe and probe())
 
 

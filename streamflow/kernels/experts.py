@@ -8,40 +8,44 @@ from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .cpu import widest_vectors
-from .linear import fits_in_half, from_panels, pack_linear, to_panels
+from .linear import pack_linear
+from .panels import Panels
+from .quantized import Matrix, Quantization, restored, stored
 from .rowwise import gated_silu
 
 Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def pack_experts(gate_up: Tensor, down: Tensor) -> Mixture:
+def pack_experts(gate_up: Tensor, down: Tensor, quantization: Quantization | None = None) -> Mixture:
     """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows, width]`."""
-    if widest_vectors().startswith("AVX") and native.takes(down) and all(map(fits_in_half, (*gate_up, *down))):
-        return _half_panels(to_panels(gate_up), to_panels(down))
-    return lambda x, chosen, shares: mix_experts(x, chosen, shares, gate_up, down)
+    matrices, dtype = [stored(each, quantization) for each in (gate_up, down)], down.dtype
+    if all(Panels.can_hold(matrix, dtype) for matrix in matrices):
+        return _in_panels(Panels(matrices[0], dtype), Panels(matrices[1], dtype), len(down))
+    return lambda x, chosen, shares: mix_experts(x, chosen, shares, *matrices)
 
 
-def _half_panels(gate_up: Tensor, down: Tensor) -> Mixture:
-    """On a CPU, torch makes a call for each expert, chosen or not, and reads twice the bytes."""
-    (experts, _, width, _), inner = gate_up.shape, down.shape[2]
+def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
+    """On a CPU, torch makes a call for each expert, chosen or not."""
+    width, inner, dtype = down.outputs, down.depth, down.dtype
 
     @fusable
-    def half_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def packed_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         rows, each = chosen.shape
-        if not (native.takes(x) and native.takes(shares) and x.shape == (rows, width)):
-            return mix_experts(x, chosen, shares, from_panels(gate_up, 2 * inner), from_panels(down, width))
-        out, scratch = torch.empty(rows, width), torch.empty(rows * each, 3 * inner + width)
-        tensors = out, x.contiguous(), chosen.contiguous(), shares.contiguous(), scratch, gate_up, down
-        native.kernels.mix(*map(Tensor.data_ptr, tensors), rows, each, experts, width, inner)
-        return out
+        if not (native.takes(x) and x.dtype is dtype and x.shape == (rows, width)):
+            return mix_experts(x, chosen, shares, gate_up.unpacked(), down.unpacked())
+        out, scratch = torch.empty(rows, width), x.new_empty(rows * each, 3 * inner + width)
+        tensors = out, x.contiguous(), chosen.contiguous(), shares.float().contiguous(), scratch
+        sizes = rows, each, experts, width, inner, dtype is native.NARROW
+        native.kernels.mix(*map(Tensor.data_ptr, tensors), *gate_up.addresses, *down.addresses, *sizes)
+        return out.to(dtype)
 
-    return half_mixture
+    return packed_mixture
 
 
 @fusable
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     """chosen and shares: [rows, each]. No row chooses an expert twice."""
+    gate_up, down = restored(gate_up, x.dtype), restored(down, x.dtype)
     rows, each = chosen.shape
     order, ends = _grouped(chosen, len(down))
     hidden = gated_silu(F.grouped_mm(x.index_select(0, order // each), gate_up.mT, offs=ends))

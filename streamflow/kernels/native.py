@@ -9,6 +9,10 @@ from torch import Tensor
 
 from . import choice
 
+NARROW = torch.bfloat16
+"""Each kernel is told whether its tensors are this, or float32."""
+_DTYPES = torch.float32, NARROW
+
 
 def _load() -> Any:
     # Only under this name is torch's OpenMP runtime ours too. A second thread pool would fight the first.
@@ -25,7 +29,7 @@ kernels = _load()
 
 
 def takes(x: Tensor) -> bool:
-    return kernels is not None and x.dtype is torch.float32 and x.is_cpu and choice.active.fused == "c"
+    return x.dtype in _DTYPES and x.is_cpu and choice.active.fused == "c" and kernels is not None
 
 
 def row_stride(heads: Tensor) -> int:

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from . import choice, native
 from .choice import fusable
+from .native import NARROW
 
 _MOST_INSERTED = 128
 
@@ -13,19 +14,26 @@ _MOST_INSERTED = 128
 @fusable
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
-    if not (native.takes(x) and native.takes(weight) and weight.numel() == width):
+    if not (native.takes(x) and weight.dtype is x.dtype and weight.numel() == width):
         return torch.rms_norm(x, (width,), weight, eps)
-    x = x.contiguous()
-    out = torch.empty_like(x)
-    native.kernels.rms_norm(out.data_ptr(), x.data_ptr(), weight.data_ptr(), x.numel() // width, width, eps)
+    out = torch.empty_like(x := x.contiguous())
+    sizes = x.numel() // width, width, eps, x.dtype is NARROW
+    native.kernels.rms_norm(out.data_ptr(), 0, x.data_ptr(), 0, weight.data_ptr(), *sizes)
     return out
 
 
 @fusable
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The sum, and its norm."""
-    total = x + residual
-    return total, rms_norm(total, weight, eps)
+    shape, width = x.shape, weight.numel()
+    alike = weight.dtype is x.dtype is residual.dtype and residual.shape == shape and shape[-1] == width
+    if not (alike and native.takes(x) and x.is_contiguous() and residual.is_contiguous()):
+        total = x + residual
+        return total, rms_norm(total, weight, eps)
+    out, total = torch.empty_like(x), torch.empty_like(x)
+    addresses = out.data_ptr(), total.data_ptr(), x.data_ptr(), residual.data_ptr(), weight.data_ptr()
+    native.kernels.rms_norm(*addresses, x.numel() // width, width, eps, x.dtype is NARROW)
+    return total, out
 
 
 @fusable
@@ -35,8 +43,8 @@ def gated_silu(gate_up: Tensor) -> Tensor:
     if not (native.takes(gate_up) and gate_up.is_contiguous()):
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
-    out = torch.empty(rows, both // 2)
-    native.kernels.gated_silu(out.data_ptr(), gate_up.data_ptr(), rows, both // 2)
+    out = torch.empty(rows, both // 2, dtype=gate_up.dtype)
+    native.kernels.gated_silu(out.data_ptr(), gate_up.data_ptr(), rows, both // 2, gate_up.dtype is NARROW)
     return out
 
 
@@ -44,41 +52,57 @@ def gated_silu(gate_up: Tensor) -> Tensor:
 def tanh_gelu(x: Tensor) -> Tensor:
     if not (native.takes(x) and (rows := x.flatten(0, -2)).stride(1) == 1):
         return F.gelu(x, approximate="tanh")
-    out = torch.empty(x.shape)
-    native.kernels.tanh_gelu(out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape)
+    out = torch.empty(x.shape, dtype=x.dtype)
+    native.kernels.tanh_gelu(out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape, x.dtype is NARROW)
     return out
 
 
 @fusable
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     width = x.shape[-1]
-    if not (native.takes(x) and native.takes(gain) and frequency.numel() == gain.numel() == width):
+    if not (
+        native.takes(x) and frequency.dtype is gain.dtype is x.dtype and frequency.numel() == gain.numel() == width
+    ):
         return x.addcmul((x * frequency).sin_().square_(), gain)
-    x = x.contiguous()
-    out = torch.empty_like(x)
-    native.kernels.snake(out.data_ptr(), x.data_ptr(), frequency.data_ptr(), gain.data_ptr(), x.numel() // width, width)
+    out = torch.empty_like(x := x.contiguous())
+    addresses = out.data_ptr(), x.data_ptr(), frequency.data_ptr(), gain.data_ptr()
+    native.kernels.snake(*addresses, x.numel() // width, width, x.dtype is NARROW)
+    return out
+
+
+@fusable
+def padded_leaky_relu(x: Tensor, mask: Tensor, slope: float, padding: int) -> Tensor:
+    """Of [batch, time, channels], times a mask [batch, time, 1], with `padding` zeros at each end of time."""
+    batch, rows, width = x.shape
+    if not (native.takes(x) and mask.dtype is x.dtype and mask.shape == (batch, rows, 1)):
+        return F.pad(F.leaky_relu(x, slope).mul_(mask), (0, 0, padding, padding))
+    x, mask, out = x.contiguous(), mask.contiguous(), x.new_empty(batch, rows + 2 * padding, width)
+    native.kernels.leaky_relu(
+        out.data_ptr(), x.data_ptr(), mask.data_ptr(), *x.shape, padding, slope, x.dtype is NARROW
+    )
     return out
 
 
 @fusable
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> each row's largest values, in falling order, and their indices."""
+    """[rows, width] -> each row's largest values, in falling order after any NaN, and their indices."""
     rows, width = x.shape
     if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, _MOST_INSERTED)):
         return x.topk(count)
     values, indices = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.int64)
-    native.kernels.top_k(values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count)
-    return values, indices
+    native.kernels.top_k(values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is NARROW)
+    return values.to(x.dtype), indices
 
 
 @fusable
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous [rows, 1, size]."""
     rows, count, size = heads.shape
-    if not ((stride := native.row_stride(heads)) and native.takes(cos) and cos.numel() == rows * size):
+    if not ((stride := native.row_stride(heads)) and cos.dtype is torch.float32 and cos.numel() == rows * size):
         return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin).to(heads.dtype)
-    out = torch.empty(rows, count, size)
-    native.kernels.rotate(out.data_ptr(), heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr(), rows, count, size)
+    out = torch.empty(rows, count, size, dtype=heads.dtype)
+    sources = heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr()
+    native.kernels.rotate(out.data_ptr(), *sources, rows, count, size, heads.dtype is NARROW)
     return out
 
 
@@ -106,8 +130,8 @@ def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) ->
     fits = value.shape == key.shape and slots.shape[2:] == (heads, size) and indices.numel() == rows
     if fits and choice.active.fused == "triton":
         choice.triton_kernels().store_entries(slots, indices, key, value)
-    elif fits and key_stride and value_stride and native.takes(slots):
+    elif fits and key_stride and value_stride and slots.dtype is key.dtype is value.dtype:
         sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
-        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size)
+        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size, key.dtype is NARROW)
     else:
         slots.index_copy_(0, indices, torch.stack((key, value), 1))

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import native
 from .choice import fusable
 from .rowwise import top_k
 
@@ -20,11 +21,11 @@ def draw_tokens(logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int
 
     Only the `candidates` best tokens can be drawn. It is None if no row leaves any out.
     """
-    logits = logits.float()
-    best, token = logits.max(-1, keepdim=True)
+    # Of equal logits the first must win, which torch's top-k does not promise.
+    best, token = top_k(logits, 1) if native.takes(logits) else logits.max(-1, keepdim=True)
     if candidates != 1:
         (temperature, top_p), (most, key) = shaping.split(1, 1), counts.split(1, 1)
-        scores = (logits - best) / temperature.clamp(min=COLDEST)
+        scores = (logits.float() - best) / temperature.clamp(min=COLDEST)
         ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
         if candidates:
             ranks = ids[:, :candidates]

@@ -1,6 +1,6 @@
 """Layers that model families share. Each takes its tensors from a `Weights` as it is built, and is then a function."""
 
-from ..kernels.rowwise import tanh_gelu
+from ..kernels.rowwise import padded_leaky_relu, tanh_gelu
 from ..kernels.sampling import hashed_normal
 from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake, SwitchedLinear
 from .convolution import Conv1d
@@ -28,6 +28,7 @@ __all__ = [
     "Snake",
     "SwitchedLinear",
     "hashed_normal",
+    "padded_leaky_relu",
     "rope_frequencies",
     "tanh_gelu",
 ]

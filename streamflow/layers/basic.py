@@ -9,13 +9,15 @@ from torch.nn import functional as F
 from ..checkpoints import Weights
 from ..kernels.collectives import Part, Shard, all_gather, all_reduce, units
 from ..kernels.experts import pack_choices
-from ..kernels.linear import fits_in_half, pack_linear
+from ..kernels.linear import pack_linear
+from ..kernels.panels import fits_in_half
+from ..kernels.quantized import Quantization
 from ..kernels.rowwise import add_rms_norm, rms_norm, snake
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._product = pack_linear(weight, bias)
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None) -> None:
+        self._product = pack_linear(weight, bias, quantization)
 
     @classmethod
     def load(
@@ -33,10 +35,11 @@ class Linear:
         biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
         matrices, biases = [], []
         for (name, size), part in zip(outputs.items(), parts or [lambda tensor: tensor] * len(outputs), strict=True):
-            matrices.append(matrix := weights.take(f"{name}.weight", size, inputs, part=part))
+            matrices.append(matrix := weights._matrices([f"{name}.weight"], size, inputs, part=part)[0])
             stored = name in biased
             biases.append(weights.take(f"{name}.bias", size, part=part) if stored else matrix.new_zeros(len(matrix)))
-        return cls(torch.cat(matrices) if len(matrices) > 1 else matrices[0], torch.cat(biases) if biased else None)
+        joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        return cls(joined, torch.cat(biases) if biased else None, weights._quantization)
 
     @classmethod
     def by_columns(
@@ -52,15 +55,16 @@ class Linear:
     ) -> "Linear":
         """For an input of which each rank has an equal share. Unless `summed`, the result is this rank's term."""
         shard, offset = weights.shard, weights.take(f"{name}.bias", outputs) if bias else None
-        matrix = weights.take(f"{name}.weight", outputs, inputs, part=units(shard.of(inputs, "channels"), inputs, 1))
-        layer = cls(matrix, None if shard.rank else offset)
+        part = units(shard.of(inputs, "channels"), inputs, 1)
+        (matrix,) = weights._matrices([f"{name}.weight"], outputs, inputs, part=part)
+        layer = cls(matrix, None if shard.rank else offset, weights._quantization)
         return layer._then(all_reduce) if summed and shard.size > 1 else layer
 
     @classmethod
     def head(cls, weights: Weights, inputs: int, name: str, outputs: int) -> "Linear":
         """Logits. Each rank computes a share of them, and gets all."""
         part = units(weights.shard.most_of(outputs), outputs)
-        return cls(weights.take(f"{name}.weight", outputs, inputs, part=part))._gathered(weights.shard, outputs)
+        return cls.load(weights, inputs, {name: outputs}, parts=[part])._gathered(weights.shard, outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
@@ -120,7 +124,7 @@ class Embedding:
             places = torch.arange(rows)[:, None] - own.start
             self._places = places.masked_fill(places >= len(own), -1).to(weights.device)
         self._table = table.half() if fits_in_half(table) else table
-        self._dtype = weights.dtype
+        self._dtype, self._quantization = weights.dtype, weights._quantization
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:
@@ -130,7 +134,7 @@ class Embedding:
 
     def as_head(self) -> Linear:
         """The logits of a model whose head is tied to it."""
-        return Linear(self._table.to(self._dtype))._gathered(self._shard, self._rows)
+        return Linear(self._table.to(self._dtype), None, self._quantization)._gathered(self._shard, self._rows)
 
 
 class RMSNorm:

@@ -42,10 +42,13 @@ class Experts:
         down = [f"experts.{index}.down_proj.weight" for index in range(count)]
         own = weights.shard.of(inner, "channels of an expert")
         self._mix = pack_experts(
-            weights.stack(gate_up, inner, width, part=units(own, inner)).view(count, 2 * len(own), width),
-            weights.stack(down, width, inner, part=units(own, inner, 1)),
+            weights._matrices(gate_up, inner, width, part=units(own, inner)).view(count, 2 * len(own), width),
+            weights._matrices(down, width, inner, part=units(own, inner, 1)),
+            weights._quantization,
         )
-        self._router = Linear.load(weights, width, {"gate": count})
+        self._router = Linear(
+            weights.take("gate.weight", count, width)
+        )  # never quantised: its errors change the choice
         if config.shared_inner:
             self._shared = GatedMLP(weights.under("shared_expert"), width, config.shared_inner, summed=False)
             self._shared_gate = Linear.load(weights, width, {"shared_expert_gate": 1})

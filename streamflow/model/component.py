@@ -17,6 +17,7 @@ from ..engines.lanes import Lane, open_lane
 from ..engines.team import Team
 from ..kernels.choice import AttentionName, Kernels, KernelsName
 from ..kernels.cpu import has_native_bfloat16
+from ..kernels.quantized import Quantization
 
 Dtype = Literal["auto", "checkpoint", "float32", "bfloat16", "float16"]
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class NodeSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     dtype: Dtype = "auto"
+    quantization: Quantization | None = None
     max_batch: int | None = Field(None, ge=1)
     attention: AttentionName = "auto"
     kernels: KernelsName = "auto"
@@ -70,7 +72,7 @@ class Setup:
     def weights(self, checkpoint: str, file: str | None = None) -> Weights:
         folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
         weights = Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device, file)
-        weights.shard = self._team.shard
+        weights.shard, weights._quantization = self._team.shard, self.settings.quantization
         self._sources.append(weights)
         return weights
 
@@ -80,8 +82,8 @@ class Setup:
         return sum(source.bytes_taken for source in self._sources)
 
     def shared(self, name: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, made once for all of a worker's nodes that are alike in dtype and ranks."""
-        if (key := (name, self.dtype, self._team.shard)) not in self._built_in_worker:
+        """What `build` returns, made once for all of a worker's nodes that are alike in precision and ranks."""
+        if (key := (name, self.dtype, self.settings.quantization, self._team.shard)) not in self._built_in_worker:
             self._built_in_worker[key] = build()
             self._lane.drain()  # the others read it from their own lanes
         return cast(T, self._built_in_worker[key])

@@ -4,6 +4,7 @@ A routine reads its inputs in a fixed order and cannot ask whether an item has c
 on what it reads, and every placement and timing gives the same streams.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from types import GeneratorType
@@ -45,14 +46,15 @@ class Actor:
         """While it fires on a guess, the stop signal that would undo the firing."""
         self.jobs_run = 0
         self.stopped = False
-        self._schedule = schedule
+        self.wake: Callable[[], None] = functools.partial(schedule, self)
+        self.wanted = True
+        """Whether anyone still reads what leaves it."""
+        self.full_outlets: set[Outlet] = set()
+        """Those that are open and have no credit. It does not fire while there is one."""
 
-    def wake(self) -> None:
-        self._schedule(self)
-
-    @property
-    def wanted(self) -> bool:
-        return not self.ports or any(outlet.open for port in self.stage.leaving_ports for outlet in self.ports[port])
+    def check_wanted(self) -> None:
+        leaving = (outlet for port in self.stage.leaving_ports for outlet in self.ports[port])
+        self.wanted = not self.ports or any(outlet.open for outlet in leaving)
 
     def stop(self) -> None:
         """Drop all that the stage holds, and tell the stages upstream. Downstream hears only from `end_streams`."""
@@ -90,7 +92,7 @@ class Actor:
                     outlet.write(items)
 
     def wait_for_credit(self) -> Routine:
-        while any(outlet.credit <= 0 and outlet.open for port in self.ports for outlet in port):
+        while self.full_outlets:
             yield WAIT
 
     def read(self, inlet: Inlet) -> Routine:
@@ -102,9 +104,11 @@ class Actor:
         """One value for each argument, or None if one of them has ended."""
         values = []
         for value in arguments:
-            if isinstance(inlet := value, Inlet):
-                while (value := (yield from self.read(inlet))) is BREAK:
-                    if forward_breaks:
+            if type(inlet := value) is Inlet:
+                while (value := inlet.pull()) is STARVED or value is BREAK:
+                    if value is STARVED:
+                        yield WAIT
+                    elif forward_breaks:
                         yield from self.wait_for_credit()
                         self.mark(range(len(self.ports)), BREAK)
                 if value is END:
@@ -141,10 +145,12 @@ def run_operation(actor: Actor, method: Callable[..., Any], call: Call) -> Routi
 def _fire(actor: Actor, method: Callable[..., Any], call: Call) -> Routine:
     values = yield from actor.read_each(actor.arguments, forward_breaks=True)
     while values is not None:
-        yield from actor.wait_for_credit()
-        if not any(type(value) is Guess for value in values):
-            for port, items in enumerate((yield from _call(actor, method, call, values))):
-                actor.write(port, items)
+        while actor.full_outlets:
+            yield WAIT
+        if Guess not in map(type, values):
+            for outlets, items in zip(actor.ports, (yield from _call(actor, method, call, values)), strict=True):
+                for outlet in outlets:
+                    outlet.write(items)
             return True
         stops = {value.unless for value in values if type(value) is Guess}
         stop = next((stop for stop in stops if stop.ready), next(iter(stops)))

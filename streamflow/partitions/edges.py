@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ..chunk_policies.chunker import STARVED, Chunker
 
@@ -23,31 +23,43 @@ class FarEnd:
         self._send("hang_up")
 
 
+class Writer(Protocol):
+    full_outlets: set["Outlet"]
+    wake: Callable[[], None]
+
+    def check_wanted(self) -> None: ...
+
+
 class Outlet:
     """The writer's end. A stage fires only while it has credit, and one firing may overdraw it."""
 
     reader: "Inlet | FarEnd"
 
-    def __init__(self, credit: int, wake: Callable[[], None]) -> None:
-        self.credit = credit
+    def __init__(self, credit: int, writer: Writer) -> None:
         self.open = True
         self.takes_guesses = self.hands_over = False
-        self._wake = wake
+        self._credit, self._writer = credit, writer
 
     def write(self, items: list[Any]) -> None:
         if self.open and items:
-            self.credit -= len(items)
+            self._credit -= len(items)
+            if self._credit <= 0:
+                self._writer.full_outlets.add(self)
             self.reader.deliver(items)
 
     def grant(self, credit: int) -> None:
-        blocked = self.credit <= 0
-        self.credit += credit
-        if blocked:
-            self._wake()
+        self._credit += credit
+        if self._credit > 0 and self in self._writer.full_outlets:
+            self._unblock()
 
     def hang_up(self) -> None:
         self.open = False
-        self._wake()
+        self._writer.check_wanted()
+        self._unblock()
+
+    def _unblock(self) -> None:
+        self._writer.full_outlets.discard(self)
+        self._writer.wake()
 
 
 class Inlet:
@@ -77,14 +89,14 @@ class Inlet:
 
     def pull(self) -> Any:
         """The next item, chunk or marker, or STARVED."""
-        if self._chunker:
-            item = self._chunker.pull(self._arrived)
-        else:
-            item = self._arrived.popleft() if self._arrived else STARVED
-        self._repay(self._owed - len(self._arrived))
+        arrived = self._arrived
+        item = self._chunker.pull(arrived) if self._chunker else arrived.popleft() if arrived else STARVED
+        if (taken := self._owed - len(arrived)) >= self._worth_granting:
+            self._repay(taken)
         if item is STARVED:
             for other in self.entangled:
-                other._repay(other._owed)  # its queue outgrows its credit, which is the only way out of a deadlock
+                if other._owed >= other._worth_granting:
+                    other._repay(other._owed)  # its queue outgrows its credit, which is the only way out of a deadlock
         return item
 
     def close(self) -> None:
@@ -93,9 +105,8 @@ class Inlet:
         self.writer.hang_up()
 
     def _repay(self, credit: int) -> None:
-        if credit >= self._worth_granting:
-            self._owed -= credit
-            self.writer.grant(credit)
+        self._owed -= credit
+        self.writer.grant(credit)
 
 
 class Feed:

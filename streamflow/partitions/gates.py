@@ -6,7 +6,7 @@ from typing import Any
 from ..chunk_policies.chunker import BREAK, END
 from ..engines.later import Later, is_pending, value_of
 from ..graph.streams import Gate
-from .actors import Actor, Routine
+from .actors import WAIT, Actor, Routine
 
 
 def run_gate(actor: Actor, gate: Gate) -> Routine:
@@ -20,13 +20,13 @@ def _run_loop_once(actor: Actor, gate: Gate) -> Routine:
     if (entry := (yield from actor.read_each(actor.arguments[: 1 + width]))) is None:
         return False
     limit, carry = entry.pop(0), entry
-    limit, body_alive = (yield from _arrival(limit)), True
+    limit, body_alive, back_edges = (yield from _arrival(limit)), True, actor.arguments[-width - 1 :]
     if limit is None or limit > 0:
         yield from _write_each(actor, 0, carry)
     for turn in itertools.count(1) if limit is None else range(1, limit + 1):
         unsent: list[tuple[int, Later[Any]]] = []
-        body_alive = yield from _forward_emitted(actor, gate, unsent)
-        returned = (yield from actor.read_each(actor.arguments[-width - 1 :])) if body_alive else None
+        body_alive = not gate.emits_segment or (yield from _forward_emitted(actor, gate, unsent))
+        returned = (yield from actor.read_each(back_edges)) if body_alive else None
         stop: Any = True
         body_alive = returned is not None
         if returned is not None:
@@ -36,11 +36,11 @@ def _run_loop_once(actor: Actor, gate: Gate) -> Routine:
         if guessing:
             yield from actor.wait_for_credit()
             actor.write_ahead([[value] for value in carry], stop)
-        elif turn != limit and not value_of(stop):
+        elif turn != limit and not (stop := value_of(stop)):
             yield from _write_each(actor, 0, carry)
         for port, later in unsent:
             yield from _emit(actor, port, (yield later))
-        if (yield from _arrival(stop)):
+        if stop and (yield from _arrival(stop)):
             break
         if guessing:
             actor.write_behind([[value] for value in carry])
@@ -56,9 +56,11 @@ def _arrival(item: Any) -> Routine:
 
 
 def _write_each(actor: Actor, first_port: int, values: list[Any]) -> Routine:
-    yield from actor.wait_for_credit()
+    while actor.full_outlets:
+        yield WAIT
     for port, value in enumerate(values, first_port):
-        actor.write(port, [value])
+        for outlet in actor.ports[port]:
+            outlet.write([value])
 
 
 def _emit(actor: Actor, port: int, item: Any) -> Routine:

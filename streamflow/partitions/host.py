@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ class Host:
         self._runs: dict[int, _Run] = {}
         self._last_opened = -1
         self._early: dict[int, list[Message]] = {}
-        self._ready: dict[Actor, None] = {}
+        self._ready: OrderedDict[Actor, None] = OrderedDict()
         self._agenda, self._gauges = Agenda(clock), gauges or Gauges({}, {})
         self._stepped_for_listener, self._unreported_work = False, 0.0
         self._actor_of: dict[Job, Actor] = {}
@@ -132,8 +133,7 @@ class Host:
         for _ in range(_RESUMES_PER_ADVANCE):
             if not self._ready:
                 break
-            actor = next(iter(self._ready))
-            del self._ready[actor]
+            actor, _ = self._ready.popitem(last=False)
             if actor.stopped:
                 continue
             if not actor.wanted:
@@ -186,10 +186,10 @@ class Host:
         self._resume(actor, result)
 
     def _note_step(self, engine: Engine[Any], waiting: list[Actor], began: float) -> None:
-        ranks, nodes = set(engine.last_ranks), dict[str, dict[int, _Run]]()
+        ranks, nodes = set(engine.last_ranks), defaultdict[str, dict[int, _Run]](dict)
         for actor in waiting:
             if (run := self._runs[actor.run]).request in ranks and actor.stage.node:
-                nodes.setdefault(actor.stage.node.name, {})[run.request] = run
+                nodes[actor.stage.node.name][run.request] = run
         self._stepped_for_listener = any(map(self._agenda.is_heard, ranks))
         labels = [run.label for runs in nodes.values() for run in runs.values()] if self._gauges.tracing else []
         self._gauges.queued(next(iter(nodes)), engine.last_mark, began, len(engine.last_ranks), labels)
@@ -226,7 +226,7 @@ class Host:
         for number, edge in enumerate(walk.edges):
             outlet = inlet = None
             if writer := here.get(edge.writer):
-                run.ends[number] = outlet = Outlet(edge.stream.credit, writer.wake)
+                run.ends[number] = outlet = Outlet(edge.stream.credit, writer)
                 writer.ports[edge.stream.port].append(outlet)
             if reader := here.get(edge.reader):
                 run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge, opening.request), reader.wake)
@@ -250,6 +250,7 @@ class Host:
         for actor in here.values():
             actor.routine = self._routine(actor, opening, params)
             run.actors.add(actor)
+            actor.check_wanted()
             actor.wake()
 
     def _chunker(self, edge: Edge, request: int) -> Chunker | None:

@@ -33,6 +33,7 @@ from .joining import open_link
 from .loading import cache_bytes, estimate_components, form_teams, grow_caches, load_components, warm_up
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # more than a large batch makes in a step, all of which are soon freed
 _DEVICE_POLL_SECONDS = 2e-5
 _ASLEEP_BELOW = 0.02  # of a core
 
@@ -229,6 +230,7 @@ def settle_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
     gc.freeze()  # or each full collection would walk every imported module, a pause of tens of milliseconds
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 def _as_paths(folders: dict[str, str]) -> dict[str, Path]:

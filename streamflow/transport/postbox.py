@@ -2,6 +2,7 @@
 
 import enum
 import logging
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -169,6 +170,8 @@ class Postbox:
                 return extension(_Tag.CONTEXT, [other.to_tensor(), other.keys, other.reused])
             if isinstance(other, Later):
                 return extension(_Tag.LATER, other.value)
+            if type(other) is array:
+                return other.tolist()
             if type(other) is tuple:
                 return extension(_Tag.TUPLE, list(other))
             raise TypeError(

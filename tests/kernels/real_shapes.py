@@ -13,6 +13,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from streamflow.kernels import gpu
 from streamflow.kernels.gpu import launching
+from streamflow.kernels.quantized import Quantized
 
 TARGET = GPUTarget("cuda", int(sys.argv[1]), 32)
 BACKEND = make_backend(TARGET)
@@ -64,6 +65,10 @@ for width, inner, each, dtype in ((2048, 768, 8, HALF), (1024, 384, 6, HALF), (1
         routes = blank(rows, each, dtype=torch.int64), blank(rows, each, dtype=FULL)
         gpu.mix_experts(blank(rows, width, dtype=dtype), *routes, *weights)
     gpu.top_k(blank(32, 128, dtype=dtype), each)
+gpu.quantized_product(blank(32, 3072), Quantized.of(blank(5120, 3072), "fp8"), None)
+gpu.quantized_product(blank(1, 3584), Quantized.of(blank(4608, 3584), "int8"), blank(4608))
+weights = (Quantized.of(blank(128, *shape), "fp8") for shape in ((1536, 2048), (2048, 768)))
+gpu.mix_experts(blank(32, 2048), blank(32, 8, dtype=torch.int64), blank(32, 8, dtype=FULL), *weights)
 gpu.chosen_product(blank(32, 3072), blank(32, dtype=torch.int64), blank(7, 4096, 3072))  # Orpheus's head
 
 angles = blank(32, 1, 128, dtype=FULL), blank(32, 1, 128, dtype=FULL)

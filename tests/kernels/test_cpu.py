@@ -7,13 +7,28 @@ from torch.nn import functional as F
 
 from streamflow.kernels import native
 from streamflow.kernels.attention import Span, plainly
+from streamflow.kernels.choice import PLAIN, using
 from streamflow.kernels.cpu import widest_vectors
 from streamflow.kernels.experts import pack_experts
-from streamflow.kernels.linear import fits_in_half, pack_linear
-from streamflow.kernels.rowwise import gated_silu, rms_norm, rotate_halves, snake, tanh_gelu, top_k
+from streamflow.kernels.linear import pack_linear
+from streamflow.kernels.panels import fits_in_half
+from streamflow.kernels.quantized import Quantized, restored, stored
+from streamflow.kernels.rowwise import (
+    add_rms_norm,
+    gated_silu,
+    padded_leaky_relu,
+    rms_norm,
+    rotate_halves,
+    snake,
+    tanh_gelu,
+    top_k,
+)
+from streamflow.kernels.sampling import NO_TOKEN, draw_tokens
+from streamflow.layers import Conv1d
 from tests.sync_guard import no_host_sync
 
 pytestmark = pytest.mark.usefixtures("seeded")
+needs_c = pytest.mark.skipif(native.kernels is None, reason="the C kernels are not built")
 
 
 @pytest.fixture
@@ -25,6 +40,18 @@ def assert_twins_agree(function, *arguments):
     with no_host_sync():
         portable = function(*arguments)
     torch.testing.assert_close(function(*arguments), portable, atol=2e-6, rtol=2e-6, equal_nan=True)
+
+
+def assert_rounds_once(function, *arguments, in_float32=()):
+    """In bfloat16 a kernel gives what float32 would from the same inputs, to half of the last place."""
+    given = [
+        each.bfloat16() if isinstance(each, torch.Tensor) and place not in in_float32 else each
+        for place, each in enumerate(arguments)
+    ]
+    exact = using(PLAIN)(function)(*(each.float() if isinstance(each, torch.Tensor) else each for each in given))
+    ours = function(*given)
+    assert ours.dtype is torch.bfloat16
+    torch.testing.assert_close(ours.float(), exact, atol=1e-5, rtol=2**-8, equal_nan=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="they need gcc and its OpenMP")
@@ -41,7 +68,33 @@ def test_rowwise_kernels(rows, size):
     assert_twins_agree(gated_silu, heads[:, 0].contiguous())
     for rows_apart in (heads, heads[:, 0], heads[:, 0].T):
         assert_twins_agree(tanh_gelu, rows_apart)
+    assert_twins_agree(padded_leaky_relu, heads, torch.rand(rows, 3, 1).round(), 0.1, size % 3)
     assert_twins_agree(snake, heads, torch.rand(size) * 3, torch.rand(size))
+
+
+@needs_c
+@pytest.mark.parametrize(("rows", "size"), [(1, 2), (3, 70), (300, 64)])
+def test_rowwise_kernels_in_bfloat16(rows, size):
+    heads, weight, angles = torch.randn(rows, 3, size) * 3, torch.randn(size), torch.rand(2, rows, 1, size)
+    heads[-1, -1, -1] = torch.nan
+    assert_rounds_once(rms_norm, heads, weight, 1e-5)
+    assert_rounds_once(rotate_halves, heads, *angles, in_float32=(1, 2))
+    assert_rounds_once(gated_silu, heads.flatten(0, 1))
+    assert_rounds_once(tanh_gelu, heads)
+    assert_rounds_once(padded_leaky_relu, heads, torch.rand(rows, 3, 1).round(), 0.1, 2)
+    assert_rounds_once(snake, heads, torch.rand(size) * 3, torch.rand(size))
+    assert_rounds_once(lambda x: top_k(x, 2)[0], heads.flatten(1))
+    for dtype in (torch.float32, torch.bfloat16):
+        x, residual = heads[:, :2].to(dtype).transpose(0, 1).contiguous()
+        total, normed = add_rms_norm(x, residual, weight.to(dtype), 1e-5)
+        assert torch.equal(total, x + residual) and torch.equal(normed, rms_norm(total, weight.to(dtype), 1e-5))
+
+
+def test_greedy_sampling_takes_the_first_of_equals_and_refuses_a_nan_anywhere():
+    logits = torch.zeros(4, 1000)
+    logits[:, [300, 700]], logits[1, 0], logits[2, 999], logits[3, 500] = 1, torch.nan, torch.nan, torch.inf
+    for each in (logits, logits.bfloat16()):
+        assert draw_tokens(each, None, None, 1, 0).tolist() == [300, *[NO_TOKEN] * 3]
 
 
 def test_snake_over_the_whole_range():
@@ -72,13 +125,15 @@ def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
     spans = [Span(1, length, (torch.randperm(59) + 1).tolist(), True) for length in lengths]
     query = torch.randn(len(spans), heads + 1, size)[:, :heads]
     assert_twins_agree(plainly(spans, 16, stored.device), query, stored, window, None)
+    if native.kernels:
+        assert_rounds_once(lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None)
 
 
 @pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
     if widest_vectors().startswith("AVX"):
-        monkeypatch.setattr("streamflow.kernels.linear.widest_vectors", lambda: vectors)
+        monkeypatch.setattr("streamflow.kernels.panels.widest_vectors", lambda: vectors)
     weight, bias, x = (torch.randn(70, 600) / 25).to(stored).float(), torch.randn(70), torch.randn(2, 5, 600)
     assert fits_in_half(weight) == (stored != torch.float32)
     assert not fits_in_half(weight * 2**20)
@@ -106,6 +161,52 @@ def test_experts(rows, experts, each, width, inner, stored):
     mix = pack_experts(gate_up, down)
     torch.testing.assert_close(mix(x, chosen, shares), expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(no_host_sync()(mix)(x, chosen, shares), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("outputs", "depth"), [(1, 2), (70, 600), (33, 7)])
+def test_a_bfloat16_linear_at_every_number_of_rows(outputs, depth):
+    weight, bias = torch.randn(outputs, depth) / depth**0.5, torch.randn(outputs)
+    for rows in (*range(10), 97, 300):
+        assert_rounds_once(lambda x, *weights: pack_linear(*weights)(x), torch.randn(rows, depth), weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "dilation"), [(1, 1, 0, 1), (3, 2, 1, 1), (7, 1, 36, 12), (4, 3, 0, 2)]
+)
+def test_a_bfloat16_convolution(kernel, stride, padding, dilation):
+    def convolve(x, weight, bias):
+        if x.dtype is torch.float32:
+            return F.conv1d(x.mT, weight, bias, stride, padding, dilation).mT
+        return Conv1d(weight, bias, stride=stride, padding=padding, dilation=dilation)(x)
+
+    arguments = torch.randn(2, 131, 6), torch.randn(35, 6, kernel) / 4, torch.randn(35)
+    assert_rounds_once(convolve, *arguments)
+    assert_rounds_once(using(PLAIN)(convolve), *arguments)
+
+
+@pytest.mark.parametrize(("quantization", "step"), [("int8", 1 / 254), ("fp8", 1 / 16)])
+def test_a_quantised_weight_is_within_half_a_step_and_a_zero_row_stays_zero(quantization, step):
+    weight = torch.randn(3, 40, 50) * torch.logspace(-6, 3, 40)[:, None]
+    weight[0, 0] = 0
+    matrix = Quantized.of(weight, quantization)
+    assert matrix.values.nbytes == weight.numel()
+    assert ((matrix.restored(torch.float32) - weight).abs() <= 1.001 * step * weight.abs().amax(-1, True)).all()
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tolerance):
+    def assert_near(function, expected, *arguments):
+        for ours in (function(*arguments), no_host_sync()(function)(*arguments)):
+            assert ours.dtype is dtype and (ours - expected).norm() < tolerance * expected.norm()
+
+    gate_up, down, x, bias = (torch.randn(shape).to(dtype) for shape in ((5, 48, 72), (5, 72, 24), (11, 72), (48,)))
+    ups, downs = (restored(stored(each, quantization), torch.float32).float() for each in (gate_up, down))
+    assert_near(pack_linear(gate_up[0], bias, quantization), F.linear(x.float(), ups[0], bias.float()), x)
+    shares, chosen = torch.rand(11, 5).topk(2)
+    gate, up = torch.einsum("reow,rw->reo", ups[chosen], x.float()).chunk(2, -1)
+    expected = torch.einsum("rewi,rei,re->rw", downs[chosen], F.silu(gate) * up, shares)
+    assert_near(pack_experts(gate_up, down, quantization), expected, x, chosen, shares)
 
 
 def test_a_linear_falls_back_when_torch_lacks_the_private_operators(monkeypatch):

@@ -11,6 +11,8 @@ from streamflow.kernels.attention import Span
 from streamflow.kernels.choice import PLAIN, Kernels, using
 from streamflow.kernels.experts import chosen_product, mix_experts
 from streamflow.kernels.gpu import launching
+from streamflow.kernels.linear import quantized_product
+from streamflow.kernels.quantized import Quantized
 from tests.gpu.interpreter import DEVICE
 from tests.runtime.test_engines import sampler_for
 
@@ -40,6 +42,8 @@ def widened(value):
 
 
 def on_cpu(value):
+    if isinstance(value, Quantized):
+        return Quantized(*map(on_cpu, value))
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
@@ -109,6 +113,22 @@ def test_experts(rows, experts, each, width, inner, dtype):
     gate_up, down = noise(experts, 2 * inner, width, dtype=dtype) / 8, noise(experts, width, inner, dtype=dtype) / 8
     shares, chosen = torch.rand(rows, experts).to(DEVICE).topk(each)
     assert_matches_torch(mix_experts, noise(rows, width, dtype=dtype), chosen, shares, gate_up, down)
+
+
+@each_dtype
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_eight_bit_weights(quantization, dtype):
+    gate_up, down = (Quantized.of(noise(3, *shape) / 12, quantization) for shape in ((48, 264), (264, 24)))
+    x, (shares, chosen) = noise(17, 264, dtype=dtype), torch.rand(17, 3).to(DEVICE).topk(2)
+    assert_matches_torch(mix_experts, x[:2], chosen[:2], shares[:2], gate_up, down)
+    for bias in (None, noise(48, dtype=dtype)):
+        assert_matches_torch(quantized_product, x, Quantized(*(each[0] for each in gate_up)), bias)
+
+
+def test_every_fp8_value_is_widened_exactly():
+    bits = torch.tensor([[byte] * 16 for byte in range(256) if byte & 127 != 127], dtype=torch.uint8, device=DEVICE)
+    x, matrix = torch.eye(16, device=DEVICE)[:1], Quantized(bits, torch.ones(254, device=DEVICE))
+    assert torch.equal(using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.restored(torch.float32)[:, 0])
 
 
 @each_dtype

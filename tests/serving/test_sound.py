@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from streamflow import Audio
 from streamflow.cli import commands
 from streamflow.cli.dialogue import Dialogue
-from streamflow.cli.display import PlaybackMeter
+from streamflow.loadgen.meter import PlaybackMeter
 from tests.helpers import eventually
 
 from .caller import RATE, pitch, silence
@@ -85,5 +85,5 @@ def test_the_meter_follows_a_listener():
     times = iter([0, 0.25, 1.0, 3.0, 3.5])
     meter = PlaybackMeter(lambda: next(times))
     for _ in range(3):
-        meter.add(Audio(np.zeros(8000), 8000))
+        meter.add(1)
     assert str(meter) == "first audio 250 ms | buffer 0.5 s | real-time factor 1.00 | stalls 1"

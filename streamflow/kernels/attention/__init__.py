@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import choice
-from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage
+from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage, integers
 from .flashinfer import FlashInferBackend
 from .portable import TorchBackend, attend_within_pages, shape_class
 from .triton import TritonBackend
@@ -21,6 +21,7 @@ __all__ = [
     "Stage",
     "backend",
     "checked",
+    "integers",
     "plainly",
     "shape_class",
     "within_pages",

@@ -1,9 +1,11 @@
 """The interface that attention backends share."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 BLANK_PAGE = 0
@@ -23,6 +25,21 @@ class Span(NamedTuple):
     length: int
     pages: Sequence[int]
     causal: bool
+
+
+def integers(values: Sequence[int]) -> Tensor:
+    """As `torch.tensor` for at least one, and five times as quick."""
+    return torch.frombuffer(array("q", values), dtype=torch.int64)
+
+
+def used_pages(spans: Sequence[Span], page_size: int, each: int = 0) -> "array[int]":
+    """Those that hold the spans' entries, end to end. With `each`, every span's are padded to so many."""
+    joined, padding = array("q"), array("q", [BLANK_PAGE]) * each
+    for span in spans:
+        count = -(-span.length // page_size)
+        joined.extend(span.pages[:count])
+        joined.extend(padding[count:])
+    return joined
 
 
 class Plan(ABC):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import native
-from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage
+from .base import Attend, Backend, Plan, Span, Stage, integers, used_pages
 
 _SHORT_CONTEXT = 256
 
@@ -33,12 +33,21 @@ class _Group:
             single
             and self._first is None
             and (rows, size) == (self.count, stored_size)
-            and native.takes(stored)
+            and stored.dtype is query.dtype
             and (stride := native.row_stride(query))
         ):
-            out = torch.empty(rows, heads * size)
+            out = torch.empty(rows, heads * size, dtype=query.dtype)
             pages = self._pages.data_ptr(), self._pages_each, self._lengths.data_ptr()
-            sizes = rows, heads, size, kv_heads, page_size, window or 0, scale or size**-0.5
+            sizes = (
+                rows,
+                heads,
+                size,
+                kv_heads,
+                page_size,
+                window or 0,
+                scale or size**-0.5,
+                query.dtype is native.NARROW,
+            )
             native.kernels.attend(out.data_ptr(), query.data_ptr(), stride, stored.data_ptr(), *pages, *sizes)
             return out
 
@@ -71,12 +80,11 @@ class _TorchPlan(Plan):
         self._groups = []
         for _, members in itertools.groupby(spans, lambda span: fixed or shape_class(span.queries, span.length)):
             group = list(members)
-            used = [list(span.pages[: -(-span.length // page_size)]) for span in group]
-            most = max(map(len, used))
+            most = -(-max(span.length for span in group) // page_size)
             if fixed:
                 most = max(1 << (most - 1).bit_length(), _SHORT_CONTEXT // page_size)
-            pages = torch.tensor([pages + [BLANK_PAGE] * (most - len(pages)) for pages in used])
-            lengths, causal = torch.tensor([s.length for s in group]), torch.tensor([s.causal for s in group])
+            pages = integers(used_pages(group, page_size, most)).view(-1, most)
+            lengths, causal = integers([s.length for s in group]), integers([s.causal for s in group]).bool()
             self._groups.append((group[0].queries, stage(pages), stage(lengths), stage(causal)))
 
     def begin(self) -> Attend:

@@ -1,14 +1,13 @@
 """Plans for our own GPU kernel, which takes any mask, head size and dtype."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..choice import triton_kernels
-from .base import Attend, Backend, Plan, Span, Stage
+from .base import Attend, Backend, Plan, Span, Stage, used_pages
 
 _FIXED_PAGES = 1 << 15
 
@@ -18,13 +17,14 @@ class TritonPlan(Plan):
     then a row for where a further span would start."""
 
     def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
-        used = [span.pages[: -(-span.length // page_size)] for span in spans]
-        table = np.zeros((len(spans) + 1, 4), np.int32)
-        table[1:, :2] = np.cumsum([(span.queries, len(pages)) for span, pages in zip(spans, used, strict=True)], 0)
-        table[:-1, 2:] = [(span.length, span.causal) for span in spans]
-        count = int(table[-1, 1])
-        pages = np.zeros(max(_FIXED_PAGES, 1 << count.bit_length()) if fixed else count, np.int32)
-        pages[:count] = np.fromiter(itertools.chain.from_iterable(used), np.int32, count)
+        used, table = used_pages(spans, page_size), np.zeros((len(spans) + 1, 4), np.int32)
+        table[:-1, 2], table[:-1, 3] = [span.length for span in spans], [span.causal for span in spans]
+        table[1:, 0], table[1:, 1] = (
+            np.cumsum([span.queries for span in spans]),
+            np.cumsum(-(-table[:-1, 2] // page_size)),
+        )
+        pages = np.zeros(max(_FIXED_PAGES, 1 << len(used).bit_length()) if fixed else len(used), np.int32)
+        pages[: len(used)] = used
         self.host_table, self.capacity = torch.from_numpy(table), len(pages)
         self.table, self.pages = stage(self.host_table), stage(torch.from_numpy(pages))
 

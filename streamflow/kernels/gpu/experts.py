@@ -7,8 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..quantized import Matrix, Quantized
 from . import launching
 from .launching import blocks
+from .quantized import load_weights
 
 _FEW_ROWS = 128
 
@@ -32,6 +34,7 @@ def _project(
     out: tl.tensor,
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     shares: tl.tensor,
@@ -46,7 +49,8 @@ def _project(
     """Without `shares`, the gated projection up from the rows. With them, the projection down from its result."""
     expert, columns = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     count = tl.load(counts + expert)
-    matrix = weights + expert.to(tl.int64) * ((2 if shares is None else 1) * WIDTH * DEPTH) + columns[None, :] * DEPTH
+    outputs = expert.to(tl.int64) * ((2 if shares is None else 1) * WIDTH) + columns[None, :]
+    matrix = weights + outputs * DEPTH
     for start in range(0, count, BLOCK_M):
         places = start + tl.arange(0, BLOCK_M)
         real = places < count
@@ -57,9 +61,13 @@ def _project(
             depth = offset + tl.arange(0, BLOCK_K)
             inputs = tl.load(sources + depth[None, :], real[:, None] & (depth[None, :] < DEPTH), 0.0)
             tile, inside = matrix + depth[:, None], (depth[:, None] < DEPTH) & (columns[None, :] < WIDTH)
-            total = tl.dot(inputs, tl.load(tile, inside, 0.0), total, input_precision="ieee")
+            total = tl.dot(inputs, load_weights(tile, inside, inputs), total, input_precision="ieee")
             if shares is None:
-                up = tl.dot(inputs, tl.load(tile + WIDTH * DEPTH, inside, 0.0), up, input_precision="ieee")
+                up = tl.dot(inputs, load_weights(tile + WIDTH * DEPTH, inside, inputs), up, input_precision="ieee")
+        if scales is not None:
+            total *= tl.load(scales + outputs, columns[None, :] < WIDTH, 0.0)
+            if shares is None:
+                up *= tl.load(scales + outputs + WIDTH, columns[None, :] < WIDTH, 0.0)
         if shares is None:
             total *= tl.sigmoid(total) * up
         else:
@@ -67,8 +75,8 @@ def _project(
         tl.store(out + pairs[:, None] * WIDTH + columns[None, :], total, real[:, None] & (columns[None, :] < WIDTH))
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    (rows, each), (experts, width, inner) = chosen.shape, down.shape
+def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+    (rows, each), (experts, width, inner) = chosen.shape, (down.values if isinstance(down, Quantized) else down).shape
     project = _projector(x, chosen, experts)
     hidden = project(x.new_empty(rows * each, inner), x, gate_up, None)
     return project(x.new_empty(rows, each, width), hidden, down, shares.contiguous()).sum(1)
@@ -79,7 +87,7 @@ def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
     return project(x.new_empty(len(x), matrices.shape[1]), x, matrices, x.new_ones(len(x)))
 
 
-def _projector(x: Tensor, chosen: Tensor, experts: int) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]:
+def _projector(x: Tensor, chosen: Tensor, experts: int) -> Callable[[Tensor, Tensor, Matrix, Tensor | None], Tensor]:
     rows, each = chosen.shape
     members, counts = x.new_empty(experts, rows, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
     launching.launch(_group, (experts,), members, counts, chosen.contiguous(), rows, EACH=each, BLOCK=512)
@@ -88,8 +96,9 @@ def _projector(x: Tensor, chosen: Tensor, experts: int) -> Callable[[Tensor, Ten
     tall, wide, deep = (16, 32, 256) if rows <= _FEW_ROWS else (64, 64, 128)
     tiles = {"EACH": each, "BLOCK_M": tall, "BLOCK_N": wide, "BLOCK_K": deep // x.element_size(), "num_stages": 4}
 
-    def project(out: Tensor, source: Tensor, weights: Tensor, shares: Tensor | None) -> Tensor:
-        arguments = out, source.contiguous(), weights, members, counts, shares, rows
+    def project(out: Tensor, source: Tensor, weights: Matrix, shares: Tensor | None) -> Tensor:
+        values_and_scales = weights if isinstance(weights, Quantized) else (weights, None)
+        arguments = out, source.contiguous(), *values_and_scales, members, counts, shares, rows
         sizes = {"DEPTH": source.shape[-1], "WIDTH": out.shape[-1]}
         launching.launch(_project, (blocks(out.shape[-1], wide), experts), *arguments, **sizes, **tiles)
         return out

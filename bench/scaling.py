@@ -1,0 +1,78 @@
+"""Time and memory at ten times the usual prompt, audio and connections, each on a fresh `voice` server."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from streamflow import Audio, Client
+
+from .harness import peak_memory, server
+from .voice import STATEMENTS, spoken
+
+PASSAGE, RUNS = " ".join(STATEMENTS), 3
+_numbers = itertools.count(1000)
+
+
+def prompt(client: Client, times: int) -> None:
+    client.run("chat", {"text": PASSAGE * 2 * times}, system=f"{next(_numbers)}.", max_tokens=1)
+
+
+def speech(client: Client, times: int) -> None:
+    for _ in client.stream("speak", {"text": f"{PASSAGE} " * times}):
+        pass
+
+
+@functools.cache
+def _recording(client: Client) -> Audio:
+    return spoken(client, " ".join(STATEMENTS[:4]))
+
+
+def transcription(client: Client, times: int) -> None:
+    client.run("transcribe", {"audio": Audio.join([_recording(client)] * times).to_wav()}, language="en")
+
+
+def connections(client: Client, times: int) -> None:
+    def ask(_: int) -> None:
+        client.run("chat", {"text": "Tell me a story."}, system=f"{next(_numbers)}.", max_tokens=16, ignore_eos=True)
+
+    with ThreadPoolExecutor(16 * times) as pool:
+        list(pool.map(ask, range(16 * times)))
+
+
+def cost(pid: int, work: Callable[[], None]) -> tuple[float, float]:
+    """The median seconds, and the megabytes at the peak. Linux only."""
+    for process in (psutil.Process(pid), *psutil.Process(pid).children()):
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the peak of loading
+    seconds = []
+    for _ in range(RUNS):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds), peak_memory(pid) / 1e6
+
+
+def main() -> None:
+    print("| Usual work | Seconds | At ten times | Ratio | Peak MB | At ten times |\n|---|---|---|---|---|---|")
+    for label, work in (
+        ("a prompt of 270 tokens", prompt),
+        ("speaking for 35 s", speech),
+        ("transcribing 23 s", transcription),
+        ("16 chats at once", connections),
+    ):
+        with server("voice") as (url, pid):
+            work(client := Client(url), 1)
+            (usual, memory), (tenfold, more) = (cost(pid, functools.partial(work, client, times)) for times in (1, 10))
+        print(
+            f"| {label} | {usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x | {memory:.0f} | {more:.0f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Weights in the layouts that the C products read, which `_products.c` describes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from . import native
+from .cpu import has_matrix_unit, has_native_bfloat16, widest_vectors
+from .quantized import Matrix, Quantized
+
+_HALF_SUBNORMAL_ROUNDING = 2.0**-25
+_OUTPUTS_AND_DEPTH_TOGETHER = {torch.float32: (16, 1), torch.bfloat16: (32, 2)}
+
+
+def fits_in_half(weight: Tensor) -> bool:
+    """Whether a float32 weight on the CPU was 16 bits wide to begin with, as most published ones were."""
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return False
+    pieces = weight.flatten(0, -2).split(4096)
+    return all((rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING for rows in pieces)
+
+
+class Panels:
+    """Matrices [..., outputs, depth], for activations of `dtype`."""
+
+    def __init__(self, matrix: Matrix, dtype: torch.dtype, bias: Tensor | None = None) -> None:
+        values, scales = matrix if isinstance(matrix, Quantized) else (matrix, None)
+        if values.dtype is torch.float32:
+            values = values.half()
+        (*_, self.outputs, self.depth), (width, deep) = values.shape, _OUTPUTS_AND_DEPTH_TOGETHER[dtype]
+        self.dtype, self.bias, padding = dtype, bias, (0, -self.outputs % width)
+        blocks = F.pad(values, (0, 0, *padding)).unflatten(-2, (-1, width))
+        self._values = blocks.unflatten(-1, (-1, deep)).transpose(-3, -2).contiguous()
+        self._scales, self._offsets = (None if v is None else F.pad(v.float(), padding) for v in (scales, bias))
+        addresses = [0 if each is None else each.data_ptr() for each in (self._values, self._scales, self._offsets)]
+        self.addresses = addresses[:2]
+        self.arguments = *addresses, self.depth, self.outputs, dtype is native.NARROW
+        """What the C `product` needs to know of them."""
+
+    @staticmethod
+    def are_fastest(dtype: torch.dtype) -> bool:
+        """Where the CPU has more than the C products use, torch's libraries are left to use it."""
+        return not has_matrix_unit() if dtype is torch.bfloat16 else widest_vectors() == "AVX2"
+
+    @staticmethod
+    def can_hold(matrix: Matrix, dtype: torch.dtype) -> bool:
+        values = matrix.values if isinstance(matrix, Quantized) else matrix
+        if not (values.is_cpu and native.takes(torch.empty(0, dtype=dtype)) and widest_vectors().startswith("AVX")):
+            return False
+        if dtype is torch.bfloat16:
+            return has_native_bfloat16() and values.dtype in (dtype, torch.int8) and values.shape[-1] % 2 == 0
+        return values.dtype is torch.int8 or fits_in_half(values)
+
+    def unpacked(self) -> Tensor:
+        values = self._values.transpose(-3, -2).flatten(-2).flatten(-3, -2)
+        whole = values.to(self.dtype) if self._scales is None else Quantized(values, self._scales).restored(self.dtype)
+        return whole[..., : self.outputs, :]

@@ -1,0 +1,121 @@
+"""One request, and what came back when."""
+
+import base64
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+import httpx
+
+from .meter import PlaybackMeter
+
+_LONGEST_WAV_HEADER = 4096
+
+
+class Route(StrEnum):
+    SPEECH = "speech"
+    CHAT = "chat"
+    CONVERSE = "converse"
+
+
+@dataclass(frozen=True)
+class Workload:
+    route: Route
+    prompts: Sequence[str | bytes]
+    """Texts or WAV files, which requests take in turn. In a text, `{n}` becomes the request's number."""
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """More of the body. One that is None is left out."""
+    sample_rate: int = 24000
+    """Of audio that comes with no header."""
+
+    def request(self, number: int) -> tuple[str, dict[str, Any]]:
+        prompt = self.prompts[number % len(self.prompts)]
+        content: Any = prompt.replace("{n}", str(number)) if isinstance(prompt, str) else [_recording(prompt)]
+        if self.route is Route.SPEECH:
+            path, body = "/v1/audio/speech", {"input": content, "response_format": "pcm"}
+        else:
+            path = "/v1/chat/completions"
+            body = {"messages": [{"role": "user", "content": content}], "stream_options": {"include_usage": True}}
+        if self.route is Route.CONVERSE:
+            body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": "alloy"}}
+        whole = {"stream": True, **body, **self.fields}
+        return path, {name: value for name, value in whole.items() if value is not None}
+
+
+def _recording(wav: bytes) -> dict[str, Any]:
+    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"}}
+
+
+class Exchange:
+    def __init__(self, workload: Workload) -> None:
+        self.meter = PlaybackMeter()
+        self.first_token: float | None = None
+        self.tokens = 0
+        """As the server's `usage` says, or else one for each piece of text."""
+        self.seconds = 0.0
+        self.refused = False
+        self.error: str | None = None
+        self._workload, self._bytes_per_second, self._unread = workload, 2 * workload.sample_rate, b""
+        self._pieces_of_text, self._complete = 0, False
+
+    async def run(self, http: httpx.AsyncClient, number: int) -> "Exchange":
+        path, body = self._workload.request(number)
+        try:
+            async with http.stream("POST", path, json=body) as response:
+                await self._read(response)
+        except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+            self.error = f"{type(error).__name__}: {error}"[:300]
+        self.seconds, self.tokens = self.meter.now, self.tokens or self._pieces_of_text
+        return self
+
+    async def _read(self, response: httpx.Response) -> None:
+        media_type = response.headers.get("content-type", "")
+        if not response.is_success:
+            self.refused = response.status_code == 429
+            self.error = f"{response.status_code} {(await response.aread())[:300].decode(errors='replace')}"
+            return
+        if "text/event-stream" in media_type:
+            async for line in response.aiter_lines():
+                if line.startswith("data:"):
+                    self._note(line[5:].strip())
+            if not self._complete:
+                raise ValueError("the stream ended with no word that it was complete")
+        elif self._workload.route is Route.SPEECH and not any(kind in media_type for kind in ("json", "mpeg", "ogg")):
+            async for data in response.aiter_bytes():
+                self._hear(data)
+        else:
+            raise ValueError(f"the reply is {media_type}, and not a stream of events or of PCM")
+        if self._workload.route is not Route.CHAT and not self.meter.seconds:
+            raise ValueError("the reply had no audio")
+
+    def _note(self, data: str) -> None:
+        event: Any = {"type": "done"} if data == "[DONE]" else json.loads(data)
+        if error := event.get("error"):
+            raise ValueError(error.get("message") if isinstance(error, dict) else error)
+        self._complete |= event.get("type", "").endswith("done")
+        self.tokens = (event.get("usage") or {}).get("completion_tokens") or self.tokens
+        if event.get("type") == "speech.audio.delta":
+            self._hear(base64.b64decode(event["audio"]))
+        for delta in (choice.get("delta") or {} for choice in event.get("choices") or ()):
+            audio, text = delta.get("audio") or {}, delta.get("content")
+            if event.get("modality") == "audio":  # some servers send a WAV file in place of the text
+                audio, text = {"data": text}, None
+            self._hear(base64.b64decode(audio.get("data") or ""))
+            if text or audio.get("transcript") or delta.get("reasoning_content"):
+                self._pieces_of_text, self.first_token = self._pieces_of_text + 1, self.first_token or self.meter.now
+
+    def _hear(self, data: bytes) -> None:
+        """Samples, with a WAV header before the first piece or before each."""
+        data, self._unread = self._unread + data, b""
+        if data.startswith(b"RIFF"):
+            if (start := data.find(b"data") + 8) < 8 or start > len(data):
+                if len(data) > _LONGEST_WAV_HEADER:
+                    raise ValueError("a WAV header has no data")
+                self._unread = data
+                return
+            (self._bytes_per_second,) = struct.unpack_from("<I", data, data.index(b"fmt ") + 16)
+            data = data[start:]
+        self.meter.add(len(data) / (self._bytes_per_second or 2 * self._workload.sample_rate))
