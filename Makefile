@@ -40,10 +40,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: setup
-	$(BIN)/python -m bench.voice
-	$(BIN)/python -m bench.realtime
-	$(BIN)/python -m bench.qwen3_omni
-	$(BIN)/python -m bench.orpheus
-	$(BIN)/python -m bench.pi05
-	$(BIN)/python -m bench.vjepa2_ac
+# The peers. llama.cpp is built from its source for this CPU, since a generic build is several times slower.
+.venv/.bench-packages: .venv/.installed bench/packages.txt
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP) -c constraints.txt --no-binary llama-cpp-python -r bench/packages.txt
+	touch $@
+
+BENCHES := llm voice realtime overload scaling soak runtime transport qwen3_omni orpheus pi05 vjepa2_ac
+
+bench: .venv/.bench-packages
+	set -e; for name in $(BENCHES); do $(BIN)/python -m bench.$$name; done

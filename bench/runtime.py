@@ -17,10 +17,10 @@ TOPOLOGY = {
     "nodes": {"near": {"max_batch": 256, "kv_cache_tokens": 1 << 21}},
 }
 ROWS = {  # the task, its turns, and how many of the thing a turn has
-    "a loop's turn, with no engine": ("turn", 500, 1),
-    "a token step, with paged KV and a stop signal": ("step", 500, 1),
-    "the same, in streams ten times as long": ("step", 5000, 1),
-    "a hop between workers": ("hop", 500, 2),
+    "a loop's turn, with no engine": ("turn", 200, 1),
+    "a token step, with paged KV and a stop signal": ("step", 200, 1),
+    "the same, in streams ten times as long": ("step", 2000, 1),
+    "a hop between workers": ("hop", 200, 2),
 }
 
 

@@ -1,4 +1,4 @@
-"""The chaos test at length: 10,000 requests, with a worker killed and one frozen in each of the first five thousands."""
+"""The chaos test at length: 10,000 requests, with ten workers killed or frozen in the first half."""
 
 import contextlib
 import logging

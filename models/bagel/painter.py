@@ -83,8 +83,8 @@ class Painter(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        cache = setup.cache_bytes(LatentModel.of(setup).kv_shape)
-        return Memory(setup.bytes_taken, cache if setup.bytes_taken else 0)
+        memory = setup.memory(LatentModel.of(setup).kv_shape)
+        return memory if memory.weights else Memory()  # another branch has counted what they share
 
     def facts(self) -> dict[str, Any]:
         return {"longest_image_edge": self._longest_edge}

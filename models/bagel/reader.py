@@ -60,7 +60,7 @@ class Reader(Writer):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return Memory(cache=setup.cache_bytes(TextModel(setup).kv_shape), weights=setup.bytes_taken)
+        return setup.memory(TextModel(setup).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):

@@ -36,7 +36,7 @@ class _Half(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         load_part(setup, cls.part, cls.network)
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
 
 class VaeEncoder(_Half):

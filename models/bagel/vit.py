@@ -58,7 +58,7 @@ class Vit(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         load_part(setup, "vit", lambda weights: Siglip(weights, setup))
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
     def facts(self) -> dict[str, Any]:
         siglip, settings = self._siglip, self.settings

@@ -41,7 +41,7 @@ class Codec(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         _load(setup)
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
     def warm_up(self) -> Iterator[Job]:
         for frames in self._sizes:

@@ -85,7 +85,7 @@ class Speaker(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         model = CodeModel(setup.weights("llm"), read_lm_config(setup.checkpoints["llm"]))
-        return Memory(setup.bytes_taken, setup.cache_bytes(model.kv_shape))
+        return setup.memory(model.kv_shape)
 
     def facts(self) -> dict[str, Any]:
         return {"voices": list(self._voices)}

@@ -29,7 +29,7 @@ class Vision(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         load_part(setup, "vision", networks.Vision)
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
     def facts(self) -> dict[str, Any]:
         return {"image_size": self._size}
@@ -62,9 +62,7 @@ class Prefix(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return Memory(
-            cache=setup.cache_bytes(load_part(setup, "prefix", networks.Prefix).kv_shape), weights=setup.bytes_taken
-        )
+        return setup.memory(load_part(setup, "prefix", networks.Prefix).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
         yield self._extend(self._blank, [0] * 24)
@@ -103,7 +101,7 @@ class Expert(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return Memory(cache=setup.cache_bytes(_load_expert(setup)[0].kv_shape), weights=setup.bytes_taken)
+        return setup.memory(_load_expert(setup)[0].kv_shape)
 
     def facts(self) -> dict[str, Any]:
         return {"noise_shape": list(self._shape), "flow_steps": self._steps}

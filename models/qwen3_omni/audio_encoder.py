@@ -74,15 +74,15 @@ class AudioEncoder(Encoder):
         from transformers import WhisperFeatureExtractor
 
         super().__init__(setup)
-        self._tower, _ = load_part(setup, "audio_encoder", AudioTower)
+        self._tower = load_part(setup, "audio_encoder", AudioTower)
         self._features = WhisperFeatureExtractor(feature_size=self._tower.bins)
         self._buckets = Buckets.up_to(self._tower.window, step=self._tower.piece)
         self.engine = setup.batched_engine(self._tower)
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        _, weights = load_part(setup, "audio_encoder", AudioTower)
-        return Memory(weights.bytes_taken, setup.settings.cache_megabytes << 20)
+        load_part(setup, "audio_encoder", AudioTower)
+        return Memory(setup.bytes_taken, setup.settings.cache_megabytes << 20)
 
     def warm_up(self) -> Iterator[Job]:
         for frames in self._buckets:

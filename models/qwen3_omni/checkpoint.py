@@ -40,12 +40,12 @@ def omni_config(setup: Setup, *, speech: bool = False) -> Any:
     return config
 
 
-def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network]) -> tuple[Network, Weights]:
+def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network]) -> Network:
     """A tensor that belongs to no part is an error in all of them."""
     weights = setup.weights(CHECKPOINT)
     network = build(weights, omni_config(setup, speech=part in ("talker", "code2wav")))
     weights.finish(ignore=[pattern for other, patterns in _PARTS.items() if other != part for pattern in patterns])
-    return network, weights
+    return network
 
 
 def load_template(setup: Setup, config: Any) -> ChatTemplate:

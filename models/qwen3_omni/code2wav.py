@@ -31,14 +31,15 @@ class Code2Wav(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._vocoder, _ = load_part(setup, "code2wav", Vocoder)
+        self._vocoder = load_part(setup, "code2wav", Vocoder)
         self.engine = setup.batched_engine(self._vocoder)
         largest = self.chunks().size
         self._sizes = [1 << power for power in range(largest.bit_length())]
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return Memory(load_part(setup, "code2wav", Vocoder)[1].bytes_taken)
+        load_part(setup, "code2wav", Vocoder)
+        return setup.memory()
 
     def warm_up(self) -> Iterator[Job]:
         for size in self._sizes:

@@ -71,14 +71,13 @@ class Talker(Component):
         voices = {name.lower(): code for name, code in config.talker_config.speaker_id.items()}
         self._default_voice = voices.get(_DEFAULT_VOICE, next(iter(voices.values())))
         self._voices = voices | dict.fromkeys(OPENAI_VOICES, self._default_voice) | voices
-        self._model, _ = load_part(setup, "talker", SpeechModel)
+        self._model = load_part(setup, "talker", SpeechModel)
         self.engine = setup.autoregressive_engine(self._model, self._model.kv_shape)
         self._device, self._dtype = setup.device, setup.dtype
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        model, weights = load_part(setup, "talker", SpeechModel)
-        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
+        return setup.memory(load_part(setup, "talker", SpeechModel).kv_shape)
 
     def facts(self) -> dict[str, Any]:
         return {"voices": list(self._voices)}

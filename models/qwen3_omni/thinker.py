@@ -71,7 +71,7 @@ class Thinker(Writer):
         super().__init__(setup)
         self._config = omni_config(setup)
         self.template = load_template(setup, self._config)
-        model, _ = load_part(setup, "thinker", LanguageModel)
+        model = load_part(setup, "thinker", LanguageModel)
         self.engine = setup.autoregressive_engine(model, model.kv_shape)
         longest = self._config.thinker_config.text_config.max_position_embeddings
         self.context_size = min(longest, setup.settings.kv_cache_tokens)
@@ -79,8 +79,7 @@ class Thinker(Writer):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        model, weights = load_part(setup, "thinker", LanguageModel)
-        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
+        return setup.memory(load_part(setup, "thinker", LanguageModel).kv_shape)
 
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"languages": language_names()}

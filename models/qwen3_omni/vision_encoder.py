@@ -102,7 +102,7 @@ class VisionEncoder(Encoder):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._tower, _ = load_part(setup, "vision_encoder", VisionTower)
+        self._tower = load_part(setup, "vision_encoder", VisionTower)
         self._side = self._tower.patch * self._tower.merge
         folder = folder_of(setup)
         self._processor = read_json(folder / "processor_config.json").get("image_processor") or read_json(
@@ -115,8 +115,8 @@ class VisionEncoder(Encoder):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        _, weights = load_part(setup, "vision_encoder", VisionTower)
-        return Memory(weights.bytes_taken, setup.settings.cache_megabytes << 20)
+        load_part(setup, "vision_encoder", VisionTower)
+        return Memory(setup.bytes_taken, setup.settings.cache_megabytes << 20)
 
     def facts(self) -> dict[str, Any]:
         size = self._processor.get("size") or {}

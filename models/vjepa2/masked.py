@@ -58,7 +58,7 @@ class _Part(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         cls._load(setup)
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
     @classmethod
     def _load(cls, setup: Setup) -> tuple[Any, Any]:

@@ -33,7 +33,7 @@ class Viewer(Component):
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
         load_part(setup, "encoder", FrameEncoder)
-        return Memory(setup.bytes_taken)
+        return setup.memory()
 
     def facts(self) -> dict[str, Any]:
         return {"frame_size": self._size, "most_frames": MOST_FRAMES}
@@ -85,9 +85,7 @@ class Predictor(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return Memory(
-            cache=setup.cache_bytes(load_part(setup, "predictor", Dynamics).kv_shape), weights=setup.bytes_taken
-        )
+        return setup.memory(load_part(setup, "predictor", Dynamics).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
         yield self._extend(None, torch.zeros(self._rows - 2, self._width), torch.zeros(POSE), torch.zeros(POSE), False)

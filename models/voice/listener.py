@@ -89,9 +89,8 @@ class Listener(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        weights = setup.weights("whisper")
-        model = Whisper(weights, read_config(setup.checkpoints["whisper"], ("whisper",)))
-        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
+        model = Whisper(setup.weights("whisper"), read_config(setup.checkpoints["whisper"], ("whisper",)))
+        return setup.memory(model.kv_shape)
 
     def facts(self) -> dict[str, Any]:
         names = language_names()

@@ -44,9 +44,8 @@ class Thinker(Writer):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        weights = setup.weights("llm")
-        model = CausalLM(weights, read_lm_config(setup.checkpoints["llm"]))
-        return Memory(weights.bytes_taken, setup.cache_bytes(model.kv_shape))
+        model = CausalLM(setup.weights("llm"), read_lm_config(setup.checkpoints["llm"]))
+        return setup.memory(model.kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):

@@ -16,15 +16,9 @@ _WIDEST_DIRECT_PADDING = 3
 
 
 def pack_convolution(
-    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int, transposed: bool
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
 ) -> Callable[[Tensor], Tensor]:
-    if (
-        weight.dtype is native.NARROW
-        and groups == 1
-        and not transposed
-        and weight.shape[1] % 2 == 0
-        and len(weight) > 1
-    ):
+    if weight.dtype is native.NARROW and groups == 1 and weight.shape[1] % 2 == 0 and len(weight) > 1:
         matrix = weight.permute(0, 2, 3, 1).flatten(1)
         if Panels.can_hold(matrix, weight.dtype) and Panels.are_fastest(weight.dtype):
             return _in_panels(Panels(matrix, weight.dtype, bias), weight.shape[1], stride, padding, dilation)
@@ -32,20 +26,18 @@ def pack_convolution(
     strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
 
     def portable(x: Tensor) -> Tensor:
-        return torch.convolution(x, weight, bias, strides, paddings, dilations, transposed, [0, 0], groups)
+        return torch.convolution(x, weight, bias, strides, paddings, dilations, False, [0, 0], groups)
 
     # torch picks a CPU backend by batch size, length and thread count, and each rounds differently. Asking for
     # oneDNN by name keeps a request's audio the same whatever its batch and placement. These operators are private.
     def onednn(x: Tensor) -> Tensor:
         tail: tuple[object, ...] = (strides, dilations, groups, "none", [], "")
-        if transposed:
-            return torch.ops.mkldnn._convolution_transpose_pointwise(x, weight, bias, paddings, [0, 0], *tail)
         if padding > _WIDEST_DIRECT_PADDING:
             return torch.ops.mkldnn._convolution_pointwise(F.pad(x, (padding, padding)), weight, bias, [0, 0], *tail)
         return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, paddings, *tail)
 
     if weight.device.type == "cpu":
-        channels = weight.shape[0] if transposed else weight.shape[1] * groups
+        channels = weight.shape[1] * groups
         with contextlib.suppress(RuntimeError, AttributeError):
             onednn(weight.new_zeros(1, channels, 1, weight.shape[-1] * dilation))
             return onednn

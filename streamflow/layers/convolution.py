@@ -1,6 +1,7 @@
 """Convolutions over time."""
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..kernels.convolution import pack_convolution
 
@@ -23,8 +24,26 @@ class Conv1d:
         transposed: bool = False,
     ) -> None:
         self.kernel, self.stride, self.padding, self.dilation = weight.shape[2], stride, padding, dilation
-        self._convolve = pack_convolution(weight[:, :, None], bias, stride, padding, dilation, groups, transposed)
+        self._spread = 0
+        if transposed:
+            if dilation != 1 or groups != 1:
+                raise ValueError("A transposed convolution can have neither dilation nor groups.")
+            weight, bias = _by_phase(weight, stride), None if bias is None else bias.repeat(stride)
+            self._spread, stride, padding = stride, 1, weight.shape[2] - 1
+        self._convolve = pack_convolution(weight[:, :, None], bias, stride, padding, dilation, groups)
 
     def __call__(self, x: Tensor) -> Tensor:
-        image = self._convolve(x.contiguous()[:, None].permute(0, 3, 1, 2))
-        return image.squeeze(2).transpose(1, 2)
+        out = self._convolve(x.contiguous()[:, None].permute(0, 3, 1, 2)).squeeze(2).transpose(1, 2)
+        if not self._spread:
+            return out
+        whole = (x.shape[1] - 1) * self._spread + self.kernel
+        return out.reshape(len(x), out.shape[1] * self._spread, -1)[:, self.padding : whole - self.padding]
+
+
+def _by_phase(weight: Tensor, stride: int) -> Tensor:
+    """A transposed convolution's weight, for a plain one that makes `stride` outputs side by side at each step.
+
+    oneDNN's own transposed convolution rounds differently with the number of threads.
+    """
+    taps = F.pad(weight, (0, -weight.shape[2] % stride)).unflatten(2, (-1, stride)).flip(2)
+    return taps.permute(3, 1, 0, 2).flatten(0, 1)

@@ -118,10 +118,12 @@ class Setup:
         )
         return engine
 
-    def cache_bytes(self, shape: KVShape) -> int:
-        """The least that the cache of `autoregressive_engine` will take on each rank."""
+    def memory(self, shape: KVShape | None = None) -> "Memory":
+        """On each rank: the weights taken so far, and the least for an `autoregressive_engine` of this shape."""
+        if shape is None:
+            return Memory(self.bytes_taken)
         own = len(shape._heads_of(self._team.shard))
-        return own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads
+        return Memory(self.bytes_taken, own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads)
 
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any

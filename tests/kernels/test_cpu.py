@@ -209,6 +209,13 @@ def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tol
     assert_near(pack_experts(gate_up, down, quantization), expected, x, chosen, shares)
 
 
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(16, 8, 4), (2, 2, 0), (7, 3, 2), (1, 2, 0)])
+def test_a_transposed_convolution(kernel, stride, padding):
+    x, weight, bias = torch.randn(2, 9, 6), torch.randn(6, 5, kernel), torch.randn(5)
+    ours = Conv1d(weight, bias, stride=stride, padding=padding, transposed=True)(x)
+    torch.testing.assert_close(ours, F.conv_transpose1d(x.mT, weight, bias, stride, padding).mT)
+
+
 def test_a_linear_falls_back_when_torch_lacks_the_private_operators(monkeypatch):
     monkeypatch.setattr(native, "kernels", None)
     monkeypatch.setattr(torch.ops, "quantized", None)

@@ -19,6 +19,7 @@ from tests.sync_guard import guard
 
 from .omni_fixtures import CONVERSATIONS, TINY_CONFIG, Omni, component
 from .published import estimated, needs_published, published_tensors
+from .stage import topology_with
 
 PUBLISHED = ROOT.parent / "shared/models/qwen3_omni"
 NODES = list(MODEL.nodes(MODEL.tasks))
@@ -44,7 +45,7 @@ def test_the_published_config_takes_exactly_the_published_tensors(monkeypatch):
     sizes["code2wav"] = sizes["code2wav"]._replace(weights=sizes["code2wav"].weights // 2)  # it runs in float32
     for node, known in memory.known_sizes(load_topology("qwen3_omni")).items():
         assert 0 <= sizes[node].weights - known.weights < 1e6
-    assert memory.totals(topology, sizes)["cuda:0"] < 78e9
+    assert memory.totals(topology, "main", {"cuda:0": sizes})["cuda:0"] < 78e9
 
     config = omni_config(topology.setup("talker", {"omni": PUBLISHED}))
     talker = config.talker_config
@@ -75,6 +76,21 @@ def test_a_wrong_tensor_is_named(omni, tmp_path, node, name, value, message):
     folder = rewritten(omni, tmp_path, lambda all_, _: all_.pop(name) if value is None else all_.update({name: value}))
     with pytest.raises(CheckpointError, match=message.format(name)):
         component(node, folder)
+
+
+def test_eight_bit_experts_stay_close(omni):
+    ids = list(range(30))
+    rows = {"ids": ids, "positions": torch.arange(30.0)[:, None].expand(-1, 3)}
+    exact = omni.model.thinker(torch.tensor([ids]), attention_mask=torch.ones(1, 30)).logits[0, -1]
+    engine = component("thinker", omni.folder, quantization="int8").engine
+    assert 1e-3 < (engine.extend(None, rows).run_alone().outputs["logits"] - exact).norm() / exact.norm() < 0.05
+
+
+@needs_published
+def test_the_published_thinker_in_fp8_needs_half_the_memory(tmp_path):
+    settings = {"dtype": "bfloat16", "quantization": "fp8"}
+    topology = load_topology(topology_with("qwen3_omni", tmp_path, PUBLISHED, thinker=settings))
+    assert 30.5e9 < memory.estimate(topology, "thinker").weights < 31e9
 
 
 def test_a_bfloat16_checkpoint_runs_in_bfloat16_and_stays_close(omni, tmp_path):

@@ -100,8 +100,8 @@ def test_the_world_model_with_random_weights_which_are_the_same_however_they_are
         )
         for each in ({}, TWO)
     )
-    assert np.std(one["latents"]) > 0.5
-    np.testing.assert_allclose(two["latents"], one["latents"], atol=1e-4, rtol=0)
+    assert np.std(one["latent"]) > 0.5
+    np.testing.assert_allclose(two["latent"], one["latent"], atol=1e-4, rtol=0)
 
 
 def test_masked_video_prediction(follower, small_vjepa2, tmp_path):
@@ -110,6 +110,7 @@ def test_masked_video_prediction(follower, small_vjepa2, tmp_path):
         Stage(topology_with("vjepa2", tmp_path, small_vjepa2.name_or_path, every=each), follower=follower).ask(request)
         for each in ({}, TWO)
     )
+    assert np.std(one["latents"]) > 0.1
     np.testing.assert_allclose(two["latents"], one["latents"], atol=1e-4, rtol=0)
 
 

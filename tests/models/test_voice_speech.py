@@ -13,6 +13,7 @@ from piper import PiperVoice, SynthesisConfig
 
 from streamflow import Audio, CheckpointError, RequestError
 from streamflow.chunk_policies.chunker import END
+from streamflow.kernels.cpu import has_native_bfloat16
 from streamflow_models.voice.piper_voice import VoiceWeights
 from streamflow_models.voice.vits_audio import Flow, Vocoder
 from streamflow_models.voice.vits_text import TextModel
@@ -48,6 +49,15 @@ def test_speech_without_noise_equals_pipers(cluster, text):
     np.testing.assert_allclose(say(cluster, text, temperature=0), piper_says(fetch("piper"), text), atol=1e-3)
 
 
+@pytest.mark.skipif(not has_native_bfloat16(), reason="it is the default only where it is native")
+def test_in_bfloat16_the_rhythm_is_the_same_and_the_error_is_faint():
+    ours, exact = (
+        say(speaker_for(guarded=False, dtype="bfloat16"), LONG, temperature=0),
+        piper_says(fetch("piper"), LONG),
+    )
+    assert len(ours) == len(exact) and np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact)
+
+
 def test_a_high_quality_voice_swaps_in():
     voice, text = "en_GB-cori-high", "It has a larger decoder."
     np.testing.assert_allclose(
@@ -72,7 +82,7 @@ def test_with_the_same_noise_the_networks_equal_the_onnx_graph():
     mean, spread, frames = TextModel(weights)(torch.from_numpy(ids), real, duration_noise.mT * 0.8, speaker)
     index = torch.repeat_interleave(frames[0].ceil().long())
     z, real = mean[:, index] + spread[:, index] * frame_noise.mT * 0.667, torch.ones(1, len(index), dtype=torch.bool)
-    samples = Vocoder(weights, torch.float32)(Flow(weights)(z, real, speaker), real, speaker)
+    samples = Vocoder(weights, torch.float32)(Flow(weights, torch.float32)(z, real, speaker), real, speaker)
     torch.testing.assert_close(samples.flatten(), expected.flatten(), atol=1e-3, rtol=0)
 
 

@@ -202,6 +202,22 @@ def test_other_families_in_their_published_layout(family, tmp_path, tokenizer):
     assert tokens(ask(cluster_of("chat", thinker=thinker), QUESTIONS)) == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "least", "most"),
+    [
+        ({"dtype": "bfloat16"}, 0.001, 0.05),
+        ({"quantization": "int8"}, 0.001, 0.05),
+        ({"quantization": "fp8"}, 0.02, 0.2),
+    ],
+)
+def test_fewer_bits_stay_close_from_token_to_token(settings, least, most, tmp_path, tokenizer):
+    model, ids = save_tiny("llama-biased", tmp_path, tokenizer), list(range(100, 130))
+    engine = component("thinker", tmp_path, **settings).engine
+    context = engine.extend(None, {"ids": ids[:-1]}).run_alone().context
+    ours, exact = engine.extend(context, {"ids": ids[-1:]}).run_alone(), model(torch.tensor([ids])).logits[0, -1]
+    assert least < (ours.outputs["logits"] - exact).norm() / exact.norm() < most
+
+
 def test_bfloat16_stays_close_and_steps_are_device_neutral(tmp_path, tokenizer):
     model, ids = save_tiny("qwen3", tmp_path, tokenizer), list(range(100, 130))
     halved = component("thinker", tmp_path, dtype="bfloat16").engine.extend(None, {"ids": ids}).run_alone()

@@ -53,7 +53,7 @@ def cluster_of(task, guarded=True, **components):
 def in_float32(name, folder):
     """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the batch."""
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
-    for node in ("listener", "thinker", "code2wav"):
+    for node in ("listener", "thinker", "talker", "code2wav"):
         topology["nodes"].setdefault(node, {})["dtype"] = "float32"
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(topology))
     return path

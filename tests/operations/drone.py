@@ -35,6 +35,7 @@ def expected(text):
 
 
 class DroneSettings(EngineSettings):
+    dtype: str = "float32"
     max_batch: int | None = 32
     step_cost: float = 0
     row_cost: float = 0

@@ -14,6 +14,7 @@ from tests.runtime.cluster import Cluster
 from . import drone
 
 COSTS = {"mind": {"step_cost": 0.008, "row_cost": 0.002}, "throat": {"step_cost": 0.002, "row_cost": 0.003}}
+MOST_ROWS = {"mind": 32, "throat": 32 * 8}
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +26,8 @@ class Listener:
     reads: bool = True
     session: object = None
     error: object = None
+    opened: float | None = None
+    """After the step in which it arrived."""
     ended: float | None = None
     pieces: list = dataclasses.field(default_factory=list)
     """When each came, and its seconds."""
@@ -76,6 +79,7 @@ class Simulation(Cluster):
         return listeners
 
     def _arrive(self, listener):
+        listener.opened = self.now
         try:
             listener.session = self.open(listener.task, {"text": [f"{listener.frames} 1"]}, **listener.params)
             listener.session._intakes.clear()

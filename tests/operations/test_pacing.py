@@ -1,5 +1,6 @@
 """The scheduler and admission, on a simulated clock. The drone's costs let it keep up with about nine streams."""
 
+import itertools
 import statistics
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from streamflow.errors import BUSY
 from streamflow.partitions.agenda import Agenda
 
-from .simulation import Listener, Simulation, arrivals
+from .simulation import COSTS, MOST_ROWS, Listener, Simulation, arrivals
 
 BATCHES_WELL = {"mind": {"step_cost": 0.02, "row_cost": 0.0005}, "throat": {"step_cost": 0.004, "row_cost": 0.0005}}
 
@@ -60,7 +61,10 @@ def test_work_with_no_deadline_is_not_starved_by_streams_that_are_all_late(monke
     late = [Listener(0, frames=60) for _ in range(48)]  # more than a batch holds
     *late, text = Simulation(monkeypatch).play([*late, Listener(2, frames=4, task="compose")])
     assert min(each.longest_stall for each in late) > 0.1
-    assert len(text.pieces) == 4 and text.ended - text.at < 4 * 1.5 < min(each.ended for each in late) - text.at
+    waits = [later - earlier for earlier, later in itertools.pairwise([text.opened, *(at for at, _ in text.pieces)])]
+    # After a second it is in its engine's next batch. Before that come at most a step of its own and the other's.
+    mind, throat = (COSTS[name]["step_cost"] + rows * COSTS[name]["row_cost"] for name, rows in MOST_ROWS.items())
+    assert len(waits) == 4 and max(waits) < 1 + 2 * mind + throat and text.ended < min(each.ended for each in late)
 
 
 def test_work_with_no_deadline_takes_none_of_the_capacity(monkeypatch):

@@ -139,7 +139,7 @@ def test_the_figures_of_known_arrivals():
         (["--plot", "plot.txt"], "should end in"),
         (["--json", "absent/out.json"], "its folder does not exist"),
         ([], "401 .*API key"),
-        (["--api-key", KEY, "--body", '{"voice": "hal"}'], "400 .*no voice"),
+        (["--api-key", KEY, "--body", '{"speed": 9}', "--requests", "1"], "400 .*speed"),
     ],
 )
 def test_a_mistake_is_found_before_any_load_is_sent(guarded, flags, cause):

@@ -299,7 +299,7 @@ def test_a_dead_worker_fails_the_response_at_once_and_the_call_goes_on_with_its_
         assert eventually(lambda: httpx.get(f"{office.url}/health").status_code == 200)
         assert text_of(caller.retrieve(events[0]["item"]["id"])) == "die"
         assert caller.ask("Still there?")[-1]["response"]["status"] == "completed"
-        assert all(said in str(office.prompts()[-1]) for said in ("die", "Still there?"))
+        assert office.prompts()[-1][0].split() == ["user:", "die", "Still", "there?"]
 
 
 def test_the_example_in_the_docs(office, capsys):
