@@ -13,10 +13,11 @@
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define AVX512 __attribute__((target("avx512f")))
 #define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 
-enum { PANEL = 16, TILE = 6, NARROW_PANEL = 32, NARROW_TILE = 8, BLOCK = 96, AHEAD = 4096 };
+enum { PANEL = 16, TILE = 6, NARROW_PANEL = 32, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };
 
 typedef struct {
     const char *panels;
@@ -57,12 +58,38 @@ AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **
     for (int row = 0; count < PANEL && row < rows; row++) memcpy((float *)out[row] + column, spare[row], count * sizeof(float));
 }
 
-BF16 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
+AVX512 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
+
+/* The same sums as `wide_tile`, for this panel and the next, while the two after them are fetched. */
+AVX512 INLINE void paired_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+    size apart = panel_bytes(matrix), column = panel * PANEL, count = matrix.outputs - column - PANEL;
+    const char *weights = matrix.panels + panel * apart;
+    __m512 sums[AVX512_TILE][2], loaded[2];
+    ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
+    for (size i = 0; i < matrix.depth; i++, weights += bytes ? PANEL : 2 * PANEL) {
+        __builtin_prefetch(weights + 2 * apart);
+        __builtin_prefetch(weights + 3 * apart);
+        for (int side = 0; side < 2; side++)
+            loaded[side] = bytes ? from_bytes(weights + side * apart) : _mm512_cvtph_ps(_mm256_loadu_si256((void *)(weights + side * apart)));
+        ROWS(row) {
+            __m512 value = _mm512_set1_ps(((float *)x[row])[i]);
+            sums[row][0] = _mm512_fmadd_ps(value, loaded[0], sums[row][0]);
+            sums[row][1] = _mm512_fmadd_ps(value, loaded[1], sums[row][1]);
+        }
+    }
+    ROWS(row) for (int side = 0; side < 2; side++) {
+        size first = column + PANEL * side;
+        __m512 sum = sums[row][side];
+        if (bytes) sum *= _mm512_loadu_ps(matrix.scales + first);
+        if (matrix.bias) sum += _mm512_loadu_ps(matrix.bias + first);
+        _mm512_mask_storeu_ps((float *)out[row] + first, side && count < PANEL ? (1u << count) - 1 : -1u, sum);
+    }
+}
 
 BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
     const char *weights = matrix.panels + panel * panel_bytes(matrix);
     size column = panel * NARROW_PANEL, count = matrix.outputs - column;
-    __m512 sums[NARROW_TILE][2];
+    __m512 sums[AVX512_TILE][2];
     __m512bh loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
     size run = (matrix.channels ? matrix.channels : matrix.depth) / 2, left = run;
@@ -94,24 +121,32 @@ BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void 
 #define CASE(tile, rows) \
     case rows: matrix.scales ? tile(rows, true, out, x, matrix, panel) : tile(rows, false, out, x, matrix, panel); break;
 #define UP_TO_SIX(tile) CASE(tile, 1) CASE(tile, 2) CASE(tile, 3) CASE(tile, 4) CASE(tile, 5) CASE(tile, 6)
+#define UP_TO_EIGHT(tile) UP_TO_SIX(tile) CASE(tile, 7) CASE(tile, 8)
 
 AVX2 static void multiply_wide(size rows, void **out, void **x, Matrix matrix, size panel) {
     switch (rows) { UP_TO_SIX(wide_tile) }
 }
 
+AVX512 static void multiply_paired(size rows, void **out, void **x, Matrix matrix, size panel) {
+    switch (rows) { UP_TO_EIGHT(paired_tile) }
+}
+
 BF16 static void multiply_narrow(size rows, void **out, void **x, Matrix matrix, size panel) {
-    switch (rows) { UP_TO_SIX(narrow_tile) CASE(narrow_tile, 7) CASE(narrow_tile, 8) }
+    switch (rows) { UP_TO_EIGHT(narrow_tile) }
 }
 
 /* Every thread of a team calls this, and none waits for the others. Rows go in blocks that stay in the cache. */
 static void multiply(size rows, void **out, void **x, Matrix matrix) {
-    size most = matrix.narrow ? NARROW_TILE : TILE, panels = panel_count(matrix), blocks = (rows + BLOCK - 1) / BLOCK;
+    size panels = panel_count(matrix), together = !matrix.narrow && __builtin_cpu_supports("avx512f") ? 2 : 1;
+    size groups = (panels + together - 1) / together, blocks = (rows + BLOCK - 1) / BLOCK;
 #pragma omp for nowait
-    for (size task = 0; task < blocks * panels; task++) {
-        size first = task / panels * rows / blocks, last = (task / panels + 1) * rows / blocks;
+    for (size task = 0; task < blocks * groups; task++) {
+        size first = task / groups * rows / blocks, last = (task / groups + 1) * rows / blocks, panel = task % groups * together;
+        bool paired = together == 2 && panel + 1 < panels;
+        size most = matrix.narrow || paired ? AVX512_TILE : TILE;
         for (size row = first, tiles = (last - first + most - 1) / most, taken; tiles; tiles--, row += taken) {
             taken = (last - row) / tiles;
-            (matrix.narrow ? multiply_narrow : multiply_wide)(taken, out + row, x + row, matrix, task % panels);
+            (matrix.narrow ? multiply_narrow : paired ? multiply_paired : multiply_wide)(taken, out + row, x + row, matrix, panel);
         }
     }
 }

@@ -39,8 +39,8 @@ class Panels:
 
     @staticmethod
     def are_fastest(dtype: torch.dtype) -> bool:
-        """Where the CPU has more than the C products use, torch's libraries are left to use it."""
-        return not has_matrix_unit() if dtype is torch.bfloat16 else widest_vectors() == "AVX2"
+        """The C products use no matrix unit, so torch's libraries are left to."""
+        return not (dtype is torch.bfloat16 and has_matrix_unit())
 
     @staticmethod
     def can_hold(matrix: Matrix, dtype: torch.dtype) -> bool:

@@ -129,7 +129,7 @@ def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
         assert_rounds_once(lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None)
 
 
-@pytest.mark.parametrize("vectors", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("vectors", ["AVX2", "DEFAULT"], ids=["in panels", "by torch"])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
     if widest_vectors().startswith("AVX"):
