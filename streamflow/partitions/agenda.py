@@ -8,31 +8,33 @@ from ..engines import Engine, Job
 from .pacing import SAFE_SLACK_SECONDS
 
 _HEAD_START_SECONDS = 0.1
-_NEW_STREAM_LEAD_SECONDS = 0.6
+_NEW_STREAM_SLACK = 0.9  # nobody hears a gap before the first sound, so those close to one go first
 _FAR_AHEAD_SECONDS = 1.0
+_SAFE_STEPS, _MOST_CAUTION = 16, 2
 
 
 class Agenda:
     """Every job is due at some time, and the earliest decides.
 
     One that no listener waits for is due when it is submitted. A stream's are due when its slack will have fallen to
-    what is safe. Neither a stream's nor a new one's can be overdue by more than a bound, so no job starves.
+    what is safe. They can be overdue by no more than that, so other work does not starve.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
         self.engines: dict[Engine[Any], float] = {}
         """Each with the earliest time at which its jobs count as submitted."""
-        self._streams: dict[int, tuple[float, float]] = {}  # by request: when it is due, and how overdue it can be
+        self._streams: dict[int, float | None] = {}  # by request: when it runs dry, once it has begun
         self._held_back: set[int] = set()
+        self._usual_step = 0.0
 
     def expect_audio(self, request: int) -> None:
-        self._streams.setdefault(request, (self.clock() - _NEW_STREAM_LEAD_SECONDS, _NEW_STREAM_LEAD_SECONDS))
+        self._streams.setdefault(request, None)
 
     def pace(self, request: int, slack: float, may_grow: bool) -> None:
         """Its listener has `slack` seconds left to play."""
         if request in self._streams:
-            self._streams[request] = self.clock() + slack - SAFE_SLACK_SECONDS, SAFE_SLACK_SECONDS
+            self._streams[request] = self.clock() + slack
             (self._held_back.discard if may_grow else self._held_back.add)(request)
 
     def forget(self, request: int) -> None:
@@ -57,13 +59,16 @@ class Agenda:
     def choose(self, jobs: Collection[Job]) -> tuple[Engine[Any], float]:
         """The engine, and the latest `due` that its batch may include. It sets the jobs' `due` and `urgent`."""
         now, streams, engines = self.clock(), self._streams, self.engines
+        # Slack is worth less where steps are slow: a piece may need one of each engine, for several streams at once.
+        caution = min(max(_SAFE_STEPS * self._usual_step / SAFE_SLACK_SECONDS, 1), _MOST_CAUTION)
 
         def urgency(job: Job) -> tuple[float, float]:
             waiting_since = max(job.submitted, engines[job.engine])
-            if (stream := streams.get(job.rank)) is None:
+            if job.rank not in streams:
                 job.urgent = bool(streams) and job.submitted < now - SAFE_SLACK_SECONDS
                 return waiting_since, waiting_since
-            job.due = max(stream[0], now - stream[1])
+            slack = _NEW_STREAM_SLACK if (dry_at := streams[job.rank]) is None else max(dry_at - now, 0) / caution
+            job.due = now + slack - SAFE_SLACK_SECONDS
             job.urgent = job.due <= now
             return job.due, waiting_since
 
@@ -73,4 +78,6 @@ class Agenda:
 
     def stepped(self, engine: Engine[Any], started: float) -> None:
         """It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones."""
-        self.engines[engine] = 2 * self.clock() - started - _HEAD_START_SECONDS
+        seconds = self.clock() - started
+        self.engines[engine] = started + 2 * seconds - _HEAD_START_SECONDS
+        self._usual_step += (seconds - self._usual_step) * min(seconds, 1)  # over about the last second

@@ -13,7 +13,8 @@ WORK_REPORT_SECONDS = 0.05
 _HEADROOM = 0.9
 _QUICK_SECONDS, _STEADY_SECONDS, _PROOF_SECONDS = 1, 4, 300
 _FULL_ABOVE, _CROWDED_ABOVE = 0.8, 1 / 3
-_CUSHION_SECONDS = 0.4
+_CUSHION_SECONDS, _LONGEST_HOLD_SECONDS = 0.4, 3
+_SLOW_START_SECONDS, _SLOW_START_LOAD = 0.5, 3
 _OVERLOAD_SECONDS = 5
 _BLOCKED_AFTER_SECONDS = 1
 
@@ -31,7 +32,7 @@ class Playback:
 
     def __init__(self, now: float, is_held_up: Callable[[], bool] = lambda: False) -> None:
         """`is_held_up` says whether the request may be waiting for its client, to read or to send."""
-        self.asked = self.last_heard = self._first_made = now
+        self.asked = self.admitted = self.last_heard = self._first_made = now
         self.began: float | None = None
         self.seconds = self._first_piece = self._last_piece = self._dry_at = 0.0
         self.underruns = 0
@@ -52,7 +53,8 @@ class Playback:
 
     def has_cushion(self, now: float) -> bool:
         """Or has waited for one long enough."""
-        return self.seconds >= _CUSHION_SECONDS or (self.seconds > 0 and now - self._first_made >= 2 * _CUSHION_SECONDS)
+        patience = 2 * _CUSHION_SECONDS if self._is_held_up() else _LONGEST_HOLD_SECONDS
+        return self.seconds >= _CUSHION_SECONDS or (self.seconds > 0 and now - self._first_made >= patience)
 
     def begin(self, now: float) -> None:
         self.began, self._dry_at = now, now + self.seconds
@@ -65,6 +67,9 @@ class Playback:
         elapsed, made = now - self._first_made, self.seconds - self._first_piece
         falls_behind_anyway = self.underruns > 0 and made < elapsed  # only the efficiency of large chunks can help
         return falls_behind_anyway or self.slack(now) * made >= 3 * self._last_piece * elapsed
+
+    def is_slow_to_start(self, now: float) -> bool:
+        return self.began is None and now - self.admitted > _SLOW_START_SECONDS and not self._is_held_up()
 
     def is_blocked(self, now: float) -> bool:
         return now - self.last_heard > self._last_piece + _BLOCKED_AFTER_SECONDS and self._is_held_up()
@@ -143,7 +148,7 @@ class Admission:
         while self.waiting and self._max_wait is not None:
             if self._has_room(now):
                 self.playing.add(stream := self.waiting.popleft())
-                stream.last_heard = now
+                stream.admitted = stream.last_heard = now
                 decided.append((stream, None))
             elif now - self.waiting[0].asked >= self._max_wait:
                 decided.append((self.waiting.popleft(), self._refusal(now)))
@@ -164,7 +169,9 @@ class Admission:
         # Where not even one stream can be kept up with, refusing others would save nobody from gaps.
         if self._max_wait is None or (self._too_slow_for_one and self.capacity < 1):
             return True
-        return len(self._counted(now)) + 1 <= max(_HEADROOM * self.capacity, 1)
+        # A start is paid for with what the playing streams can spare. A slow one shows that this is little.
+        load = sum(_SLOW_START_LOAD if stream.is_slow_to_start(now) else 1 for stream in self._counted(now))
+        return load + 1 <= max(_HEADROOM * self.capacity, 1)
 
     def _counted(self, now: float) -> list[Playback]:
         return [stream for stream in self.playing if not stream.is_blocked(now)]

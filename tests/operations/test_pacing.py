@@ -7,6 +7,7 @@ import pytest
 
 from streamflow.errors import BUSY
 from streamflow.partitions.agenda import Agenda
+from streamflow.partitions.pacing import Admission, Playback
 
 from .simulation import COSTS, MOST_ROWS, Listener, Simulation, arrivals
 
@@ -107,7 +108,7 @@ class Job:
 
 @pytest.mark.parametrize(
     ("slacks", "first"),
-    [({1: 0.9, 2: 0.2}, 2), ({1: 0.9}, "new"), ({1: 0.1}, 1)],
+    [({1: 0.9, 2: 0.2}, 2), ({1: 1.0}, "new"), ({1: 0.8}, 1)],
 )
 def test_the_order_of_the_agenda(slacks, first):
     agenda = Agenda(lambda: 100.0)
@@ -119,3 +120,33 @@ def test_the_order_of_the_agenda(slacks, first):
     assert agenda.choose(jobs)[0] == first
     agenda.pace(1, 5, True)
     assert agenda.choose([jobs[2], jobs[0]])[0] == "text"
+
+
+@pytest.mark.parametrize(("step_seconds", "first"), [(0.02, "new"), (0.2, "playing")])
+def test_a_stream_needs_more_slack_to_be_safe_where_steps_are_slow(step_seconds, first):
+    agenda = Agenda(lambda: 100.0)
+    for _ in range(50):
+        agenda.stepped("other", 100 - step_seconds)
+    for request in ("new", "playing"):
+        agenda.expect_audio(request)
+    agenda.pace("playing", 1.5, True)
+    assert agenda.choose([Job(agenda, request) for request in ("new", "playing")])[0] == first
+
+
+@pytest.mark.parametrize(("held_up", "let_through_at"), [(True, 1), (False, 3)])
+def test_a_first_sound_waits_longer_for_the_server_than_for_its_client(held_up, let_through_at):
+    playback = Playback(0, lambda: held_up)
+    playback.hear(0.1, 0)
+    assert next(now for now in range(9) if playback.has_cushion(now)) == let_through_at
+
+
+@pytest.mark.parametrize(("begun", "room"), [(True, True), (False, False)])
+def test_streams_that_are_slow_to_start_keep_others_from_starting(begun, room):
+    admission = Admission(max_wait=2)
+    admission.heard(6)
+    admission.worked("worker", 1, 0)
+    for _ in range(2):
+        assert admission.ask(stream := Playback(0), 0)
+        if begun:
+            stream.begin(0.2)
+    assert admission.ask(Playback(1), 1) == room
