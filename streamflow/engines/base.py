@@ -24,6 +24,8 @@ class Job:
 
     rank: int = 0
     """The request's place in the global order of arrival, which decides who gets memory."""
+    depth: int = 0
+    """How far along its Walk its stage is."""
     submitted: float = 0.0
     due: float = 0.0
     """When the worker would like it done, which decides who gets the device."""

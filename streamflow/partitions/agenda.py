@@ -62,15 +62,16 @@ class Agenda:
         # Slack is worth less where steps are slow: a piece may need one of each engine, for several streams at once.
         caution = min(max(_SAFE_STEPS * self._usual_step / SAFE_SLACK_SECONDS, 1), _MOST_CAUTION)
 
-        def urgency(job: Job) -> tuple[float, float]:
+        def urgency(job: Job) -> tuple[float, int, float]:
             waiting_since = max(job.submitted, engines[job.engine])
             if job.rank not in streams:
                 job.urgent = bool(streams) and job.submitted < now - SAFE_SLACK_SECONDS
-                return waiting_since, waiting_since
+                return waiting_since, 0, waiting_since
             slack = _NEW_STREAM_SLACK if (dry_at := streams[job.rank]) is None else max(dry_at - now, 0) / caution
             job.due = now + slack - SAFE_SLACK_SECONDS
             job.urgent = job.due <= now
-            return job.due, waiting_since
+            # A stream in a hurry finishes the audio that is nearly made before it works ahead.
+            return job.due, -job.depth * job.urgent, waiting_since
 
         first = min(jobs, key=urgency)
         # A smaller batch is quicker. Otherwise streams that are far ahead come along, which is cheap.

@@ -61,6 +61,7 @@ class _Run:
     request: int
     label: str
     watched: bool
+    depths: dict[Stage, int] = field(default_factory=dict)
     actors: set[Actor] = field(default_factory=set)
     ends: dict[int, Inlet | Outlet] = field(default_factory=dict)
     """By edge number, the ends whose other end is in another process."""
@@ -220,6 +221,7 @@ class Host:
         def lane_of(stage: Stage) -> Lane:
             return self._lane_of[stage.node.name] if stage.node and not isinstance(stage, Shelf) else self._dock
 
+        run.depths = {stage: depth for depth, stage in enumerate(walk.stages)}
         stages = [stage for stage in walk.stages if place_of(stage) == self._place]
         here = {stage: Actor(stage, opening.run, lane_of(stage), self._ready.setdefault) for stage in stages}
         regions: dict[tuple[Stage, int], list[Inlet]] = {}
@@ -299,7 +301,8 @@ class Host:
         for place, job in enumerate(jobs):
             if not isinstance(job, Job):
                 raise TypeError(f"an op may yield only an engine's job, a list of them or a Later, not {job!r:.80}")
-            job.rank, job.unless = self._runs[actor.run].request, actor.unless
+            run = self._runs[actor.run]
+            job.rank, job.depth, job.unless = run.request, run.depths[actor.stage], actor.unless
             job.engine.submit(job)
             self._agenda.add(job, first=not actor.jobs_run)
             actor.jobs[job], self._actor_of[job] = place, actor

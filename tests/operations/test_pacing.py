@@ -101,8 +101,8 @@ def test_a_machine_too_slow_for_one_stream_refuses_nobody(monkeypatch):
 
 
 class Job:
-    def __init__(self, agenda, request):
-        self.engine, self.rank = request, request
+    def __init__(self, agenda, request, engine=None, depth=0):
+        self.engine, self.rank, self.depth = engine or request, request, depth
         agenda.add(self, first=False)
 
 
@@ -120,6 +120,14 @@ def test_the_order_of_the_agenda(slacks, first):
     assert agenda.choose(jobs)[0] == first
     agenda.pace(1, 5, True)
     assert agenda.choose([jobs[2], jobs[0]])[0] == "text"
+
+
+@pytest.mark.parametrize(("slack", "first"), [(0.3, "vocoder"), (3, "writer")])
+def test_a_stream_that_is_nearly_dry_makes_sound_before_it_works_ahead(slack, first):
+    agenda = Agenda(lambda: 100.0)
+    agenda.expect_audio(1)
+    agenda.pace(1, slack, True)
+    assert agenda.choose([Job(agenda, 1, "writer", depth=2), Job(agenda, 1, "vocoder", depth=5)])[0] == first
 
 
 @pytest.mark.parametrize(("step_seconds", "first"), [(0.02, "new"), (0.2, "playing")])
@@ -146,7 +154,8 @@ def test_streams_that_are_slow_to_start_keep_others_from_starting(begun, room):
     admission.heard(6)
     admission.worked("worker", 1, 0)
     for _ in range(2):
-        assert admission.ask(stream := Playback(0), 0)
+        stream = Playback(0)
+        assert admission.ask(stream, 0)
         if begun:
             stream.begin(0.2)
     assert admission.ask(Playback(1), 1) == room
