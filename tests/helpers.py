@@ -58,7 +58,8 @@ class Server:
 
     def __init__(self, *arguments, wait=True, env=None):
         self._log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
-        command = [*COMMAND, "up", *map(str, arguments), "--port", "0"]
+        # Whether a burst is refused at the default wait depends on the machine's speed. A later flag overrides this.
+        command = [*COMMAND, "up", "--max-wait", "120", *map(str, arguments), "--port", "0"]
         self.process = subprocess.Popen(command, cwd=ROOT, stderr=self._log, env=env, start_new_session=True)
         self.url = self._await(r"listening on (\S+)")[1]
         if wait:

@@ -19,11 +19,11 @@ PLAIN = {"cuda_graphs": False, "overlap": False}
 OMNI_NODES = ("audio_encoder", "vision_encoder", "thinker", "talker", "code2wav")
 
 
-def omni_on(device, omni, together=False, caches=1024, **settings):
+def omni_on(device, omni, together=False, by_deadline=True, caches=1024, **settings):
     nodes = {node: {"device": device, "max_batch": 4} | settings for node in OMNI_NODES}
     for node in ("thinker", "talker"):
         nodes[node] |= {"kv_cache_tokens": caches, "prefill_tokens": 64}
-    return Omni(omni.folder, together=together, **nodes).warmed()
+    return Omni(omni.folder, together=together, by_deadline=by_deadline, **nodes).warmed()
 
 
 def runner_of(cluster, node):
@@ -31,7 +31,7 @@ def runner_of(cluster, node):
 
 
 def test_qwen3_omni_matches_transformers_as_requests_join_leave_and_are_preempted(gpu, omni):
-    cluster, conversations = omni_on(gpu, omni, caches=768), list(reversed(CONVERSATIONS.values()))
+    cluster, conversations = omni_on(gpu, omni, by_deadline=False, caches=768), list(reversed(CONVERSATIONS.values()))
     for reply, conversation in zip(cluster.ask(*conversations), conversations, strict=True):
         assert_matches(reply, omni.generate(conversation))
     assert {batch for node, batch in cluster.steps if node == "talker"} >= {1, 2, 3}

@@ -18,6 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from streamflow import Audio
 from streamflow.model import Setup
+from streamflow.partitions.pacing import Pacing
 from streamflow_models.qwen3_omni import MODEL
 from tests.runtime.cluster import Cluster
 from tests.sync_guard import guard_all
@@ -265,14 +266,14 @@ def component(node, folder, device="cpu", random_weights=False, **settings):
 class Omni(Cluster):
     """The real components in this process, a partition to a host unless `together`. It notes steps and codes."""
 
-    def __init__(self, folder, guarded=False, seed=0, together=False, **settings):
+    def __init__(self, folder, guarded=False, seed=0, together=False, by_deadline=True, **settings):
         components = {node: component(node, folder, **settings.get(node, {})) for node in MODEL.nodes(MODEL.tasks)}
         if guarded:
             guard_all(components)
         placement = dict.fromkeys(components, "thinker") | (
             {} if together else {"talker": "talker", "code2wav": "code2wav"}
         )
-        super().__init__(MODEL, placement, components, seed)
+        super().__init__(MODEL, placement, components, seed, pacing=Pacing(by_deadline))
         self.steps, self.codes = [], {}
         for node, part in components.items():
             part.engine._run = self._noting_steps(node, part.engine._run)

@@ -68,7 +68,7 @@ def test_eight_at_once_share_steps_and_never_sync_with_the_host(omni, expected):
 @pytest.mark.parametrize("node", ["thinker", "talker"])
 def test_preempted_and_prefilled_in_chunks(omni, expected, node):
     """The longest prompt comes first but is ready last, so the others have to give up their pages."""
-    cluster = Omni(omni.folder, **{node: {"kv_cache_tokens": 768, "prefill_tokens": 50}})
+    cluster = Omni(omni.folder, by_deadline=False, **{node: {"kv_cache_tokens": 768, "prefill_tokens": 50}})
     for reply, each in zip(cluster.ask(*reversed(CONVERSATIONS.values())), reversed(expected.values()), strict=True):
         assert_matches(reply, each)
     assert cluster.components[node].engine.cache.preemptions
