@@ -1,12 +1,14 @@
 """Fetching the media that messages refer to, from the hosts that the operator has allowed."""
 
 import asyncio
+import contextlib
 import http.client
 import ipaddress
 import socket
 import ssl
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
@@ -17,6 +19,22 @@ _MOST_BYTES = 64 << 20
 _MOST_URLS = 32
 _MOST_REDIRECTS = 3
 _SECONDS = 20
+
+
+@contextlib.contextmanager
+def _cut_off_in_time(connection: socket.socket) -> Iterator[None]:
+    """A socket's own timeout never ends a trickle. To its reader a cut looks like the body's end, or any fault."""
+    due = time.monotonic() + _SECONDS
+    with connection.dup() as handle:
+        timer = threading.Timer(_SECONDS, handle.shutdown, [socket.SHUT_RDWR])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            if time.monotonic() >= due:
+                raise ValueError(f"it took more than {_SECONDS} seconds")
 
 
 class MediaFetcher:
@@ -66,26 +84,16 @@ class MediaFetcher:
         connection = http.client.HTTPConnection(parts.hostname, port)
         # Connecting to the address that was checked, and not to the name, leaves no second look-up to differ.
         plain = socket.create_connection((self._address_of(parts.hostname, port), port), _SECONDS)
-        with plain, plain.dup() as handle:
-            deadline = threading.Timer(_SECONDS, handle.shutdown, [socket.SHUT_RDWR])  # a trickle never times out
-            deadline.start()
-            try:
-                connection.sock = plain
-                if parts.scheme == "https":
-                    connection.sock = ssl.create_default_context().wrap_socket(plain, server_hostname=parts.hostname)
-                headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "streamflow"}
-                connection.request("GET", f"{parts.path or '/'}?{parts.query}".removesuffix("?"), headers=headers)
-                with connection.getresponse() as response:
-                    if response.status in (301, 302, 303, 307, 308):
-                        return b"", response.getheader("location", "")
-                    body = self._read(response)
-                if deadline.finished.is_set():
-                    raise ValueError(f"it took more than {_SECONDS} seconds")
-                return body, None
-            finally:
-                deadline.cancel()
-                deadline.join()
-                connection.close()
+        with plain, contextlib.closing(connection), _cut_off_in_time(plain):
+            connection.sock = plain
+            if parts.scheme == "https":
+                connection.sock = ssl.create_default_context().wrap_socket(plain, server_hostname=parts.hostname)
+            headers = {"Host": parts.netloc.rpartition("@")[2], "User-Agent": "streamflow"}
+            connection.request("GET", f"{parts.path or '/'}?{parts.query}".removesuffix("?"), headers=headers)
+            with connection.getresponse() as response:
+                if response.status in (301, 302, 303, 307, 308):
+                    return b"", response.getheader("location", "")
+                return self._read(response), None
 
     def _read(self, response: http.client.HTTPResponse) -> bytes:
         if response.status != 200:

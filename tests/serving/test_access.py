@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import json
+import socket
 import threading
 import time
 from urllib.parse import urlsplit
@@ -145,6 +146,7 @@ class Gallery(http.server.BaseHTTPRequestHandler):
             "/huge": (200, {"content-length": 2**40}),
             "/torn": (200, {"content-length": 100}),
             "/trickle": (200, {}),
+            "/trickle/sized": (200, {"content-length": 10_000}),
         }.get(self.path, (404, {}))
         self.send_response(status)
         for header in headers.items():
@@ -152,7 +154,7 @@ class Gallery(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         with contextlib.suppress(OSError):
             self.wfile.write(b"\0\1\2")
-            while self.path == "/trickle":
+            while self.path.startswith("/trickle"):
                 self.wfile.write(b"\0")
                 time.sleep(0.02)
 
@@ -209,10 +211,19 @@ def test_a_local_path_is_never_read(guarded, gallery):
     assert "a path is never read" in describe(guarded, str(gallery.private))
 
 
-def test_any_host_means_no_private_one_and_a_trickle_is_cut_off(gallery, monkeypatch):
+def test_any_host_means_no_private_one(gallery):
     with pytest.raises(ValueError, match="is private"):
         media_urls.MediaFetcher(["*"])._download(f"{gallery.url}/picture")
     assert gallery.visits == []
+
+
+@pytest.mark.parametrize("path", ["/trickle", "/trickle/sized"])
+def test_a_trickle_is_cut_off_and_never_taken_for_whole(gallery, monkeypatch, path):
+    def cut_and_linger(connection, how, shutdown=socket.socket.shutdown):
+        shutdown(connection, how)
+        time.sleep(0.1)  # the reader sees the end before the thread that made it goes on
+
+    monkeypatch.setattr(socket.socket, "shutdown", cut_and_linger)
     monkeypatch.setattr(media_urls, "_SECONDS", 0.3)
     with pytest.raises(ValueError, match=r"more than 0\.3 seconds"):
-        media_urls.MediaFetcher(["127.0.0.1"])._download(f"{gallery.url}/trickle")
+        media_urls.MediaFetcher(["127.0.0.1"])._download(gallery.url + path)
