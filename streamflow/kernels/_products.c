@@ -5,6 +5,7 @@
  *
  *   activations   needs          a panel                       weights
  *   float32       AVX2           [depth][16 outputs]           float16, or int8 with a scale for each output
+ *   float32       AVX-512        the same, two at a time       the same
  *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
  */
 #include "_native.h"

@@ -33,8 +33,9 @@ class Actor:
 
     routine: Routine
 
-    def __init__(self, stage: Stage, run: int, lane: Lane, schedule: Callable[["Actor"], None]) -> None:
+    def __init__(self, stage: Stage, depth: int, run: int, lane: Lane, schedule: Callable[["Actor"], None]) -> None:
         self.stage = stage
+        self.depth = depth
         self.run = run
         self.lane = lane
         self.arguments: list[Any] = list(stage.arguments)  # each stream is replaced by its Inlet

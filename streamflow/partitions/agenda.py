@@ -1,5 +1,6 @@
 """Which of a worker's engines steps next, and for whom. The stream that is closest to running dry goes first."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,14 +11,16 @@ from .pacing import SAFE_SLACK_SECONDS
 _HEAD_START_SECONDS = 0.1
 _NEW_STREAM_SLACK = 0.9  # nobody hears a gap before the first sound, so those close to one go first
 _FAR_AHEAD_SECONDS = 1.0
-_SAFE_STEPS, _MOST_CAUTION = 16, 2
+_MEMORY_SECONDS = 4
+_NEXT_PIECE_WORK = 2  # times the usual, since chunks double
+_LEAST_SHARE = 0.1  # of its slack is left to a stream, so that late ones keep their order
 
 
 class Agenda:
     """Every job is due at some time, and the earliest decides.
 
-    One that no listener waits for is due when it is submitted. A stream's are due when its slack will have fallen to
-    what is safe. They can be overdue by no more than that, so other work does not starve.
+    One that no listener waits for is due when it is submitted. A stream's are due when its time to spare will have
+    fallen to what is safe. They can be overdue by no more than that, so other work does not starve.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -26,20 +29,29 @@ class Agenda:
         """Each with the earliest time at which its jobs count as submitted."""
         self._streams: dict[int, float | None] = {}  # by request: when it runs dry, once it has begun
         self._held_back: set[int] = set()
-        self._usual_step = 0.0
+        self._just_fed: set[int] = set()
+        self._work = self._pieces = 0.0  # for listeners, of late
 
     def expect_audio(self, request: int) -> None:
         self._streams.setdefault(request, None)
+
+    def feed(self, request: int) -> None:
+        """Audio has left for it. `pace` will say how much, but only after the next step has been chosen."""
+        if request in self._streams:
+            self._just_fed.add(request)
 
     def pace(self, request: int, slack: float, may_grow: bool) -> None:
         """Its listener has `slack` seconds left to play."""
         if request in self._streams:
             self._streams[request] = self.clock() + slack
+            self._just_fed.discard(request)
+            self._pieces += 1
             (self._held_back.discard if may_grow else self._held_back.add)(request)
 
     def forget(self, request: int) -> None:
         self._streams.pop(request, None)
         self._held_back.discard(request)
+        self._just_fed.discard(request)
 
     def is_heard(self, request: int) -> bool:
         return request in self._streams
@@ -59,16 +71,14 @@ class Agenda:
     def choose(self, jobs: Collection[Job]) -> tuple[Engine[Any], float]:
         """The engine, and the latest `due` that its batch may include. It sets the jobs' `due` and `urgent`."""
         now, streams, engines = self.clock(), self._streams, self.engines
-        # Slack is worth less where steps are slow: a piece may need one of each engine, for several streams at once.
-        caution = min(max(_SAFE_STEPS * self._usual_step / SAFE_SLACK_SECONDS, 1), _MOST_CAUTION)
+        to_spare = self._time_to_spare({job.rank for job in jobs}, now)
 
         def urgency(job: Job) -> tuple[float, int, float]:
             waiting_since = max(job.submitted, engines[job.engine])
             if job.rank not in streams:
                 job.urgent = bool(streams) and job.submitted < now - SAFE_SLACK_SECONDS
                 return waiting_since, 0, waiting_since
-            slack = _NEW_STREAM_SLACK if (dry_at := streams[job.rank]) is None else max(dry_at - now, 0) / caution
-            job.due = now + slack - SAFE_SLACK_SECONDS
+            job.due = now + to_spare.get(job.rank, _NEW_STREAM_SLACK) - SAFE_SLACK_SECONDS
             job.urgent = job.due <= now
             # A stream in a hurry finishes the audio that is nearly made before it works ahead.
             return job.due, -job.depth * job.urgent, waiting_since
@@ -77,8 +87,23 @@ class Agenda:
         # A smaller batch is quicker. Otherwise streams that are far ahead come along, which is cheap.
         return first.engine, now + _FAR_AHEAD_SECONDS if first.urgent and first.rank in streams else float("inf")
 
-    def stepped(self, engine: Engine[Any], started: float) -> None:
+    def stepped(self, engine: Engine[Any], started: float, for_listener: bool) -> None:
         """It now gives way for as long as it took, so that a burst of slow jobs cannot shut out the quick ones."""
         seconds = self.clock() - started
         self.engines[engine] = started + 2 * seconds - _HEAD_START_SECONDS
-        self._usual_step += (seconds - self._usual_step) * min(seconds, 1)  # over about the last second
+        if for_listener:
+            kept = math.exp(-seconds / _MEMORY_SECONDS)
+            self._work, self._pieces = self._work * kept + seconds, self._pieces * kept
+
+    def _time_to_spare(self, requests: Collection[int], now: float) -> dict[int, float]:
+        """For each that is playing, how long its next piece can be put off before it or a later one would be late."""
+        playing = [
+            (max(dry_at - now, 0) + SAFE_SLACK_SECONDS * (request in self._just_fed), request)
+            for request in requests
+            if (dry_at := self._streams.get(request)) is not None
+        ]
+        piece_work, latest_start, to_spare = _NEXT_PIECE_WORK * self._work / (self._pieces + 1), math.inf, {}
+        for slack, request in sorted(playing, reverse=True):
+            latest_start = min(latest_start, slack) - piece_work
+            to_spare[request] = max(latest_start, _LEAST_SHARE * slack)
+        return to_spare

@@ -38,6 +38,7 @@ class Outlet:
     def __init__(self, credit: int, writer: Writer) -> None:
         self.open = True
         self.takes_guesses = self.hands_over = False
+        self.on_write: Callable[[], None] | None = None
         self._credit, self._writer = credit, writer
 
     def write(self, items: list[Any]) -> None:
@@ -45,6 +46,8 @@ class Outlet:
             self._credit -= len(items)
             if self._credit <= 0:
                 self._writer.full_outlets.add(self)
+            if self.on_write:
+                self.on_write()
             self.reader.deliver(items)
 
     def grant(self, credit: int) -> None:

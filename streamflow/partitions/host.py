@@ -17,7 +17,7 @@ from ..errors import RequestError, StreamflowError, UnavailableError, error_to_j
 from ..graph import Walk
 from ..graph.streams import Gate, Operation, Shelf, Sink, Source, Stage
 from ..graph.walk import Edge
-from ..model import Call, Component, Model
+from ..model import AudioKind, Call, Component, Model
 from ..transport.postbox import Message
 from . import actors
 from .actors import WAIT, Actor, Routine
@@ -61,7 +61,6 @@ class _Run:
     request: int
     label: str
     watched: bool
-    depths: dict[Stage, int] = field(default_factory=dict)
     actors: set[Actor] = field(default_factory=set)
     ends: dict[int, Inlet | Outlet] = field(default_factory=dict)
     """By edge number, the ends whose other end is in another process."""
@@ -152,7 +151,8 @@ class Host:
         engine, due_by = self._agenda.choose(jobs)
         started, wall_time = self._agenda.clock(), time.time()
         finished = engine.step(due_by)
-        self._agenda.stepped(engine, started)
+        self._stepped_for_listener = any(map(self._agenda.is_heard, engine.last_ranks))
+        self._agenda.stepped(engine, started, self._stepped_for_listener)
         self._note_step(engine, [self._actor_of[job] for job in jobs if job.engine is engine], wall_time)
         for job, result in finished:
             if actor := self._actor_of.pop(job, None):
@@ -191,7 +191,6 @@ class Host:
         for actor in waiting:
             if (run := self._runs[actor.run]).request in ranks and actor.stage.node:
                 nodes[actor.stage.node.name][run.request] = run
-        self._stepped_for_listener = any(map(self._agenda.is_heard, ranks))
         labels = [run.label for runs in nodes.values() for run in runs.values()] if self._gauges.tracing else []
         self._gauges.queued(next(iter(nodes)), engine.last_mark, began, len(engine.last_ranks), labels)
         for node, runs in nodes.items():
@@ -221,9 +220,12 @@ class Host:
         def lane_of(stage: Stage) -> Lane:
             return self._lane_of[stage.node.name] if stage.node and not isinstance(stage, Shelf) else self._dock
 
-        run.depths = {stage: depth for depth, stage in enumerate(walk.stages)}
-        stages = [stage for stage in walk.stages if place_of(stage) == self._place]
-        here = {stage: Actor(stage, opening.run, lane_of(stage), self._ready.setdefault) for stage in stages}
+        task = self._model.tasks[opening.task]
+        here = {
+            stage: Actor(stage, depth, opening.run, lane_of(stage), self._ready.setdefault)
+            for depth, stage in enumerate(walk.stages)
+            if place_of(stage) == self._place
+        }
         regions: dict[tuple[Stage, int], list[Inlet]] = {}
         for number, edge in enumerate(walk.edges):
             outlet = inlet = None
@@ -242,13 +244,15 @@ class Host:
                 regions.setdefault((edge.reader, edge.region), []).append(inlet)
             if outlet:
                 outlet.reader = inlet or far_end(edge.reader, number)
+                if isinstance(edge.reader, Sink) and isinstance(task.outputs.get(edge.reader.name), AudioKind):
+                    outlet.on_write = functools.partial(self._agenda.feed, opening.request)
                 outlet.hands_over = inlet is None and edge.reader.node is not None
                 outlet.takes_guesses = bool(inlet) and isinstance(edge.reader, Operation) and not edge.stream.policy
         for region in regions.values():
             for inlet in region:
                 inlet.entangled = [other for other in region if other is not inlet]
 
-        params = self._model.tasks[opening.task].params.model_validate(opening.params)
+        params = task.params.model_validate(opening.params)
         for actor in here.values():
             actor.routine = self._routine(actor, opening, params)
             run.actors.add(actor)
@@ -302,7 +306,7 @@ class Host:
             if not isinstance(job, Job):
                 raise TypeError(f"an op may yield only an engine's job, a list of them or a Later, not {job!r:.80}")
             run = self._runs[actor.run]
-            job.rank, job.depth, job.unless = run.request, run.depths[actor.stage], actor.unless
+            job.rank, job.depth, job.unless = run.request, actor.depth, actor.unless
             job.engine.submit(job)
             self._agenda.add(job, first=not actor.jobs_run)
             actor.jobs[job], self._actor_of[job] = place, actor

@@ -130,15 +130,37 @@ def test_a_stream_that_is_nearly_dry_makes_sound_before_it_works_ahead(slack, fi
     assert agenda.choose([Job(agenda, 1, "writer", depth=2), Job(agenda, 1, "vocoder", depth=5)])[0] == first
 
 
-@pytest.mark.parametrize(("step_seconds", "first"), [(0.02, "new"), (0.2, "playing")])
-def test_a_stream_needs_more_slack_to_be_safe_where_steps_are_slow(step_seconds, first):
+@pytest.mark.parametrize(
+    ("piece_seconds", "slacks", "first"),
+    [
+        (0.01, [2, 2.1, 2.2, 2.3], "new"),
+        (0.3, [2, 2.1, 2.2, 2.3], 0),
+        (0.3, [2, 3, 4, 5], "new"),
+        (0.3, [0.4, 0.3, 0.2, 0.5], 2),
+    ],
+)
+def test_a_new_stream_waits_while_the_playing_ones_need_the_time_between_them(piece_seconds, slacks, first):
     agenda = Agenda(lambda: 100.0)
-    for _ in range(50):
-        agenda.stepped("other", 100 - step_seconds)
-    for request in ("new", "playing"):
+    for request in ("new", *range(4)):
         agenda.expect_audio(request)
-    agenda.pace("playing", 1.5, True)
-    assert agenda.choose([Job(agenda, request) for request in ("new", "playing")])[0] == first
+    for request, slack in [*enumerate(slacks)] * 20:
+        agenda.stepped("other", 100 - piece_seconds, for_listener=True)
+        agenda.pace(request, slack, True)
+    jobs = [Job(agenda, request) for request in ("new", *range(4))]
+    assert agenda.choose(jobs)[0] == min(jobs, key=lambda job: job.due).rank == first
+
+
+def test_a_stream_gives_way_as_soon_as_audio_leaves_for_it(monkeypatch):
+    simulation = Simulation(monkeypatch)
+    (host,), session = simulation.hosts.values(), simulation.open("speak", {"text": ["60 1"]})
+    agenda, (rank,) = host._agenda, simulation.conductor._attempts
+    while not agenda._just_fed:
+        assert simulation.tick() and not session.ended
+    agenda._streams |= {rank: simulation.now + 0.1, "other": simulation.now + 0.5}
+    jobs = [Job(agenda, request) for request in (rank, "other")]
+    assert agenda.choose(jobs)[0] == "other"
+    agenda.pace(rank, 0.2, True)
+    assert agenda.choose(jobs)[0] == rank
 
 
 @pytest.mark.parametrize(("held_up", "let_through_at"), [(True, 1), (False, 3)])
