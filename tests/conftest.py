@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 import tests.gpu.interpreter
@@ -5,6 +7,12 @@ import tests.gpu.interpreter
 
 def pytest_addoption(parser):
     parser.addoption("--golden", metavar="DIR", help="another folder of golden cases, for the one family being tested")
+
+
+def pytest_collection_finish():
+    """Or each full collection would walk all of torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def golden_of(module, config):

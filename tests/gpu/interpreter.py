@@ -1,5 +1,8 @@
 """Triton's interpreter, for machines with no GPU. Import this before any kernel."""
 
+import dataclasses
+import functools
+import inspect
 import os
 
 import numpy as np
@@ -28,8 +31,27 @@ def _mend_interpreter():
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 
+def _hasten_interpreter():
+    """At each call within a kernel it searches the language for builtins, and it computes checks that nothing reads."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builtins_of = functools.cache(lambda owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)])
+
+    def patch_builtins(owner, builder, scope):
+        for name in builtins_of(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    for owner in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base):
+        builtins_of(owner)  # before any is patched
+    builder, interpreter._patch_builtin = interpreter.interpreter_builder, patch_builtins
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
     _mend_interpreter()
+    _hasten_interpreter()
 else:  # or float32 would have only ten bits
     torch.backends.cudnn.allow_tf32 = False
