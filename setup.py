@@ -4,8 +4,8 @@ from setuptools import Extension, setup
 
 NATIVE_KERNELS = Extension(
     "streamflow.kernels._native",
-    [f"streamflow/kernels/_{name}.c" for name in ("native", "attention", "products")],
-    depends=["streamflow/kernels/_native.h"],
+    [f"streamflow/kernels/_{name}.c" for name in ("native", "attention", "products", "blocks")],
+    depends=["streamflow/kernels/_native.h", "streamflow/kernels/_products.h"],
     extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
     extra_link_args=["-fopenmp"],
     py_limited_api=True,

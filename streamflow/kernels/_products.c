@@ -8,29 +8,14 @@
  *   float32       AVX-512        the same, two at a time       the same
  *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
  */
-#include "_native.h"
+#include "_products.h"
 
 #if defined(__x86_64__)
-#include <immintrin.h>
-
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
-#define AVX512 __attribute__((target("avx512f")))
 #define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 
-enum { PANEL = 16, TILE = 6, NARROW_PANEL = 32, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };
-
-typedef struct {
-    const char *panels;
-    const float *scales, *bias; /* each NULL, or padded to whole panels */
-    size depth, outputs;
-    bool narrow;
-    size channels, gap; /* for a bfloat16 convolution: a row is runs of `channels` values, with `gap` between them */
-} Matrix;
-
-static size panel_width(Matrix matrix) { return matrix.narrow ? NARROW_PANEL : PANEL; }
-static size panel_count(Matrix matrix) { return (matrix.outputs + panel_width(matrix) - 1) / panel_width(matrix); }
-static size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * (matrix.scales ? 1 : 2); }
+enum { TILE = 6, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };
 
 /* Tiles are inlined for each constant number of rows, so that the sums stay in registers. */
 AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
@@ -51,40 +36,30 @@ AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **
     }
     float spare[TILE][PANEL];
     ROWS(row) for (int side = 0; side < 2; side++) {
-        __m256 sum = sums[row][side];
-        if (bytes) sum *= _mm256_loadu_ps(matrix.scales + column + 8 * side);
-        if (matrix.bias) sum += _mm256_loadu_ps(matrix.bias + column + 8 * side);
+        __m256 scales = bytes ? _mm256_loadu_ps(matrix.scales + column + 8 * side) : _mm256_set1_ps(1);
+        __m256 sum = _mm256_fmadd_ps(sums[row][side], scales, matrix.bias ? _mm256_loadu_ps(matrix.bias + column + 8 * side) : _mm256_setzero_ps());
         _mm256_storeu_ps((count < PANEL ? spare[row] : (float *)out[row] + column) + 8 * side, sum);
     }
     for (int row = 0; count < PANEL && row < rows; row++) memcpy((float *)out[row] + column, spare[row], count * sizeof(float));
 }
 
-AVX512 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
-
 /* The same sums as `wide_tile`, for this panel and the next, while the two after them are fetched. */
 AVX512 INLINE void paired_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
-    size apart = panel_bytes(matrix), column = panel * PANEL, count = matrix.outputs - column - PANEL;
+    size apart = panel_bytes(matrix);
     const char *weights = matrix.panels + panel * apart;
     __m512 sums[AVX512_TILE][2], loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
     for (size i = 0; i < matrix.depth; i++, weights += bytes ? PANEL : 2 * PANEL) {
         __builtin_prefetch(weights + 2 * apart);
         __builtin_prefetch(weights + 3 * apart);
-        for (int side = 0; side < 2; side++)
-            loaded[side] = bytes ? from_bytes(weights + side * apart) : _mm512_cvtph_ps(_mm256_loadu_si256((void *)(weights + side * apart)));
+        for (int side = 0; side < 2; side++) loaded[side] = sixteen_weights(weights + side * apart, bytes);
         ROWS(row) {
             __m512 value = _mm512_set1_ps(((float *)x[row])[i]);
             sums[row][0] = _mm512_fmadd_ps(value, loaded[0], sums[row][0]);
             sums[row][1] = _mm512_fmadd_ps(value, loaded[1], sums[row][1]);
         }
     }
-    ROWS(row) for (int side = 0; side < 2; side++) {
-        size first = column + PANEL * side;
-        __m512 sum = sums[row][side];
-        if (bytes) sum *= _mm512_loadu_ps(matrix.scales + first);
-        if (matrix.bias) sum += _mm512_loadu_ps(matrix.bias + first);
-        _mm512_mask_storeu_ps((float *)out[row] + first, side && count < PANEL ? (1u << count) - 1 : -1u, sum);
-    }
+    ROWS(row) for (int side = 0; side < 2; side++) store_sums(out[row], sums[row][side], matrix, (panel + side) * PANEL);
 }
 
 BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
@@ -138,6 +113,7 @@ BF16 static void multiply_narrow(size rows, void **out, void **x, Matrix matrix,
 
 /* Every thread of a team calls this, and none waits for the others. Rows go in blocks that stay in the cache. */
 static void multiply(size rows, void **out, void **x, Matrix matrix) {
+    if (multiply_in_blocks(rows, out, x, matrix)) return;
     size panels = panel_count(matrix), together = !matrix.narrow && __builtin_cpu_supports("avx512f") ? 2 : 1;
     size groups = (panels + together - 1) / together, blocks = (rows + BLOCK - 1) / BLOCK;
 #pragma omp for nowait

@@ -149,6 +149,18 @@ def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
         product(x[..., 1:])
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("rows", "outputs", "depth"), [(192, 1024, 1024), (601, 1003, 1100), (205, 3500, 301)])
+def test_a_large_product_gives_each_row_what_it_would_get_in_a_small_one(rows, outputs, depth, quantization):
+    weight, x = (torch.randn(outputs, depth) / depth**0.5).half().float(), torch.randn(rows, depth)
+    for bias in (torch.zeros(outputs), torch.randn(outputs)):
+        product = pack_linear(weight, bias if bias.any() else None, quantization)
+        exact = F.linear(x.double(), restored(stored(weight, quantization), weight.dtype).double(), bias.double())
+        torch.testing.assert_close(product(x), exact.float(), atol=1e-5, rtol=0)
+        if native.kernels and widest_vectors().startswith("AVX"):
+            assert torch.equal(product(x), torch.cat([product(few) for few in x.split(50)]))
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(("rows", "experts", "each", "width", "inner"), [(1, 9, 3, 36, 12), (70, 4, 4, 64, 32)])
 def test_experts(rows, experts, each, width, inner, stored):
