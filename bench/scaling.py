@@ -45,16 +45,14 @@ def connections(client: Client, times: int) -> None:
         list(pool.map(ask, range(16 * times)))
 
 
-def cost(pid: int, work: Callable[[], None]) -> tuple[float, float]:
-    """The median seconds, and the megabytes at the peak. Linux only."""
+def cost(pid: int, work: Callable[[], None], repeats: int) -> tuple[float, float]:
+    """The mean seconds, and the megabytes at the peak. Linux only."""
     for process in (psutil.Process(pid), *psutil.Process(pid).children()):
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # forgets the peak of loading
-    seconds = []
-    for _ in range(RUNS):
-        started = time.perf_counter()
+    started = time.perf_counter()
+    for _ in range(repeats):
         work()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds), peak_memory(pid) / 1e6
+    return (time.perf_counter() - started) / repeats, peak_memory(pid) / 1e6
 
 
 def main() -> None:
@@ -62,12 +60,15 @@ def main() -> None:
     for label, work in (
         ("a prompt of 270 tokens", prompt),
         ("speaking for 35 s", speech),
-        ("transcribing 23 s", transcription),
+        ("transcribing 22 s", transcription),
         ("16 chats at once", connections),
     ):
         with server("voice") as (url, pid):
             work(client := Client(url), 1)
-            (usual, memory), (tenfold, more) = (cost(pid, functools.partial(work, client, times)) for times in (1, 10))
+            # Ten of the usual take about as long as one tenfold, so both meet the same swings in the host's speed.
+            costs = [cost(pid, functools.partial(work, client, times), 10 // times) for times in (1, 10) * RUNS]
+        usual, tenfold = (statistics.median(seconds for seconds, _ in costs[first::2]) for first in (0, 1))
+        (_, memory), (_, more) = costs[:2]
         print(
             f"| {label} | {usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x | {memory:.0f} | {more:.0f} |",
             flush=True,
