@@ -4,7 +4,7 @@ from setuptools import Extension, setup
 
 NATIVE_KERNELS = Extension(
     "streamflow.kernels._native",
-    [f"streamflow/kernels/_{name}.c" for name in ("native", "attention", "products", "blocks")],
+    [f"streamflow/kernels/_{name}.c" for name in ("native", "attention", "dense", "products", "blocks")],
     depends=["streamflow/kernels/_native.h", "streamflow/kernels/_products.h"],
     extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
     extra_link_args=["-fopenmp"],

@@ -19,8 +19,6 @@ typedef struct {
 
 #define EACH_SUM _Pragma("GCC unroll 12") for (int row = 0; row < HIGH; row++) for (int side = 0; side < 2; side++)
 
-static size least(size a, size b) { return a < b ? a : b; }
-
 AVX512 static void accumulate(__m512 (*sums)[2], float (*x)[PITCH], __m512 (*weights)[2], size depth, bool fresh) {
     __m512 held[HIGH][2];
     EACH_SUM held[row][side] = fresh ? _mm512_setzero_ps() : sums[row][side];

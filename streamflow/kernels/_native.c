@@ -179,7 +179,7 @@ static PyMethodDef functions[] = {
     EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(tanh_gelu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate),
     EXPORT(leaky_relu), EXPORT(store), EXPORT(attend),
 #if defined(__x86_64__)
-    EXPORT(product), EXPORT(mix),
+    EXPORT(product), EXPORT(mix), EXPORT(attend_dense),
 #endif
     {NULL},
 };

@@ -50,5 +50,6 @@ INLINE float exponential(float x) {
 
 void gate_row(void *restrict out, const void *x, size width, bool narrow);
 PyObject *attend(PyObject *module, PyObject *arguments);
+PyObject *attend_dense(PyObject *module, PyObject *arguments);
 PyObject *product(PyObject *module, PyObject *arguments);
 PyObject *mix(PyObject *module, PyObject *arguments);

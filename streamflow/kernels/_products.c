@@ -12,7 +12,6 @@
 
 #if defined(__x86_64__)
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
-#define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 
 enum { TILE = 6, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };

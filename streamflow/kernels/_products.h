@@ -5,6 +5,7 @@
 #include <immintrin.h>
 
 #define AVX512 __attribute__((target("avx512f")))
+#define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
 
 enum { PANEL = 16, NARROW_PANEL = 32 };
 
@@ -16,6 +17,7 @@ typedef struct {
     size channels, gap; /* for a bfloat16 convolution: a row is runs of `channels` values, with `gap` between them */
 } Matrix;
 
+INLINE size least(size a, size b) { return a < b ? a : b; }
 INLINE size panel_width(Matrix matrix) { return matrix.narrow ? NARROW_PANEL : PANEL; }
 INLINE size panel_count(Matrix matrix) { return (matrix.outputs + panel_width(matrix) - 1) / panel_width(matrix); }
 INLINE size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * (matrix.scales ? 1 : 2); }

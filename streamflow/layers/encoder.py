@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..checkpoints import Weights
 from ..engines import TokenStep
+from ..kernels.attention import attend_to_all
 from ..kernels.collectives import units
 from .basic import MLP, LayerNorm, Linear
 
@@ -52,10 +52,8 @@ class EncoderBlock:
 
     def __call__(self, x: Tensor, real: Tensor | None = None, rotary: Rotate | None = None) -> Tensor:
         """x: [batch, rows, width]. real: [batch, rows], false for padding. `rotary` is for all the batch's rows."""
-        batch, rows, _ = x.shape
-        query, key, value = (part.view(batch, rows, self.heads, -1).transpose(1, 2) for part in self._heads(x, rotary))
-        mixed = F.scaled_dot_product_attention(query, key, value, None if real is None else real[:, None, None])
-        return self._finish(x, mixed.transpose(1, 2).reshape(batch, rows, -1))
+        query, key, value = (part.view(*x.shape[:2], self.heads, -1) for part in self._heads(x, rotary))
+        return self._finish(x, attend_to_all(query, key, value, real))
 
     def cached(self, x: Tensor, step: TokenStep, layer: int, rotary: Rotate | None = None) -> Tensor:
         """The same for an autoregressive engine's rows, [rows, width], which also see their contexts."""

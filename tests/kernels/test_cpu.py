@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from streamflow.kernels import native
-from streamflow.kernels.attention import Span, plainly
+from streamflow.kernels.attention import Span, attend_to_all, plainly, within_pages
 from streamflow.kernels.choice import PLAIN, using
 from streamflow.kernels.cpu import widest_vectors
 from streamflow.kernels.experts import pack_experts
@@ -127,6 +127,43 @@ def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
     assert_twins_agree(plainly(spans, 16, stored.device), query, stored, window, None)
     if native.kernels:
         assert_rounds_once(lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None)
+
+
+def assert_attends_in_bfloat16(attend, *arguments):
+    """The shares are rounded as well as the result, and the values are of size 1."""
+    given = [each.bfloat16() if isinstance(each, torch.Tensor) else each for each in arguments]
+    exact = using(PLAIN)(attend)(*(each.float() if isinstance(each, torch.Tensor) else each for each in given))
+    ours = attend(*given)
+    torch.testing.assert_close(ours.float(), exact, atol=2**-7, rtol=2**-8, equal_nan=True)
+    return ours
+
+
+@pytest.mark.parametrize("window", [None, 1, 21, 70])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (8, 1, 256), (2, 1, 72), (1, 1, 7)])
+def test_prompt_attention_in_bfloat16(heads, kv_heads, size, window):
+    stored, shapes = torch.randn(60, 16, 2, kv_heads, size), [(2, 2), (5, 31), (5, 32), (5, 33), (40, 40), (67, 700)]
+    spans = [Span(*shape, (torch.randperm(59) + 1).tolist(), causal) for shape in shapes for causal in (True, False)]
+    query = torch.randn(sum(span.queries for span in spans), heads + 1, size)[:, :heads]
+    for scale in (None, 0.5):
+        assert_attends_in_bfloat16(lambda *x: plainly(spans, 16, stored.device)(*x), query, stored, window, scale)
+
+
+def test_bfloat16_attention_hides_entries_before_the_first():
+    first, query, stored = torch.tensor([0, 33, 47]), torch.randn(3 * 2, 4, 32), torch.randn(3, 50, 2, 2, 32)
+    assert_attends_in_bfloat16(lambda *x: within_pages(3, 2, 49, first, stored.device)(*x), query, stored, None, None)
+
+
+@pytest.mark.parametrize(("rows", "heads", "size"), [(1, 1, 2), (33, 3, 72), (500, 2, 64)])
+def test_encoder_attention_in_bfloat16_keeps_sequences_apart(rows, heads, size):
+    parts = torch.randn(3, rows, 3, heads, size)
+    parts[1, 0, 1, 0, 0] = torch.nan
+
+    def attend(parts):
+        return attend_to_all(*parts.unbind(2), None)
+
+    together = attend(parts.bfloat16())
+    assert not together[1].isfinite().all()
+    assert torch.equal(together[::2], assert_attends_in_bfloat16(attend, parts[::2]))
 
 
 @pytest.mark.parametrize("vectors", ["AVX2", "DEFAULT"], ids=["in panels", "by torch"])

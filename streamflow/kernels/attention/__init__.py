@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import choice
 from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage, integers
+from .dense import attend_to_all
 from .flashinfer import FlashInferBackend
 from .portable import TorchBackend, attend_within_pages, shape_class
 from .triton import TritonBackend
@@ -19,6 +20,7 @@ __all__ = [
     "Plan",
     "Span",
     "Stage",
+    "attend_to_all",
     "backend",
     "checked",
     "integers",
@@ -51,5 +53,5 @@ def checked(fast: Attend, begin_plain: Callable[[], Attend]) -> Attend:
     """`fast`, or while kernels are being compared, both."""
     if not choice.active.compare:
         return fast
-    plain, name = begin_plain(), "attention" if choice.active.attention != "torch" else "attend_single_rows"
+    plain, name = begin_plain(), "attention" if choice.active.attention != "torch" else "attend_in_c"
     return lambda *arguments: choice.compared(name, lambda: fast(*arguments), lambda: plain(*arguments))

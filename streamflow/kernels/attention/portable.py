@@ -1,4 +1,4 @@
-"""Attention by gathering pages for torch, or for single rows on a CPU by the C kernel. It is the reference."""
+"""Attention by gathering pages, or for single rows on a CPU straight from them. With no C, it is the reference."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import native
+from . import dense
 from .base import Attend, Backend, Plan, Span, Stage, integers, used_pages
 
 _SHORT_CONTEXT = 256
@@ -24,6 +25,7 @@ class _Group:
     def __init__(self, queries: int, pages: Tensor, lengths: Tensor, causal: Tensor, first: Tensor | None) -> None:
         self.queries, (self.count, self._pages_each) = queries, pages.shape
         self._pages, self._lengths, self._causal, self._first = pages.flatten(), lengths, causal, first
+        self._runs: dict[int | None, Tensor] = {}
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
@@ -51,28 +53,31 @@ class _Group:
             native.kernels.attend(out.data_ptr(), query.data_ptr(), stride, stored.data_ptr(), *pages, *sizes)
             return out
 
+        key, value = stored.index_select(0, self._pages).view(self.count, -1, 2, kv_heads, size).unbind(2)
+        query = query.view(self.count, self.queries, heads, size)
+        if window not in self._runs:
+            self._runs[window] = self._visible_runs(window)
+        if dense.fits_c_kernel(query, key, value):
+            return dense.attend_in_c(query, key, value, self._runs[window], scale).view(rows, -1)
         if window not in self._biases:
-            self._biases[window] = self._bias(self._pages_each * page_size, window).to(query.dtype)
-        bias = self._biases[window]
-        gathered = stored.index_select(0, self._pages).view(self.count, -1, 2, kv_heads, size)
-        key, value = gathered.permute(2, 0, 3, 1, 4).unbind()
-        if single:
-            # The heads that share a key become its queries, so each key is read once.
-            folded = query.view(self.count, kv_heads, -1, size)
-            return F.scaled_dot_product_attention(folded, key, value, bias, scale=scale).reshape(rows, -1)
-        query = query.view(self.count, self.queries, heads, size).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=heads != kv_heads)
-        return mixed.transpose(1, 2).reshape(rows, -1)
+            start, stop = self._runs[window][:, None].split(1, -1)
+            entries = torch.arange(key.shape[1], device=key.device)
+            self._biases[window] = torch.where((start <= entries) & (entries < stop), 0.0, -torch.inf).to(query.dtype)
+        if single:  # the heads that share a key become its queries, so each key is read once
+            folded, (key, value) = query.view(self.count, kv_heads, -1, size), (x.transpose(1, 2) for x in (key, value))
+            mixed = F.scaled_dot_product_attention(folded, key, value, self._biases[window], scale=scale)
+        else:
+            mixed = dense.attend_in_torch(query, key, value, self._biases[window], scale)
+        return mixed.reshape(rows, -1)
 
-    def _bias(self, entries: int, window: int | None) -> Tensor:
-        """[spans, 1, queries, entries]"""
-        lengths, device = self._lengths.view(-1, 1, 1, 1), self._lengths.device
-        keys = torch.arange(entries, device=device)
-        own_entry = lengths + torch.arange(-self.queries, 0, device=device).view(-1, 1)
-        visible = keys < torch.where(self._causal.view(-1, 1, 1, 1), own_entry + 1, lengths)
+    def _visible_runs(self, window: int | None) -> Tensor:
+        """[sequences, queries, (start, stop)]"""
+        lengths = self._lengths[:, None]
+        after_own = lengths + torch.arange(1 - self.queries, 1, device=lengths.device)
+        start = torch.zeros_like(after_own) if window is None else after_own - window
         if self._first is not None:
-            visible &= keys >= self._first.view(-1, 1, 1, 1)
-        return torch.where(visible if window is None else visible & (keys > own_entry - window), 0.0, -torch.inf)
+            start = start.maximum(self._first.view(-1, 1))
+        return torch.stack((start, torch.where(self._causal[:, None], after_own, lengths)), -1)
 
 
 class _TorchPlan(Plan):

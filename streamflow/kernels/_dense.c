@@ -1,0 +1,137 @@
+/* Attention of many rows in bfloat16, each to one run of its sequence's entries. It needs AVX-512 BF16.
+ *
+ * Keys and values are first laid out as panels, as _products.c describes, so both halves run at a product's speed.
+ * Entries outside a row's run add exact zeros, so results do not depend on the batch or the thread count.
+ */
+#include "_products.h"
+
+#if defined(__x86_64__)
+#include <math.h>
+#include <omp.h>
+
+enum { HIGH = 8, WIDE = NARROW_PANEL };
+#define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < HIGH; row++)
+
+typedef struct { const uint16_t *first; size sequence, row; } Heads; /* [sequences, rows, heads, size], and two strides */
+typedef uint32_t Pairs[WIDE];
+typedef struct { Pairs *keys, *values; size entries, head_size; float scale; } Packed; /* one head's; whole panels of entries */
+
+static size panels_for(size count) { return (count + WIDE - 1) / WIDE; }
+static size packed_pairs(Packed packed) { return packed.entries / 2 * panels_for(packed.head_size); }
+
+BF16 static void pack(Packed packed, const uint16_t *keys, size key_row, const uint16_t *values, size value_row, size start, size count) {
+    size pairs = packed.head_size / 2;
+    Pairs *panel = memset(packed.keys + start / WIDE * pairs, 0, pairs * sizeof(Pairs));
+    for (size n = 0; n < count; n++)
+        for (size i = 0; i < pairs; i++) memcpy(&panel[i][n], keys + (start + n) * key_row + 2 * i, 4);
+    for (size column = 0; column < packed.head_size; column += WIDE) {
+        panel = memset(packed.values + (column / WIDE * packed.entries + start) / 2, 0, WIDE / 2 * sizeof(Pairs));
+        for (size n = 0, width = least(WIDE, packed.head_size - column); n < count; n++)
+            for (size i = 0; i < width; i++) panel[n / 2][i] |= (uint32_t)values[(start + n) * value_row + column + i] << n % 2 * 16;
+    }
+}
+
+BF16 INLINE void multiply_tile(__m512 sums[HIGH][2], const uint16_t **x, const Pairs *panel, size pairs) {
+    ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
+    for (size i = 0; i < pairs; i++) {
+        __m512bh loaded[2] = {(__m512bh)_mm512_loadu_si512(panel[i]), (__m512bh)_mm512_loadu_si512(panel[i] + 16)};
+        ROWS(row) {
+            int32_t pair;
+            memcpy(&pair, x[row] + 2 * i, sizeof pair);
+            for (int side = 0; side < 2; side++) sums[row][side] = _mm512_dpbf16_ps(sums[row][side], (__m512bh)_mm512_set1_epi32(pair), loaded[side]);
+        }
+    }
+}
+
+/* Within 1e-4, which is far below the rounding of the result to bfloat16. */
+BF16 INLINE __m512 power_of_two(__m512 x) {
+    x = _mm512_max_ps(_mm512_set1_ps(-200), x);
+    __m512 n = _mm512_roundscale_ps(x, 0), r = x - n;
+    return _mm512_scalef_ps(1 + r * (0.69328293f + r * (0.24221097f + r * 0.05500893f)), n);
+}
+
+/* Returns the sum of the shares. */
+BF16 INLINE float share_out(uint16_t *shares, const float *scores, size count, float scale) {
+    __m512 most = _mm512_set1_ps(-INFINITY), total = _mm512_setzero_ps();
+    for (size n = 0; n < count; n += 16) most = _mm512_max_ps(most, _mm512_loadu_ps(scores + n));
+    float largest = _mm512_reduce_max_ps(most);
+    if (largest == -INFINITY) largest = 0; /* it sees nothing */
+    for (size n = 0; n < count; n += WIDE) {
+        __m512 low = power_of_two((_mm512_loadu_ps(scores + n) - largest) * scale), high = power_of_two((_mm512_loadu_ps(scores + n + 16) - largest) * scale);
+        _mm512_storeu_si512(shares + n, (__m512i)_mm512_cvtne2ps_pbh(high, low));
+        total += low + high;
+    }
+    return _mm512_reduce_add_ps(total);
+}
+
+/* `scores` has room for six bytes for each of the tile's rows and each entry. */
+BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size (*runs)[2], Packed packed, float *scores) {
+    size start = packed.entries, stop = 0, pairs = packed.head_size / 2;
+    ROWS(row) start = least(start, runs[row][0] & -WIDE), stop = runs[row][1] > stop ? runs[row][1] : stop;
+    size count = panels_for(stop - least(start, stop)) * WIDE;
+    __m512 sums[HIGH][2];
+    for (size n = 0; n < count; n += WIDE) {
+        multiply_tile(sums, queries, packed.keys + (start + n) / WIDE * pairs, pairs);
+        ROWS(row) for (int side = 0; side < 2; side++) _mm512_storeu_ps(scores + row * count + n + 16 * side, sums[row][side]);
+    }
+    uint16_t *shares[HIGH];
+    float totals[HIGH];
+    for (int row = 0; row < HIGH; row++) {
+        float *own = scores + row * count;
+        for (size n = 0; n < least(runs[row][0] - start, count); n++) own[n] = -INFINITY;
+        for (size n = runs[row][1] > start ? runs[row][1] - start : 0; n < count; n++) own[n] = -INFINITY;
+        shares[row] = (uint16_t *)(scores + HIGH * count) + row * count;
+        totals[row] = share_out(shares[row], own, count, packed.scale * 1.44269504f);
+    }
+    for (size column = 0; column < packed.head_size; column += WIDE) {
+        multiply_tile(sums, (const uint16_t **)shares, packed.values + (column / WIDE * packed.entries + start) / 2, count / 2);
+        __mmask32 wanted = (1ull << least(WIDE, packed.head_size - column)) - 1;
+        ROWS(row) {
+            float inverse = totals[row] ? 1 / totals[row] : 0;
+            _mm512_mask_storeu_epi16(out[row] + column, wanted, (__m512i)_mm512_cvtne2ps_pbh(sums[row][1] * inverse, sums[row][0] * inverse));
+        }
+    }
+}
+
+/* `runs` is [sequences, rows, (start, stop)], or 0 for all the entries. The head size is even, and the scale positive. */
+PyObject *attend_dense(PyObject *module, PyObject *arguments) {
+    Heads query, key, value;
+    size out, runs, sequences, rows, heads, head_size, entries, kv_heads;
+    float scale;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnnnnf", &out, &query.first, &query.sequence, &query.row, &key.first, &key.sequence, &key.row,
+                          &value.first, &value.sequence, &value.row, &runs, &sequences, &rows, &heads, &head_size, &entries, &kv_heads, &scale))
+        return NULL;
+    size panels = panels_for(entries), group = heads / kv_heads, tiles = (rows * group + HIGH - 1) / HIGH;
+    Packed shape = {NULL, NULL, panels * WIDE, head_size, scale};
+    size each = packed_pairs(shape), scratch_each = HIGH * panels * 3 / 2;
+    Pairs *memory = aligned_alloc(sizeof(Pairs), (2 * each * sequences * kv_heads + scratch_each * omp_get_max_threads()) * sizeof(Pairs));
+    if (!memory) return PyErr_NoMemory();
+#pragma omp parallel firstprivate(shape)
+    {
+#pragma omp for
+        for (size task = 0; task < sequences * kv_heads * panels; task++) {
+            size own = task / panels, sequence = own / kv_heads, head = own % kv_heads * head_size, start = task % panels * WIDE;
+            shape.keys = memory + 2 * each * own, shape.values = shape.keys + each;
+            pack(shape, key.first + sequence * key.sequence + head, key.row, value.first + sequence * value.sequence + head, value.row, start, least(WIDE, entries - start));
+        }
+        float *scratch = (float *)(memory + 2 * each * sequences * kv_heads + scratch_each * omp_get_thread_num());
+#pragma omp for schedule(dynamic, 4) nowait
+        for (size task = 0; task < sequences * kv_heads * tiles; task++) {
+            size own = task / tiles, sequence = own / kv_heads, seen[HIGH][2];
+            uint16_t *targets[HIGH];
+            const uint16_t *sources[HIGH];
+            for (int place = 0; place < HIGH; place++) { /* the heads that share a key share a tile */
+                size index = least(task % tiles * HIGH + place, rows * group - 1), row = index / group, head = own % kv_heads * group + index % group;
+                const int64_t *run = (int64_t *)runs + 2 * (sequence * rows + row);
+                seen[place][0] = runs && run[0] > 0 ? run[0] : 0, seen[place][1] = runs ? least(run[1], entries) : entries;
+                sources[place] = query.first + sequence * query.sequence + row * query.row + head * head_size;
+                targets[place] = (uint16_t *)out + ((sequence * rows + row) * heads + head) * head_size;
+            }
+            shape.keys = memory + 2 * each * own, shape.values = shape.keys + each;
+            attend_tile(targets, sources, seen, shape, scratch);
+        }
+    }
+    free(memory);
+    Py_RETURN_NONE;
+}
+#endif
