@@ -34,7 +34,7 @@ AVX512 static void widen(__m512 (*out)[2], Matrix matrix, size strip, size start
     for (int side = 0; side < 2; side++) panels[side] = matrix.panels + least(2 * strip + side, panel_count(matrix) - 1) * panel_bytes(matrix);
     for (size i = 0; i < depth; i++)
         for (int side = 0; side < 2; side++)
-            out[i][side] = sixteen_weights(panels[side] + (start + i) * PANEL * (matrix.scales ? 1 : 2), matrix.scales);
+            out[i][side] = sixteen_weights(panels[side] + (start + i) * PANEL * matrix.bytes, matrix.bytes);
 }
 
 AVX512 static void multiply_block(Scratch *scratch, size rows, void **out, void **x, Matrix matrix, size first, size strips) {
@@ -58,7 +58,7 @@ AVX512 static void multiply_block(Scratch *scratch, size rows, void **out, void 
 bool multiply_in_blocks(size rows, void **out, void **x, Matrix matrix) {
     size threads = omp_get_num_threads(), strips = (matrix.outputs + STRIP - 1) / STRIP;
     bool large = rows >= FEWEST_ROWS && matrix.depth * matrix.outputs >= FEWEST_WEIGHTS && strips >= threads * STRIPS / 2;
-    if (matrix.narrow || !large || !__builtin_cpu_supports("avx512f")) return false;
+    if (matrix.narrow || matrix.gap || !large || !__builtin_cpu_supports("avx512f")) return false;
     static __thread Scratch scratch;
     size across = ((strips - 1) / (STRIPS * threads) + 1) * threads, down = (rows - 1) / (MOST_TILES * HIGH) + 1;
 #pragma omp for nowait schedule(dynamic)

@@ -4,7 +4,7 @@
  * results do not depend on the batch or the thread count.
  *
  *   activations   needs          a panel                       weights
- *   float32       AVX2           [depth][16 outputs]           float16, or int8 with a scale for each output
+ *   float32       AVX2           [depth][16 outputs]           float32, float16, or int8 with a scale for each output
  *   float32       AVX-512        the same, two at a time       the same
  *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
  */
@@ -13,20 +13,25 @@
 #if defined(__x86_64__)
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
+/* Moves `i` through a row, `together` values at a time, and `weights` through a panel. */
+#define ALONG_A_ROW(i, together) \
+    for (size run = (matrix.gap ? matrix.channels : matrix.depth) / together, left = matrix.depth / together, i = 0; left; left -= run, i += matrix.gap / together) \
+        for (size end = i + run; i < end; i++, weights += PANEL * together * together * bytes)
 
 enum { TILE = 6, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };
 
 /* Tiles are inlined for each constant number of rows, so that the sums stay in registers. */
-AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+AVX2 INLINE void wide_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
     const char *weights = matrix.panels + panel * panel_bytes(matrix);
     size column = panel * PANEL, count = matrix.outputs - column;
     __m256 sums[TILE][2], loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm256_setzero_ps();
-    for (size i = 0; i < matrix.depth; i++, weights += bytes ? PANEL : 2 * PANEL) {
+    ALONG_A_ROW(i, 1) {
         __builtin_prefetch(weights + AHEAD);
         for (int side = 0; side < 2; side++)
-            loaded[side] = bytes ? _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(weights + 8 * side))))
-                                 : _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights + side));
+            loaded[side] = bytes == 1 ? _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(weights + 8 * side))))
+                         : bytes == 2 ? _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights + side))
+                                      : _mm256_loadu_ps((const float *)weights + 8 * side);
         ROWS(row) {
             __m256 value = _mm256_set1_ps(((float *)x[row])[i]);
             sums[row][0] = _mm256_fmadd_ps(value, loaded[0], sums[row][0]);
@@ -35,7 +40,7 @@ AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **
     }
     float spare[TILE][PANEL];
     ROWS(row) for (int side = 0; side < 2; side++) {
-        __m256 scales = bytes ? _mm256_loadu_ps(matrix.scales + column + 8 * side) : _mm256_set1_ps(1);
+        __m256 scales = bytes == 1 ? _mm256_loadu_ps(matrix.scales + column + 8 * side) : _mm256_set1_ps(1);
         __m256 sum = _mm256_fmadd_ps(sums[row][side], scales, matrix.bias ? _mm256_loadu_ps(matrix.bias + column + 8 * side) : _mm256_setzero_ps());
         _mm256_storeu_ps((count < PANEL ? spare[row] : (float *)out[row] + column) + 8 * side, sum);
     }
@@ -43,12 +48,12 @@ AVX2 INLINE void wide_tile(const int rows, const bool bytes, void **out, void **
 }
 
 /* The same sums as `wide_tile`, for this panel and the next, while the two after them are fetched. */
-AVX512 INLINE void paired_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+AVX512 INLINE void paired_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
     size apart = panel_bytes(matrix);
     const char *weights = matrix.panels + panel * apart;
     __m512 sums[AVX512_TILE][2], loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
-    for (size i = 0; i < matrix.depth; i++, weights += bytes ? PANEL : 2 * PANEL) {
+    ALONG_A_ROW(i, 1) {
         __builtin_prefetch(weights + 2 * apart);
         __builtin_prefetch(weights + 3 * apart);
         for (int side = 0; side < 2; side++) loaded[side] = sixteen_weights(weights + side * apart, bytes);
@@ -61,21 +66,19 @@ AVX512 INLINE void paired_tile(const int rows, const bool bytes, void **out, voi
     ROWS(row) for (int side = 0; side < 2; side++) store_sums(out[row], sums[row][side], matrix, (panel + side) * PANEL);
 }
 
-BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void **x, Matrix matrix, size panel) {
+BF16 INLINE void narrow_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
     const char *weights = matrix.panels + panel * panel_bytes(matrix);
     size column = panel * NARROW_PANEL, count = matrix.outputs - column;
     __m512 sums[AVX512_TILE][2];
     __m512bh loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
-    size run = (matrix.channels ? matrix.channels : matrix.depth) / 2, left = run;
-    for (size i = 0, pairs = matrix.depth / 2; pairs--; i++, weights += bytes ? 64 : 128) {
-        if (!left--) left = run - 1, i += matrix.gap / 2;
+    ALONG_A_ROW(i, 2) {
         /* A few rows read each weight once, so it need not push the interpreter's memory out of the cache. */
-        for (int line = 0; line < (bytes ? 1 : 2); line++)
+        for (int line = 0; line < bytes; line++)
             rows < 4 ? __builtin_prefetch(weights + AHEAD + 64 * line, 0, 0) : __builtin_prefetch(weights + AHEAD + 64 * line);
         for (int side = 0; side < 2; side++)
-            loaded[side] = bytes ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
-                                 : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
+            loaded[side] = bytes == 1 ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
+                                      : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
         ROWS(row) {
             int32_t pair;
             memcpy(&pair, (char *)x[row] + 4 * i, sizeof pair);
@@ -85,7 +88,7 @@ BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void 
     }
     ROWS(row) {
         for (int side = 0; side < 2; side++) {
-            if (bytes) sums[row][side] *= _mm512_loadu_ps(matrix.scales + column + 16 * side);
+            if (bytes == 1) sums[row][side] *= _mm512_loadu_ps(matrix.scales + column + 16 * side);
             if (matrix.bias) sums[row][side] += _mm512_loadu_ps(matrix.bias + column + 16 * side);
         }
         _mm512_mask_storeu_epi16((uint16_t *)out[row] + column, count < NARROW_PANEL ? (1u << count) - 1 : -1u,
@@ -94,7 +97,11 @@ BF16 INLINE void narrow_tile(const int rows, const bool bytes, void **out, void 
 }
 
 #define CASE(tile, rows) \
-    case rows: matrix.scales ? tile(rows, true, out, x, matrix, panel) : tile(rows, false, out, x, matrix, panel); break;
+    case rows: \
+        if (matrix.bytes == 1) tile(rows, 1, out, x, matrix, panel); \
+        else if (matrix.bytes == 2) tile(rows, 2, out, x, matrix, panel); \
+        else tile(rows, 4, out, x, matrix, panel); \
+        break;
 #define UP_TO_SIX(tile) CASE(tile, 1) CASE(tile, 2) CASE(tile, 3) CASE(tile, 4) CASE(tile, 5) CASE(tile, 6)
 #define UP_TO_EIGHT(tile) UP_TO_SIX(tile) CASE(tile, 7) CASE(tile, 8)
 
@@ -128,16 +135,16 @@ static void multiply(size rows, void **out, void **x, Matrix matrix) {
 }
 
 PyObject *product(PyObject *module, PyObject *arguments) {
-    size out, x, rows, stride, panels, scales, bias, depth, outputs, channels = 0, gap = 0;
+    size out, x, rows, stride, panels, scales, bias, depth, outputs, bytes, channels = 0, gap = 0;
     int narrow;
-    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
-                          &narrow, &channels, &gap))
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
+                          &bytes, &narrow, &channels, &gap))
         return NULL;
     void **targets = PyMem_Malloc(2 * rows * sizeof(void *)), **sources = targets + rows;
     if (!targets) return PyErr_NoMemory();
     for (size row = 0; row < rows; row++) targets[row] = AT(out, row * outputs), sources[row] = AT(x, row * stride);
 #pragma omp parallel if (rows * depth * outputs > 2 * WORTH_THREADS)
-    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, narrow, channels, gap});
+    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, bytes, narrow, channels, gap});
     PyMem_Free(targets);
     Py_RETURN_NONE;
 }
@@ -174,10 +181,10 @@ PyObject *mix(PyObject *module, PyObject *arguments) {
     }
 #pragma omp parallel
     {
-        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, narrow});
+        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, up_scales ? 1 : 2, narrow});
 #pragma omp for
         for (size place = 0; place < pairs; place++) gate_row(gated[place], raised[place], inner, narrow);
-        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, narrow});
+        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, down_scales ? 1 : 2, narrow});
 #pragma omp for
         for (size row = 0; row < rows; row++) {
             float *restrict sum = memset((float *)out + row * width, 0, width * sizeof(float));

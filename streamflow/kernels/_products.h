@@ -13,17 +13,20 @@ typedef struct {
     const char *panels;
     const float *scales, *bias; /* each NULL, or padded to whole panels */
     size depth, outputs;
+    size bytes; /* of one weight */
     bool narrow;
-    size channels, gap; /* for a bfloat16 convolution: a row is runs of `channels` values, with `gap` between them */
+    size channels, gap; /* for a convolution: a row is runs of `channels` values, with `gap` between them */
 } Matrix;
 
 INLINE size least(size a, size b) { return a < b ? a : b; }
 INLINE size panel_width(Matrix matrix) { return matrix.narrow ? NARROW_PANEL : PANEL; }
 INLINE size panel_count(Matrix matrix) { return (matrix.outputs + panel_width(matrix) - 1) / panel_width(matrix); }
-INLINE size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * (matrix.scales ? 1 : 2); }
+INLINE size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * matrix.bytes; }
 
 AVX512 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
-AVX512 INLINE __m512 sixteen_weights(const char *weights, bool bytes) { return bytes ? from_bytes(weights) : _mm512_cvtph_ps(_mm256_loadu_si256((void *)weights)); }
+AVX512 INLINE __m512 sixteen_weights(const char *weights, int bytes) {
+    return bytes == 1 ? from_bytes(weights) : bytes == 2 ? _mm512_cvtph_ps(_mm256_loadu_si256((void *)weights)) : _mm512_loadu_ps(weights);
+}
 
 /* Scales a panel's sums, adds its bias, and writes those that the row has room for. */
 AVX512 INLINE void store_sums(float *row, __m512 sums, Matrix matrix, size column) {

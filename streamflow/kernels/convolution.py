@@ -18,10 +18,10 @@ _WIDEST_DIRECT_PADDING = 3
 def pack_convolution(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
 ) -> Callable[[Tensor], Tensor]:
-    if weight.dtype is native.NARROW and groups == 1 and weight.shape[1] % 2 == 0 and len(weight) > 1:
+    (outputs, channels), dtype = weight.shape[:2], weight.dtype
+    if groups == 1 and outputs > 1 and Panels.can_multiply(weight, channels) and Panels.are_fastest(dtype):
         matrix = weight.permute(0, 2, 3, 1).flatten(1)
-        if Panels.can_hold(matrix, weight.dtype) and Panels.are_fastest(weight.dtype):
-            return _in_panels(Panels(matrix, weight.dtype, bias), weight.shape[1], stride, padding, dilation)
+        return _in_panels(Panels(matrix, dtype, bias), channels, stride, padding, dilation)
     weight = weight.contiguous(memory_format=torch.channels_last)
     strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
 
@@ -37,15 +37,14 @@ def pack_convolution(
         return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, paddings, *tail)
 
     if weight.device.type == "cpu":
-        channels = weight.shape[1] * groups
         with contextlib.suppress(RuntimeError, AttributeError):
-            onednn(weight.new_zeros(1, channels, 1, weight.shape[-1] * dilation))
+            onednn(weight.new_zeros(1, channels * groups, 1, weight.shape[-1] * dilation))
             return onednn
     return portable
 
 
 def _in_panels(panels: Panels, channels: int, stride: int, padding: int, dilation: int) -> Callable[[Tensor], Tensor]:
-    """A product whose rows are the input's overlapping windows. It is twice as fast as oneDNN in bfloat16."""
+    """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at each call."""
     reach, runs = dilation * (panels.depth // channels - 1), (channels, (dilation - 1) * channels)
 
     @fusable

@@ -25,7 +25,7 @@ class Panels:
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, bias: Tensor | None = None) -> None:
         values, scales = matrix if isinstance(matrix, Quantized) else (matrix, None)
-        if values.dtype is torch.float32:
+        if fits_in_half(values):
             values = values.half()
         (*_, self.outputs, self.depth), (width, deep) = values.shape, _OUTPUTS_AND_DEPTH_TOGETHER[dtype]
         self.dtype, self.bias, padding = dtype, bias, (0, -self.outputs % width)
@@ -34,7 +34,7 @@ class Panels:
         self._scales, self._offsets = (None if v is None else F.pad(v.float(), padding) for v in (scales, bias))
         addresses = [0 if each is None else each.data_ptr() for each in (self._values, self._scales, self._offsets)]
         self.addresses = addresses[:2]
-        self.arguments = *addresses, self.depth, self.outputs, dtype is native.NARROW
+        self.arguments = *addresses, self.depth, self.outputs, values.itemsize, dtype is native.NARROW
         """What the C `product` needs to know of them."""
 
     @staticmethod
@@ -43,13 +43,20 @@ class Panels:
         return not (dtype is torch.bfloat16 and has_matrix_unit())
 
     @staticmethod
-    def can_hold(matrix: Matrix, dtype: torch.dtype) -> bool:
-        values = matrix.values if isinstance(matrix, Quantized) else matrix
-        if not (values.is_cpu and native.takes(torch.empty(0, dtype=dtype)) and widest_vectors().startswith("AVX")):
+    def can_multiply(x: Tensor, depth: int) -> bool:
+        """Whether the C products take rows of this depth, with the dtype and device of `x`."""
+        if not (native.takes(x) and widest_vectors().startswith("AVX")):
             return False
-        if dtype is torch.bfloat16:
-            return has_native_bfloat16() and values.dtype in (dtype, torch.int8) and values.shape[-1] % 2 == 0
-        return values.dtype is torch.int8 or fits_in_half(values)
+        return x.dtype is torch.float32 or (has_native_bfloat16() and depth % 2 == 0)
+
+    @staticmethod
+    def can_hold(matrix: Matrix, dtype: torch.dtype) -> bool:
+        """In at most 16 bits a weight. With wider ones, a layer is no faster here than in oneDNN."""
+        values = matrix.values if isinstance(matrix, Quantized) else matrix
+        narrow = values.dtype is torch.int8 or values.dtype is dtype is torch.bfloat16
+        return Panels.can_multiply(values.new_empty(0, dtype=dtype), values.shape[-1]) and (
+            narrow or fits_in_half(values)
+        )
 
     def unpacked(self) -> Tensor:
         values = self._values.transpose(-3, -2).flatten(-2).flatten(-3, -2)

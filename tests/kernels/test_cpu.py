@@ -233,6 +233,21 @@ def test_a_bfloat16_convolution(kernel, stride, padding, dilation):
     assert_rounds_once(using(PLAIN)(convolve), *arguments)
 
 
+@pytest.mark.parametrize("stored", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("outputs", "channels", "kernel", "stride", "padding", "dilation"),
+    [(2, 1, 1, 1, 0, 1), (35, 7, 3, 2, 1, 1), (48, 6, 7, 1, 36, 12), (600, 601, 3, 1, 1, 1), (600, 601, 3, 1, 0, 2)],
+)
+def test_a_float32_convolution_is_the_same_in_any_batch(outputs, channels, kernel, stride, padding, dilation, stored):
+    weight = (torch.randn(outputs, channels, kernel) / (channels * kernel) ** 0.5).to(stored).float()
+    x, bias = torch.randn(2, 231, channels), torch.randn(outputs)
+    exact = F.conv1d(x.mT.double(), weight.double(), bias.double(), stride, padding, dilation).mT.float()
+    convolve = Conv1d(weight, bias, stride=stride, padding=padding, dilation=dilation)
+    for ours in (convolve(x), using(PLAIN)(convolve)(x)):
+        torch.testing.assert_close(ours, exact, atol=2e-5, rtol=0)
+    assert torch.equal(convolve(x)[1:], convolve(x[1:]))
+
+
 @pytest.mark.parametrize(("quantization", "step"), [("int8", 1 / 254), ("fp8", 1 / 16)])
 def test_a_quantised_weight_is_within_half_a_step_and_a_zero_row_stays_zero(quantization, step):
     weight = torch.randn(3, 40, 50) * torch.logspace(-6, 3, 40)[:, None]
