@@ -16,6 +16,7 @@ typedef struct {
     const int64_t *pages;
     size first, length, page_size, kv_width, head_size;
     float scale;
+    bool reads_first; /* of the heads that share its keys */
 } Context;
 
 /* Where a channel is in that order. */
@@ -66,9 +67,9 @@ INLINE void attend_pages(void *out, const void *given, Context context, const si
         const char *next = entry + count < context.length ? AT(context.keys, context.pages[page + 1] * page_size * stride) : key;
         float before = largest;
         for (size n = 0; n < count; n++) {
-            for (size byte = 0; byte < (size)AT(0, head_size); byte += 64) {
-                __builtin_prefetch(AT(next + byte, n * stride));
-                __builtin_prefetch(AT(next + byte, n * stride + context.kv_width));
+            for (size byte = 0; context.reads_first && byte < (size)AT(0, head_size); byte += 64) {
+                __builtin_prefetch(AT(next + byte, n * stride), 0, 2);
+                __builtin_prefetch(AT(next + byte, n * stride + context.kv_width), 0, 2);
             }
             shares[n] = dot(query, AT(key, n * stride), head_size, narrow) * context.scale;
             largest = shares[n] > largest ? shares[n] : largest;
@@ -88,9 +89,10 @@ INLINE void attend_pages(void *out, const void *given, Context context, const si
     for (size i = 0; i < head_size; i++) PUT(out, i, sums[place_of(i, head_size, narrow)] / total);
 }
 
-/* The commonest size is compiled on its own, with its loops unrolled. */
+/* The commonest sizes are compiled on their own, with their loops unrolled. */
 VECTORISED static void attend_head(void *out, const void *query, Context context, bool narrow) {
     if (context.head_size == 64) narrow ? attend_pages(out, query, context, 64, true) : attend_pages(out, query, context, 64, false);
+    else if (context.head_size == 128) narrow ? attend_pages(out, query, context, 128, true) : attend_pages(out, query, context, 128, false);
     else if (narrow) attend_pages(out, query, context, context.head_size, true);
     else attend_pages(out, query, context, context.head_size, false);
 }
@@ -110,7 +112,7 @@ PyObject *attend(PyObject *module, PyObject *arguments) {
         size row = index / heads, head = index % heads, length = ((int64_t *)lengths)[row];
         Context context = {AT(stored, head / (heads / kv_heads) * head_size), (int64_t *)pages + row * pages_each,
                            window && length > window ? length - window : 0, length, page_size, kv_heads * head_size,
-                           head_size, scale};
+                           head_size, scale, head % (heads / kv_heads) == 0};
         attend_head(AT(out, index * head_size), AT(query, row * stride + head * head_size), context, narrow);
     }
     Py_RETURN_NONE;

@@ -73,9 +73,8 @@ BF16 INLINE void narrow_tile(const int rows, const int bytes, void **out, void *
     __m512bh loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
     ALONG_A_ROW(i, 2) {
-        /* A few rows read each weight once, so it need not push the interpreter's memory out of the cache. */
-        for (int line = 0; line < bytes; line++)
-            rows < 4 ? __builtin_prefetch(weights + AHEAD + 64 * line, 0, 0) : __builtin_prefetch(weights + AHEAD + 64 * line);
+        /* With a few rows, the processor's own prefetching does better. */
+        for (int line = 0; rows > 3 && line < bytes; line++) __builtin_prefetch(weights + 4 * AHEAD + 64 * line, 0, 2);
         for (int side = 0; side < 2; side++)
             loaded[side] = bytes == 1 ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
                                       : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
@@ -99,7 +98,7 @@ BF16 INLINE void narrow_tile(const int rows, const int bytes, void **out, void *
 #define CASE(tile, rows) \
     case rows: \
         if (matrix.bytes == 1) tile(rows, 1, out, x, matrix, panel); \
-        else if (matrix.bytes == 2) tile(rows, 2, out, x, matrix, panel); \
+        else if (matrix.bytes == 2 || tile == narrow_tile) tile(rows, 2, out, x, matrix, panel); \
         else tile(rows, 4, out, x, matrix, panel); \
         break;
 #define UP_TO_SIX(tile) CASE(tile, 1) CASE(tile, 2) CASE(tile, 3) CASE(tile, 4) CASE(tile, 5) CASE(tile, 6)
