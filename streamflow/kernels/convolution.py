@@ -1,6 +1,7 @@
 """Convolutions along the width of channels-last images, against a constant weight."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import torch
@@ -22,6 +23,12 @@ def pack_convolution(
     if groups == 1 and outputs > 1 and Panels.can_multiply(weight, channels) and Panels.are_fastest(dtype):
         matrix = weight.permute(0, 2, 3, 1).flatten(1)
         return _in_panels(Panels(matrix, dtype, bias), channels, stride, padding, dilation)
+    return _by_torch(weight, bias, stride, padding, dilation, groups)
+
+
+def _by_torch(
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
+) -> Callable[[Tensor], Tensor]:
     weight = weight.contiguous(memory_format=torch.channels_last)
     strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
 
@@ -38,7 +45,7 @@ def pack_convolution(
 
     if weight.device.type == "cpu":
         with contextlib.suppress(RuntimeError, AttributeError):
-            onednn(weight.new_zeros(1, channels * groups, 1, weight.shape[-1] * dilation))
+            onednn(weight.new_zeros(1, weight.shape[1] * groups, 1, weight.shape[-1] * dilation))
             return onednn
     return portable
 
@@ -47,13 +54,17 @@ def _in_panels(panels: Panels, channels: int, stride: int, padding: int, dilatio
     """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at each call."""
     reach, runs = dilation * (panels.depth // channels - 1), (channels, (dilation - 1) * channels)
 
+    @functools.cache
+    def twin() -> Callable[[Tensor], Tensor]:
+        weight = panels.unpacked().view(panels.outputs, 1, -1, channels).permute(0, 3, 1, 2)
+        return _by_torch(weight, panels.bias, stride, padding, dilation, 1)
+
     @fusable
     def packed_convolution(x: Tensor) -> Tensor:
         batch, given, _, length = x.shape
         count = (length + 2 * padding - reach - 1) // stride + 1
         if not (given == channels and count > 0 and x.dtype is panels.dtype and native.takes(x)):
-            weight = panels.unpacked().view(panels.outputs, 1, -1, channels).permute(0, 3, 1, 2)
-            return F.conv2d(x, weight, panels.bias, (1, stride), (0, padding), (1, dilation))
+            return twin()(x)
         rows = x.squeeze(2).mT
         if padding:
             margin = rows.new_zeros(batch, padding, channels)

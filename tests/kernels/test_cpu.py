@@ -156,7 +156,7 @@ def test_bfloat16_attention_hides_entries_before_the_first():
 @pytest.mark.parametrize(("rows", "heads", "size"), [(1, 1, 2), (33, 3, 72), (500, 2, 64)])
 def test_encoder_attention_in_bfloat16_keeps_sequences_apart(rows, heads, size):
     parts = torch.randn(3, rows, 3, heads, size)
-    parts[1, 0, 1, 0, 0] = torch.nan
+    parts[1, 0, 2, 0, 0] = torch.nan
 
     def attend(parts):
         return attend_to_all(*parts.unbind(2), None)
@@ -243,9 +243,9 @@ def test_a_float32_convolution_is_the_same_in_any_batch(outputs, channels, kerne
     x, bias = torch.randn(2, 231, channels), torch.randn(outputs)
     exact = F.conv1d(x.mT.double(), weight.double(), bias.double(), stride, padding, dilation).mT.float()
     convolve = Conv1d(weight, bias, stride=stride, padding=padding, dilation=dilation)
-    for ours in (convolve(x), using(PLAIN)(convolve)(x)):
-        torch.testing.assert_close(ours, exact, atol=2e-5, rtol=0)
-    assert torch.equal(convolve(x)[1:], convolve(x[1:]))
+    for each in (convolve, using(PLAIN)(convolve)):
+        torch.testing.assert_close(each(x), exact, atol=2e-5, rtol=0)
+        assert torch.equal(each(x)[1:], each(x[1:]))
 
 
 @pytest.mark.parametrize(("quantization", "step"), [("int8", 1 / 254), ("fp8", 1 / 16)])
