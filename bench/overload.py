@@ -5,6 +5,8 @@ import asyncio
 import json
 from pathlib import Path
 
+import psutil
+
 from streamflow.loadgen.exchange import Exchange, Route, Workload
 from streamflow.loadgen.load import Level, Target
 from streamflow.loadgen.report import plot, summarise
@@ -27,23 +29,29 @@ def steady_throughput(exchanges: list[Exchange], seconds: float) -> float:
     return sum(length for at, length in pieces if SETTLING_SECONDS <= at < seconds) / (seconds - SETTLING_SECONDS)
 
 
+def stolen_share() -> float:
+    """Of the processors' time since the last call, what a virtual machine's host gave to others. Linux only."""
+    return psutil.cpu_times_percent().steal / 100
+
+
 async def compare(paced: Target, plain: Target, figure: Path | None) -> None:
     closed = [await plain.load(SPEECH, Level(concurrency=count), 25) for count in (4, 16)]
     peak = max(steady_throughput(each, 25) for each in closed)
     length = sum(each.meter.seconds for each in closed[-1]) / len(closed[-1])
     await paced.load(SPEECH, Level(concurrency=4), 5)
     print(f"The peak is {peak:.1f} audio seconds a second, in streams of {length:.1f} s.\n")
-    print("| Load | Server | Served | Gap-free | Refused | Longest stall, ms | First audio p99, ms | Of the peak |")
-    print("|---" * 8 + "|")
+    columns = "Served | Gap-free | Refused | Longest stall, ms | First audio p99, ms | Of the peak | Stolen"
+    print(f"| Load | Server | {columns} |\n{'|---' * 9}|")
     runs = []
     for times in (0.5, 1, 4):
         for name, target in (("by deadline", paced), ("first come, first served", plain)):
+            stolen_share()
             exchanges = await target.load(SPEECH, Level(rate=times * peak / length), SECONDS)
             runs.append(run := summarise(exchanges, GAP_MS) | {"url": name, "load": f"{times}x capacity"})
             assert not run["failed"], json.dumps(run["errors"])
             keys = "completed", "gap_free", "refused", "longest_stall_ms", "first_audio_ms_p99"
-            share = steady_throughput(exchanges, SECONDS) / peak
-            print(f"| {times}x | {name} |", *(f"{run[key]:.0f} |" for key in keys), f"{share:.0%} |", flush=True)
+            shares = f"{steady_throughput(exchanges, SECONDS) / peak:.0%} | {stolen_share():.0%} |"
+            print(f"| {times}x | {name} |", *(f"{run[key]:.0f} |" for key in keys), shares, flush=True)
     if figure:
         plot(runs, figure)
 
