@@ -45,7 +45,7 @@ async def compare(paced: Target, plain: Target, figure: Path | None) -> None:
     runs = []
     for times in (0.5, 1, 4):
         for name, target in (("by deadline", paced), ("first come, first served", plain)):
-            stolen_share()
+            stolen_share()  # starts the interval
             exchanges = await target.load(SPEECH, Level(rate=times * peak / length), SECONDS)
             runs.append(run := summarise(exchanges, GAP_MS) | {"url": name, "load": f"{times}x capacity"})
             assert not run["failed"], json.dumps(run["errors"])
