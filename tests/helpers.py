@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "streamflow"]
@@ -48,18 +49,18 @@ def running(pid):
         return False
 
 
-def run_command(*arguments, **options):
+def run_command(*arguments, command=COMMAND, **options):
     options = {"cwd": ROOT, "capture_output": True, "text": True} | options
-    return subprocess.run([*COMMAND, *map(str, arguments)], **options)
+    return subprocess.run([*command, *map(str, arguments)], **options)
 
 
 class Server:
     """`streamflow up` on a free port, in a process group of its own as under a shell."""
 
-    def __init__(self, *arguments, wait=True, env=None):
+    def __init__(self, *arguments, wait=True, env=None, command=COMMAND):
         self._log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
         # Whether a burst is refused at the default wait depends on the machine's speed. A later flag overrides this.
-        command = [*COMMAND, "up", "--max-wait", "120", *map(str, arguments), "--port", "0"]
+        command = [*command, "up", "--max-wait", "120", *map(str, arguments), "--port", "0"]
         self.process = subprocess.Popen(command, cwd=ROOT, stderr=self._log, env=env, start_new_session=True)
         self.url = self._await(r"listening on (\S+)")[1]
         if wait:
@@ -71,6 +72,11 @@ class Server:
 
     def health(self):
         return httpx.get(f"{self.url}/health", timeout=30)
+
+    def metrics(self):
+        """Each sample's value, by its name and its labels' values."""
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=30).text)
+        return {(s.name.removeprefix("streamflow_"), *s.labels.values()): s.value for f in families for s in f.samples}
 
     def __enter__(self):
         return self

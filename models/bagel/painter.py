@@ -76,7 +76,7 @@ class Painter(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        model, self._device = LatentModel.of(setup), setup.device
+        model = LatentModel.of(setup)
         self._longest_edge = model.side * LATENT_STRIDE
         self._markers = torch.tensor(tokenizer_and_markers(setup)[1][2:])
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("velocity",))
@@ -102,7 +102,7 @@ class Painter(Component):
         """The first canvas, and the usage."""
         assert context["entries"]
         usage = {"prompt_tokens": context["entries"].length, "image_tokens": context["image_tokens"]}
-        return _canvas(call, self._here(noise), 0), usage | {"completion_tokens": noise[..., 0].numel()}
+        return _canvas(call, self.engine.upload(noise), 0), usage | {"completion_tokens": noise[..., 0].numel()}
 
     @op()
     def velocity(self, call: Call, canvas: Canvas, context: Context, branch: str) -> Generator[Job, Extended, Any]:
@@ -119,7 +119,7 @@ class Painter(Component):
     ) -> tuple[Canvas, Any, Any]:
         """An Euler step: the next canvas, the progress, and a latent to decode if this step has a picture."""
         params, step, latent = call.params, canvas["step"] + 1, canvas["latent"]
-        others = [each if each is None else self._here(each) for each in others_velocities]
+        others = [each if each is None else self.engine.upload(each) for each in others_velocities]
         velocity = flow.guided(params, own_velocity, *others).view_as(latent)
         moved = latent - velocity * (canvas["time"] - canvas["next_time"])
         shown = {"latent": moved, "final": True} if step == params.steps else None
@@ -131,9 +131,6 @@ class Painter(Component):
         once = {"time": time, "position": context["position"], "columns": latent.shape[1], "markers": self._markers}
         rows = {"latents": F.pad(latent.flatten(0, 1), (0, 0, 1, 1))}
         return self.engine.extend(context["entries"], rows, once=once, causal=False, keep=keep)
-
-    def _here(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, non_blocking=True)
 
 
 def _canvas(call: Call, latent: Tensor, step: int) -> Canvas:

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,14 @@ from torch import Tensor
 
 from .media import Media
 from .positions import counting, following, grid
+
+
+def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
+    """The Thinker's inputs for [rows, planes, width]. Sound has one plane, and pictures have DeepStack's too."""
+    rows = {"is_media": is_media, "media": planes[:, 0]}
+    if planes.shape[1] > 1:
+        rows["deepstack"] = planes[:, 1:]
+    return rows
 
 
 class Prompt:
@@ -30,16 +38,16 @@ class Prompt:
                 for media in run:
                     self._add_media(media, heard.get(media["key"]), seen.get(media["key"]))
 
-    def rows(self) -> dict[str, Any]:
-        """For the Thinker."""
+    def rows(self, upload: Callable[[Tensor], Tensor], dtype: torch.dtype) -> dict[str, Any]:
+        """For the Thinker, with the media on its device and in its dtype."""
         rows = {"ids": self.ids, "keys": self._keys, "positions": torch.cat(self._positions).float()}
         if self._media:
-            example = max((planes for _, planes in self._media), key=lambda planes: planes.shape[1])
-            dense = example.new_zeros(len(self.ids), *example.shape[1:])
-            for indices, planes in self._media:
-                dense[indices, : planes.shape[1]] = planes.to(dense)
-            rows |= {"is_media": self._is_media(), "media": dense[:, 0]}
-            rows |= {"deepstack": dense[:, 1:]} if dense.shape[1] > 1 else {}
+            media = [(upload(indices), upload(planes).to(dtype)) for indices, planes in self._media]
+            deepest = max((planes for _, planes in media), key=lambda planes: planes.shape[1])
+            dense = deepest.new_zeros(len(self.ids), *deepest.shape[1:])
+            for indices, planes in media:
+                dense[indices, : planes.shape[1]] = planes
+            rows |= media_rows(self._is_media(), dense)
         return rows
 
     def user_turns(self) -> dict[str, Any]:

@@ -110,9 +110,10 @@ class Talker(Component):
             raise RequestError(f"The user's turns have {user_rows} tokens, too many for the Talker's {cache}.")
 
         sound = self._silence(count)
-        sound[-len(opening) :] = self._model.embed_codes(torch.tensor(opening).to(self._device, non_blocking=True))
+        sound[-len(opening) :] = self._model.embed_codes(self.engine.upload(torch.tensor(opening)))
         if "hidden" in brief:
-            sound[is_media.nonzero()[:, 0]] = self._model.project_hidden(brief["hidden"].to(sound))
+            hidden = self.engine.upload(brief["hidden"]).to(self._dtype)
+            sound[self.engine.upload(is_media.nonzero()[:, 0])] = self._model.project_hidden(hidden)
         after = counting(count - user_rows) + (following(brief["positions"]) if user_rows else 0)
         return _Utterance(
             words=torch.tensor(brief["ids"], dtype=torch.int64).masked_fill(is_media, NO_TEXT).tolist() + header,

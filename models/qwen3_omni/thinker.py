@@ -1,5 +1,6 @@
 """The node that reads the prompt and writes the reply."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from ..common.params import language_names
 from ..common.writer import Rows, Writer, WriterSettings
 from .checkpoint import CHECKPOINT, load_part, load_template, omni_config, sparse_decoder
 from .positions import ThreeAxisRope, counting, following
-from .prompt import Prompt
+from .prompt import Prompt, media_rows
 
 
 class LanguageModel:
@@ -76,6 +77,7 @@ class Thinker(Writer):
         longest = self._config.thinker_config.text_config.max_position_embeddings
         self.context_size = min(longest, setup.settings.kv_cache_tokens)
         self.stop_ids = {self._config.im_end_token_id}
+        self._dtype = setup.dtype
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -85,8 +87,14 @@ class Thinker(Writer):
         return super().facts() | {"languages": language_names()}
 
     def warm_up(self) -> Iterator[Job]:
-        for count in (24, 1):
+        """Prompts with pictures, with sound and with neither. Each has other inputs, and so graphs of its own."""
+        config = self._config.thinker_config
+        picture_planes = 1 + len(config.vision_config.deepstack_visual_indexes)
+        for planes, count in itertools.product((picture_planes, 1, 0), (24, 1)):
             rows = {"ids": [0] * count, "positions": counting(count).float()}
+            if planes:
+                blank = torch.zeros(count, planes, config.text_config.hidden_size, dtype=self._dtype)
+                rows |= media_rows(torch.ones(count, dtype=torch.bool), blank)
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
     def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
@@ -99,7 +107,7 @@ class Thinker(Writer):
         """The prompt, the most tokens that the reply may have, and the part of the prompt that the Talker reads."""
         prompt = Prompt(self._config, self.encode(call, messages), heard, seen)
         limit = self.token_limit(call, len(prompt.ids))
-        return prompt.rows(), limit, prompt.user_turns()
+        return prompt.rows(self.engine.upload, self._dtype), limit, prompt.user_turns()
 
     @op()
     def lower(self, call: Call, limit: int, other: int) -> int:
@@ -111,8 +119,8 @@ class Thinker(Writer):
         call.finish()
         if not len(turns["media_rows"]):
             return turns
-        records = context.records(self.engine.cache.shape)
-        return turns | {"hidden": records[turns["media_rows"].to(records.device)]}
+        records = self.engine.upload(context.records(self.engine.cache.shape))  # on the host, if it was preempted
+        return turns | {"hidden": records[self.engine.upload(turns["media_rows"])]}
 
     @op()
     def dictate(self, call: Call, token: int, limit: int) -> int | Items:

@@ -109,6 +109,6 @@ class MaskedPredictor(_Part):
 
     @op()
     def predict(self, call: Call, latents: Tensor, context: Tensor, target: Tensor) -> Generator[Any, Tensor, Tensor]:
-        known = latents if call.params.blind else latents[context.to(latents.device, non_blocking=True)]
+        known = latents if call.params.blind else self.engine.upload(latents)[self.engine.upload(context)]
         predicted = yield self.engine.run(known, context, target, torch.tensor(call.params.mask_token))
         return (yield self.engine.fetch(predicted))

@@ -79,7 +79,7 @@ class Predictor(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        model, self._device = load_part(setup, "predictor", Dynamics), setup.device
+        model = load_part(setup, "predictor", Dynamics)
         self._rows, self._width = model.rows, Config(setup).encoder.width
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("latents",))
 
@@ -92,7 +92,7 @@ class Predictor(Component):
 
     @op()
     def begin(self, call: Call, seen: list[Tensor], poses: Tensor, goals: list[Tensor]) -> Rollout:
-        goal = goals[-1].to(self._device, non_blocking=True) if goals else None
+        goal = self.engine.upload(goals[-1]) if goals else None
         return Rollout(seen, poses, goal, seen[:1], poses[0], [None])
 
     @op(outputs=3)

@@ -112,9 +112,9 @@ class Talker(Component):
         mean, spread, frames = yield self.text_engine.run(padded_ids, real, self._text_buckets.pad(noise)[0], speaker)
         frames = yield self.text_engine.fetch(frames[: len(ids)])
         frames = frames.clamp(max=_MOST_FRAMES_PER_PHONEME) * (config.length_scale / call.params.speed)
-        phoneme_of_frame = torch.repeat_interleave(frames.ceil().long()).to(mean.device, non_blocking=True)
+        phoneme_of_frame = self.text_engine.upload(torch.repeat_interleave(frames.ceil().long()))
         noise = torch.randn(len(phoneme_of_frame), self._channels, generator=generator) * config.noise_scale * noisy
-        return torch.addcmul(mean[phoneme_of_frame], spread[phoneme_of_frame], noise.to(mean.device, non_blocking=True))
+        return torch.addcmul(mean[phoneme_of_frame], spread[phoneme_of_frame], self.text_engine.upload(noise))
 
     @op()
     def flow(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor]:

@@ -112,8 +112,13 @@ class AutoregressiveEngine(Engine[Extension]):
         self.cache.collect()
         return super().held() | {"pages": self.cache.table.held}
 
+    @property
+    def graph_sizes(self) -> int:
+        """How many sizes of step it captures, at most."""
+        return len(batch_buckets(self._scheduler.max_batch)) + len(self._prompt_rows())
+
     def grow_cache(self, factor: float) -> None:
-        self.runner.forget_graphs()
+        assert not self.runner.has_graphs, "graphs hold the cache's address"
         with self.runner.lane.visit():
             self.cache.grow(factor)
 
@@ -154,10 +159,13 @@ class AutoregressiveEngine(Engine[Extension]):
         most, rows = self._scheduler.max_batch, sum(job.next_rows for job in batch)
         if rows == len(batch):
             return [Size(count, count) for count in batch_buckets(most) if count >= rows]
+        if not backend.captures_prompts:
+            return []
         # Every request has at least a row, and there is always a blank one to take those that are left over.
-        budget = self._scheduler.prefill_tokens if backend.captures_prompts else 0
-        further = sorted({min(count, budget) for count in _PROMPT_ROWS})
-        return [Size(most + 1, most + 1 + count) for count in further if count >= rows - len(batch)]
+        return [Size(most + 1, most + 1 + count) for count in self._prompt_rows() if count >= rows - len(batch)]
+
+    def _prompt_rows(self) -> list[int]:
+        return sorted({min(count, self._scheduler.prefill_tokens) for count in _PROMPT_ROWS})
 
     def _share_out(self, batch: list[Extension], outputs: Outputs) -> list[dict[str, Tensor]]:
         counts = [job.next_rows for job in batch]

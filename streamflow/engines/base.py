@@ -91,6 +91,11 @@ class Engine(ABC, Generic[JobT]):
         """A copy on the host of something that this engine's steps made."""
         return self.runner.lane.fetch(tensor)
 
+    def upload(self, tensor: Tensor) -> Tensor:
+        """The tensor on this engine's device. Unlike `Tensor.to`, it does not wait for the steps that are queued."""
+        lane = self.runner.lane
+        return tensor if tensor.device.type == lane.device.type else lane.upload([tensor])[0]
+
     @property
     def last_mark(self) -> Mark:
         return self._last_steps[-1]
@@ -137,22 +142,24 @@ class Engine(ABC, Generic[JobT]):
         return self._run_isolating_faults(batch[:half]) + self._run_isolating_faults(batch[half:])
 
     def _run_best_size(self, sizes: Sequence[Any], launch: Callable[[Any], Outputs]) -> Outputs:
-        """That is the first. A rehearsal runs them all, largest first, so that small graphs reuse its memory."""
+        """That is the first. A rehearsal runs them all, largest first, and a profile only the largest that fits."""
         for size in reversed(sizes[1:] if self.runner.rehearsing else ()):
             with contextlib.suppress(torch.OutOfMemoryError):
-                launch(size)
+                outputs = launch(size)
+                if self.runner.profiling:
+                    return outputs
         return launch(sizes[0])
 
     def _launch(self, outline: Any, staging: Staging) -> Outputs:
         """`outline` is plain data: what, besides the staged tensors, the step depends on."""
         runner, staged = self.runner, len(staging)
         step, inputs = self._prepare(outline, staging), staging.upload()
-        runner.team.order(self._follow, outline, staged, runner.rehearsing, tensors=inputs)
+        runner.team.order(self._follow, outline, staged, runner.rehearsing, runner.profiling, tensors=inputs)
         with runner.team.together():
             return runner.run(inputs, step)
 
-    def _follow(self, outline: Any, staged: int, rehearsing: bool, *inputs: Tensor) -> None:
-        self.runner.rehearsing = rehearsing
+    def _follow(self, outline: Any, staged: int, rehearsing: bool, profiling: bool, *inputs: Tensor) -> None:
+        self.runner.rehearsing, self.runner.profiling = rehearsing, profiling
         self._launch(outline, Received(self.runner.lane, inputs, staged))
 
     @abstractmethod

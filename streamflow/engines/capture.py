@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.choice import Compare, Kernels, using
+from ..kernels.compilation import note_compilation
 from .lanes import CudaLane, open_lane
 from .team import Team
 
@@ -51,6 +52,8 @@ class Runner:
         self.team, self.lane, self.paths = team, team.lane, paths
         team.enrol(self)
         self.rehearsing = False
+        self.profiling = False
+        """Makes a rehearsal allocate all that a capture would, but capture nothing."""
         self.replays = self.eager_steps = 0
         self.refusal: str | None = None
         """Why this engine's steps cannot be captured."""
@@ -69,17 +72,21 @@ class Runner:
     def captures(self) -> bool:
         return self.paths.graphs and self.lane.asynchronous and not self.refusal
 
-    def forget_graphs(self) -> None:
-        """For when memory that they refer to has moved."""
-        self.team.order(self.forget_graphs)
-        self.lane.drain()
-        self._graphs.clear()
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def run(self, inputs: list[Tensor], prepared: Step) -> Outputs:
         """The step reads its tensors from the list `inputs`, in which a capture puts its own buffers."""
         step, variant = using(self.paths.kernels)(prepared.work), prepared.variant
         graph = None
         if variant is not None and self.captures:
+            if self.profiling:
+                return self._run_in_buffers(inputs, step)[0]
             key = variant, self.paths.kernels, tuple((tensor.shape, tensor.dtype) for tensor in inputs)
             if key not in self._graphs and self._worth_capturing(key, inputs):
                 self._graphs[key] = self._capture(inputs, step)
@@ -102,11 +109,13 @@ class Runner:
     def _worth_capturing(self, key: Hashable, inputs: list[Tensor]) -> bool:
         if self.rehearsing:
             return True
-        if self._late_captures == _MOST_LATE_CAPTURES or sum(t.nbytes for t in inputs) > _LARGEST_LATE_INPUT_BYTES:
-            return False
         if len(self._sightings) == _MOST_SHAPES_COUNTED:
             self._sightings.clear()
         self._sightings[key] += 1
+        if self._sightings[key] == 1:
+            note_compilation()  # any library may build something for a shape that it has not met
+        if self._late_captures == _MOST_LATE_CAPTURES or sum(t.nbytes for t in inputs) > _LARGEST_LATE_INPUT_BYTES:
+            return False
         self._late_captures += (recurs := self._sightings[key] == _SIGHTINGS_BEFORE_CAPTURE)
         return recurs
 
@@ -116,9 +125,8 @@ class Runner:
         given = list(inputs)
         try:
             with self.team.together():
-                inputs[:] = [self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(given)]
                 # Kernels are compiled and workspaces made in this run. A fault here is the jobs' own, and is raised.
-                outputs = {name: self._buffer(("out", name), tensor) for name, tensor in step().items()}
+                outputs = self._run_in_buffers(inputs, step)[1]
 
             def work() -> None:
                 for name, tensor in step().items():
@@ -130,6 +138,8 @@ class Runner:
                 with self.team.together():
                     with self.lane.refusing_syncs():
                         step()
+                    if self.rehearsing:  # a capture cannot take back what those runs left in the allocator's cache
+                        torch.cuda.empty_cache()
                     return _Graph(list(inputs), self.lane.capture(work), outputs)
             except torch.OutOfMemoryError:
                 raise
@@ -141,6 +151,13 @@ class Runner:
         finally:
             inputs[:] = given
         return None
+
+    def _run_in_buffers(self, inputs: list[Tensor], step: Callable[[], Outputs]) -> tuple[Outputs, Outputs]:
+        """Puts the graphs' buffers in `inputs`, and runs the step. Returns its outputs, and a buffer for each."""
+        note_compilation()
+        inputs[:] = [self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(inputs)]
+        outputs = step()
+        return outputs, {name: self._buffer(("out", name), tensor) for name, tensor in outputs.items()}
 
     def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
         """All the graphs share these: inputs are copied in just before a replay, and outputs out just after."""

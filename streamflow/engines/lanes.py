@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import gc
+import math
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +23,8 @@ class Lane:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.busy_since = math.inf
+        """By `time.monotonic`, when the work before the next mark was seen to have its turn. Infinite if idle."""
 
     def enter(self) -> None:
         """Send the tensor operations that follow to this lane."""
@@ -51,6 +55,11 @@ class Lane:
     def drain(self) -> None:
         """Wait for all that is queued."""
 
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        """Runs `work`, and returns the most device memory that it took and gave back."""
+        work()
+        return 0
+
 
 class CudaLane(Lane):
     """A stream, a second one for uploads, and the memory pool of its graphs, which never run at the same time."""
@@ -60,10 +69,14 @@ class CudaLane(Lane):
 
     def __init__(self, device: torch.device, urgent: bool = False) -> None:
         super().__init__(device)
+        _configure_libraries()
         self.stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
         self._uploads = torch.cuda.Stream(device, priority=-1)
         self._marks: deque[Mark] = deque()
-        self._first_graph: Any = None  # torch cannot reuse a pool once all its graphs are gone
+        self._pool = torch.cuda.graph_pool_handle()
+        # Destroying a graph, even one whose capture failed, frees the cuBLAS workspace of its stream, into which the
+        # others still replay (pytorch issue 193402). So all are kept.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def enter(self) -> None:
         if CudaLane.entered is not self:
@@ -127,26 +140,39 @@ class CudaLane(Lane):
             return Later(lambda: host, self.mark())
 
     def mark(self) -> Mark:
+        if not self._marks:
+            self.busy_since = time.monotonic()
         self._marks.append(mark := Mark(self, self.stream.record_event()))
         return mark
 
     def poll(self) -> None:
         while self._marks and self._marks[0].event.query():
             self._marks.popleft().passed = True
+            self.busy_since = time.monotonic() if self._marks else math.inf
 
     def drain(self) -> None:
         self.stream.synchronize()
         self.poll()
 
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        work()
+        torch.cuda.empty_cache()
+        # What is reserved includes the allocator's waste, but misses tensors that fitted in gaps between the weights.
+        reserved = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(self.device)
+        allocated = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
+        return max(reserved, allocated)
+
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """Returns what replays `work`, which is not run now. It must have been run before, under `refusing_syncs`."""
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
-        pool = self._first_graph.pool() if self._first_graph else None
+        self._graphs.append(graph)
         work = torch.inference_mode(torch.is_inference_mode_enabled())(work)
         gc.disable()  # freeing a graph or pinned memory would spoil the capture
         try:
             with torch.inference_mode(False):  # this makes the generator's state, which any later capture updates
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     work()
                 finally:
@@ -154,7 +180,6 @@ class CudaLane(Lane):
         finally:
             if collecting:
                 gc.enable()
-        self._first_graph = self._first_graph or graph
         return graph.replay
 
     @contextlib.contextmanager
@@ -174,6 +199,14 @@ class CudaLane(Lane):
 
 def open_lane(device: torch.device, urgent: bool = False) -> Lane:
     return CudaLane(device, urgent) if device.type == "cuda" else Lane(device)
+
+
+def _configure_libraries() -> None:
+    # By default convolutions round float32 to ten bits, and a vocoder would no longer match its reference.
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False
+    # On Hopper torch prefers cuDNN's attention, which stops the worker to build a plan for each new size of image.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..engines.capture import Paths
 from ..kernels.choice import Kernels
 from ..model import Component
+from ..model.warm_up import warm_up
 from ..transport.postbox import Postbox
-from .loading import warm_up
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 _MOST_UNEQUAL_IDS = 0.1  # implementations may break a tie between logits differently
@@ -70,8 +70,8 @@ class Checks:
             for engine in component._built_from._engines:
                 engine.runner.replays = engine.runner.eager_steps = 0
                 engine.runner.paths = Paths(kernels, graphs, overlap, note if compare == "cuda_graphs" else None)
-            if compare == "cuda_graphs" and not component._built_from._team.shard.rank:
-                warm_up(component)
+        if compare == "cuda_graphs":  # the other ranks follow rank 0's steps
+            warm_up({node: each for node, each in self._components.items() if not each._built_from._team.shard.rank})
 
     def report(self) -> dict[str, Any]:
         nodes = {}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import StreamflowError, UnavailableError
-from ..topology.memory import cache_growth
+from ..topology.memory import Measured, cache_growth
 from ..transport.link import Address, Link
 from ..transport.postbox import Message
 from .conductor import Conductor
@@ -20,6 +20,7 @@ _SILENCE_SECONDS, _SILENCE_WHILE_LOADING_SECONDS = 5, 120
 _SILENCE_BETWEEN_WORKERS_SECONDS = 7  # longer, so that a peer which is simply dead is reported as that
 _ASLEEP_SECONDS = 5
 _STEP_SECONDS = {"cpu": 600, "cuda": 30}
+_COMPILE_SECONDS = 1800  # FlashInfer's first build takes many minutes on a few cores
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS, _HEALTHY_SECONDS = 0.1, 30, 30
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class Member:
     said: dict[str, Any] = field(default_factory=dict)
     """The latest message of each kind."""
     fault: StreamflowError | None = None
+
+    @property
+    def pulses_on_time(self) -> bool:
+        """Loading and compiling run native code that can keep Python's lock from the pulse's thread for seconds."""
+        return self.state == "ready" and not self.said.get("pulse", {}).get("compiling")
 
 
 class Fleet:
@@ -131,7 +137,7 @@ class Fleet:
         leaders = [name for name in names if not workers[name].rank]
         for name in leaders:
             self._post(name, ["load", checkpoints[workers[name].host]])
-        warm = await self.replies(names, "warm")
+        warm = {name: Measured(*each) for name, each in (await self.replies(names, "warm")).items()}
         self._growth = self._growth or cache_growth(self._topology, warm)
         for name in leaders:
             self._post(name, ["grow", self._growth[name]])
@@ -164,8 +170,10 @@ class Fleet:
     def _examine(self, name: str, vitals: Mapping[str, Any]) -> None:
         worker = self._topology.workers[name]
         on_cpu, limit = worker.device == "cpu", worker.step_seconds or _STEP_SECONDS[worker.device.partition(":")[0]]
-        # A GPU's worker may sleep while a compiler runs, and one that was given a limit is trusted that long.
+        # A GPU's worker sleeps while the device works, and one that was given a limit is trusted that long.
         asleep = on_cpu and not worker.step_seconds and vitals["asleep"] > _ASLEEP_SECONDS
+        if vitals["compiling"]:
+            limit, asleep = max(limit, _COMPILE_SECONDS), False
         if self.members[name].state == "ready" and (vitals["stuck"] > limit or asleep):
             self._lose(name, self._loss(name, f"hung: it finished no step in {vitals['stuck']:.0f} s"))
         else:
@@ -176,7 +184,7 @@ class Fleet:
             name = witness if peer == FRONT else peer
             if peer != FRONT and self.members[peer].epoch != epoch:
                 continue
-            settled = all(self.members[each].state == "ready" for each in (witness, peer) if each != FRONT)
+            settled = all(self.members[each].pulses_on_time for each in (witness, peer) if each != FRONT)
             other = "the server" if FRONT in (witness, peer) else f"worker {witness!r}"
             if fault:
                 self._lose(name, self._loss(name, f"lost its link to {other}: {fault}"))

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import torch
+
 from ..engines import AutoregressiveEngine, Engine
 from ..engines.later import Mark
 from ..model import Component
@@ -66,7 +68,9 @@ class Gauges:
         self.events.append(("edges", edge, time.time(), None, {"request": request, "items": len(items)}))
 
     def read(self) -> dict[str, dict[str, Any]]:
-        return {name: self._read(name, engines) for name, engines in self._engines.items()}
+        on_gpu = any(engine.runner.lane.asynchronous for engines in self._engines.values() for engine in engines)
+        memory = {"peak_memory": torch.cuda.max_memory_reserved() if on_gpu else 0}
+        return {name: self._read(name, engines) | memory for name, engines in self._engines.items()}
 
     def _read(self, partition: str, engines: list[Engine[Any]]) -> dict[str, Any]:
         caches = [engine.cache for engine in engines if isinstance(engine, AutoregressiveEngine)]
@@ -77,6 +81,8 @@ class Gauges:
             "kv_used": sum(cache.table.held * cache.page_size for cache in caches),
             "kv_size": sum(cache.page_count * cache.page_size for cache in caches),
             "preemptions": sum(cache.preemptions for cache in caches),
+            "replays": sum(engine.runner.replays for engine in engines),
+            "eager_steps": sum(engine.runner.eager_steps for engine in engines),
             "seconds": list(self._seconds[partition].values),
             "batches": list(self._batches[partition].values),
         }

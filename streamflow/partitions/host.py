@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
@@ -106,6 +107,11 @@ class Host:
     def can_proceed(self) -> bool:
         """If it is busy and cannot, it is waiting for the device."""
         return bool(self._ready) or any(job.engine.has_room for job in self._actor_of)
+
+    @property
+    def device_busy_since(self) -> float:
+        """Of the lane that has gone longest without finishing a step, so that the others cannot hide its hang."""
+        return min((lane.busy_since for lane in self._lanes), default=math.inf)
 
     def handle(self, message: Message) -> None:
         match message:

@@ -1,4 +1,4 @@
-"""A worker's nodes, from their checkpoints to the point where no request will pay for a first use."""
+"""Builds a worker's nodes from their checkpoints, and sizes their KV caches."""
 
 import gc
 import os
@@ -74,22 +74,7 @@ def load_components(
             setup = topology.setup(name, checkpoints, worker=worker, team=team, shared=shared)
             with team.lane.visit(), using(setup._paths.kernels):
                 components[name] = topology.nodes[name].component(setup)
-    torch.cuda.empty_cache()  # of what loading needed, which would otherwise count as taken
     return components
-
-
-def warm_up(component: Component) -> None:
-    """On a GPU, each job's step is also captured at every batch size."""
-    setup = component._built_from
-    for engine in setup._engines:
-        engine.runner.rehearsing = True
-    try:
-        with setup._lane.visit():
-            for job in component.warm_up():
-                job.run_alone()
-    finally:
-        for engine in setup._engines:
-            engine.runner.rehearsing = False
 
 
 def cache_bytes(components: Mapping[str, Component]) -> int:
@@ -97,14 +82,13 @@ def cache_bytes(components: Mapping[str, Component]) -> int:
 
 
 def grow_caches(components: Mapping[str, Component], factor: float) -> None:
+    """Only before their graphs are captured."""
     if factor <= 1:
         return
     gc.collect()  # no context from the warm-up may outlive its pool
     for component in components.values():
-        if engines := _with_caches(component):
-            for engine in engines:
-                engine.grow_cache(factor)
-            warm_up(component)  # its graphs held the old addresses
+        for engine in _with_caches(component):
+            engine.grow_cache(factor)
 
 
 def _with_caches(component: Component) -> list[AutoregressiveEngine]:

@@ -18,6 +18,9 @@ _GAUGES = {
     "kv_used": (GaugeMetricFamily, "kv_used_tokens", "KV entries in pages that requests hold."),
     "kv_size": (GaugeMetricFamily, "kv_size_tokens", "KV entries that there is room for."),
     "preemptions": (CounterMetricFamily, "kv_preemptions", "Contexts moved to host memory to make room."),
+    "replays": (CounterMetricFamily, "graph_replays", "Steps that replayed a CUDA graph."),
+    "eager_steps": (CounterMetricFamily, "eager_steps", "Steps that did not."),
+    "peak_memory": (GaugeMetricFamily, "gpu_peak_bytes", "The most GPU memory that torch has held in the worker."),
 }
 _HISTOGRAMS = {
     "seconds": (STEP_SECONDS_BOUNDS, "step_seconds", "The time that a step took."),

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import json
 import logging
+import math
 import os
 import select
 import shutil
@@ -20,8 +21,9 @@ import torch
 from ..engines.lanes import CudaLane, Lane, open_lane
 from ..engines.team import Team
 from ..errors import StreamflowError
-from ..model import Component
+from ..model import Component, warm_up
 from ..topology import Topology
+from ..topology.memory import Measured
 from ..transport.arena import map_arena
 from ..transport.device_arena import DeviceArena
 from ..transport.link import PULSE_SECONDS, RETRY_SECONDS, Address
@@ -30,28 +32,12 @@ from .checks import Checks
 from .gauges import Gauges
 from .host import FRONT, Host
 from .joining import open_link
-from .loading import cache_bytes, estimate_components, form_teams, grow_caches, load_components, warm_up
+from .loading import cache_bytes, estimate_components, form_teams, grow_caches, load_components
+from .vitals import Vitals
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000  # more than a large batch makes in a step, all of which are soon freed
 _DEVICE_POLL_SECONDS = 2e-5
-_ASLEEP_BELOW = 0.02  # of a core
-
-
-class _Vitals:
-    """What a worker's pulse says. The main thread notes progress, and the pulse's thread reads it."""
-
-    def __init__(self) -> None:
-        self.progressed = self._awake = self._read = time.monotonic()
-        self.notes: dict[str, Any] = {"links": {}, "gauges": {}}
-        self._cpu = time.process_time()
-
-    def __call__(self) -> dict[str, Any]:
-        now, cpu = time.monotonic(), time.process_time()
-        if now - self._read >= PULSE_SECONDS / 2:
-            self._awake = now if cpu - self._cpu > _ASLEEP_BELOW * (now - self._read) else self._awake
-            self._read, self._cpu = now, cpu
-        return self.notes | {"stuck": now - self.progressed, "asleep": now - max(self.progressed, self._awake)}
 
 
 class Worker:
@@ -70,10 +56,11 @@ class Worker:
         self._front = {FRONT: Address(*manifest["front"])}
         self._link.meet(self._front, FRONT)
         self._link.greet(FRONT)
-        self._vitals = _Vitals()
+        self._vitals = Vitals()
         self._link.start_pulsing(self._vitals)
         self._teams: dict[tuple[str, int], Team] = {}
         self._components: dict[str, Component] = {}
+        self._peaks: warm_up.Peaks = {}
         self._gauges = Gauges({}, {})
         self._host = Host(name, topology.model, {}, self._postbox.post)
         self._checks: Checks | None = None
@@ -92,7 +79,7 @@ class Worker:
         inbox.register(link, select.POLLIN)
         while True:
             busy, waiting_since = self._host.busy, time.monotonic()
-            if on_the_device := busy and not self._host.can_proceed:
+            if busy and not self._host.can_proceed:
                 time.sleep(_DEVICE_POLL_SECONDS)  # a stream's progress wakes no descriptor
             has_mail = inbox.poll(0 if busy else 1000 * (PULSE_SECONDS if flushed else RETRY_SECONDS))
             began = waiting_since if busy else time.monotonic()
@@ -103,8 +90,8 @@ class Worker:
                 noted = began
                 self._note_vitals()
             flushed = self._work()
-            self._host.account((now := time.monotonic()) - began)
-            self._vitals.progressed = self._vitals.progressed if on_the_device else now
+            self._host.account(time.monotonic() - began)
+            self._vitals.note_turn(self._host.device_busy_since)
 
     def _work(self) -> bool:
         host = self._host
@@ -136,13 +123,15 @@ class Worker:
                 self._send(self._followers, message)
                 with self._starting():
                     self._load(_as_paths(checkpoints))
-            case ["measure"]:
+            case ["measure", pools]:  # rank 0's, which are no smaller than another rank's
                 self._send(self._followers, message)
-                free = torch.cuda.mem_get_info()[0] if self._dock.asynchronous else 0
-                self._say("warm", [free, cache_bytes(self._components)])
+                self._say("warm", list(Measured(self._free_memory(), cache_bytes(self._components), pools)))
             case ["grow", factor]:
                 with self._starting():
                     grow_caches(self._components, factor)
+                    if self._peaks:
+                        self._say("state", "warming up CUDA graphs")
+                    warm_up.capture(self._components, self._peaks)
                 self._handle(["settle"])
             case ["settle"]:
                 self._send(self._followers, message)
@@ -166,16 +155,22 @@ class Worker:
         self._checks = Checks(components, self._postbox) if self._manifest["checking"] else None
         if self._own.rank:
             return
-        for node, component in components.items():
-            self._say("state", f"warming {node}")
-            _warm_up(node, component)
+        self._peaks = warm_up.profile(components, lambda doing: self._say("state", doing))
         self._gauges = Gauges(self._own.partitions, components, self._manifest["tracing"])
         self._host = Host(name, topology.model, components, self._postbox.post, dock=self._dock, gauges=self._gauges)
-        self._handle(["measure"])
+        self._handle(["measure", sum(warm_up.pool_bytes(components, self._peaks).values())])
+
+    def _free_memory(self) -> int:
+        if not self._dock.asynchronous:
+            return 0
+        gc.collect()
+        torch.cuda.empty_cache()  # or the blocks that loading and warming left in torch's cache would count as taken
+        return torch.cuda.mem_get_info()[0]
 
     def _announce_if_ready(self) -> None:
         if self._settled and self._link.connected:
-            self._settled, self._vitals.progressed = False, time.monotonic()
+            self._settled = False
+            self._vitals.note_turn(math.inf)
             with self._starting():
                 self._say("ready", {k: fact for each in self._components.values() for k, fact in each.facts().items()})
 
@@ -199,17 +194,6 @@ class Worker:
                 "crashed", str(error) if isinstance(error, StreamflowError) else f"{type(error).__name__}: {error}"
             )
             threading.Event().wait()  # exiting could lose that message; the supervisor ends this process
-
-
-def _warm_up(node: str, component: Component) -> None:
-    try:
-        warm_up(component)
-    except Exception as error:
-        if not component._built_from._lane.asynchronous:
-            raise
-        raise RuntimeError(
-            f"{node} failed to warm up. `streamflow verify` finds a fast path at fault. {error!r}"
-        ) from error
 
 
 def _device_arena(dock: Lane) -> DeviceArena | None:

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -99,8 +99,17 @@ def check_memory(topology: Topology, host: str, needs: Needs) -> None:
             )
 
 
-def cache_growth(topology: Topology, warm: Mapping[str, Sequence[int]]) -> dict[str, float]:
-    """By what factor each worker's KV caches can grow. `warm` has each one's free device memory and cache bytes.
+class Measured(NamedTuple):
+    """A worker's device memory in bytes, once it is warm and before it captures its graphs."""
+
+    free: int
+    caches: int
+    graph_pools: int
+    """What those will take."""
+
+
+def cache_growth(topology: Topology, warm: Mapping[str, Measured]) -> dict[str, float]:
+    """By what factor each worker's KV caches can grow.
 
     Workers on a device divide what the last of them to warm up left, in proportion to the caches that they have.
     """
@@ -109,8 +118,9 @@ def cache_growth(topology: Topology, warm: Mapping[str, Sequence[int]]) -> dict[
         sharing = [
             warm[other] for other, each in topology.workers_on(worker.host).items() if each.device == worker.device
         ]
-        spare = max(min(free for free, _ in sharing) - _UNTOUCHED_BYTES, 0)
-        factors[name] = 1 + worker.kv_memory * spare / max(sum(caches for _, caches in sharing), 1)
+        free = min(each.free for each in sharing)
+        spare = max(free - sum(each.graph_pools for each in sharing) - _UNTOUCHED_BYTES, 0)
+        factors[name] = 1 + worker.kv_memory * spare / max(sum(each.caches for each in sharing), 1)
     # Ranks have the same pages.
     return {
         name: min(factors[rank] for rank in topology.ranks_of(each.leader)) for name, each in topology.workers.items()

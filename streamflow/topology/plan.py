@@ -10,6 +10,8 @@ from ..graph.render import as_text
 from ..graph.streams import Source, Stage
 from ..graph.walk import Edge
 from ..model import EngineSettings, Memory
+from ..transport.device_arena import DEVICE_ARENA_BYTES
+from .graph_memory import estimate_graphs
 from .memory import PROCESS_BYTES, estimate, in_words, known_needs, totals
 from .resolved import Topology, placed
 
@@ -72,8 +74,19 @@ def _memory(topology: Topology) -> list[str]:
                 lines.append(f"{label}: unknown. {str(error).splitlines()[0]}")
     complete = all(len(needs[name]) == len(worker.nodes) for name, worker in topology.workers.items())
     bound = "about" if complete and needs != known_needs(topology) else "at least"
+    sums = {host: totals(topology, host, needs) for host in topology.hosts}
+    for name, worker in topology.workers.items():
+        if worker.device != "cpu":
+            pools, workspaces, unknown = estimate_graphs(topology, name)
+            workspaces += DEVICE_ARENA_BYTES if name in topology.ipc_workers else 0
+            line = f"worker {name}: graph pools {in_words(pools)}, workspaces {in_words(workspaces)}"
+            if unknown:
+                line += f", not counting {', '.join(unknown)}"
+                bound = "at least"
+            lines.append(line)
+            sums[worker.host][worker.device] = sums[worker.host].get(worker.device, 0) + pools + workspaces
     return lines + [
         f"total on {_device(topology, host, device)}: {bound} {in_words(total)}"
-        for host in topology.hosts
-        for device, total in totals(topology, host, needs).items()
+        for host, devices in sums.items()
+        for device, total in devices.items()
     ]

@@ -53,5 +53,3 @@ if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
     _mend_interpreter()
     _hasten_interpreter()
-else:  # or float32 would have only ten bits
-    torch.backends.cudnn.allow_tf32 = False

@@ -2,16 +2,20 @@
 
 Work is done at once, but events say so only after a random delay. A graph records each operator with the very tensors
 that it was given, and replays on those. As on a GPU, a replay sees neither Python values nor tensors made since.
+Its device is called "cpu". `simulator.py` builds on it, with a device of its own that takes time and has a size.
 """
 
 import contextlib
+import functools
 import random
 import sys
+import time
 from collections import deque
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 import streamflow.partitions.loading  # noqa: F401
 from streamflow.engines import lanes
@@ -27,10 +31,15 @@ class Stream(Timeline):
         super().__init__()
         self.priority, self.cuda_stream = priority, len(gpu.streams)
         self.gpu, self.events = gpu, deque()
+        self.busy_until, self.cublas_workspace = 0.0, None
         gpu.streams.append(self)
+
+    def occupy(self, seconds):
+        self.busy_until = max(self.busy_until, time.monotonic()) + seconds
 
     def wait_stream(self, stream):
         self.learn(stream.clock)
+        self.busy_until = max(self.busy_until, stream.busy_until)
 
     def record_event(self):
         self.events.append(event := Event(self))
@@ -43,16 +52,18 @@ class Stream(Timeline):
 class Event:
     def __init__(self, stream):
         self._stream, self._clock, self._done = stream, dict(stream.clock), False
-        self._polls = stream.gpu.rng.randint(*stream.gpu.delays)
+        self._polls, self._due = stream.gpu.rng.randint(*stream.gpu.delays), stream.busy_until
 
     def query(self):
         self._polls -= 1
-        if self._polls < 0:
+        if self._polls < 0 and time.monotonic() >= self._due:
             self._complete()
         return self._done
 
     def synchronize(self):
-        self._stream.gpu.stalls += not self._done
+        if not self._done:
+            self._stream.gpu.stall()
+            time.sleep(max(self._due - time.monotonic(), 0))
         self._complete()
 
     def _complete(self):
@@ -66,13 +77,11 @@ class Graph(TorchDispatchMode):
         super().__init__()
         self.launches, self._gpu, self._made = [], gpu, []
 
-    def pool(self):
-        return self._stream
-
     def capture_begin(self, pool, capture_error_mode):
         self._stream = self._gpu.current
         assert self._stream is not self._gpu.streams[0], "the default stream cannot be captured"
-        assert pool in (None, self._stream), "graphs that can run at the same time must not share memory"
+        self.pool, user = pool, self._gpu.pool_users.setdefault(pool, self._stream)
+        assert user is self._stream, "graphs that can run at the same time must not share memory"
         self._gpu.capturing, self._modes = self, contextlib.ExitStack()
         self._modes.enter_context(self)
 
@@ -86,22 +95,30 @@ class Graph(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_among((args, kwargs))}
         made = [tensor for tensor in tensors_among(result) if tensor.untyped_storage().data_ptr() not in given]
-        self._made += made
-
-        def launch():
-            again = func(*args, **(kwargs or {}))
-            for recorded, fresh in zip(tensors_among(result), tensors_among(again), strict=True) if made else ():
-                recorded.copy_(fresh)
-
+        self._made += addresses_of(made)
         if func._schema.is_mutable or (made and "empty" not in func.__name__):
-            self.launches.append(launch)
+            recorded = addresses_of((args, kwargs or {}, tensors_among(result) if made else []))
+            self.launches.append(functools.partial(_run_again, func, *recorded))
         return result
 
     def replay(self):
         assert self._gpu.current is self._stream
         self._gpu.replays += 1
-        for launch in self.launches:
-            launch()
+        with torch._C.DisableTorchFunction():
+            for launch in self.launches:
+                launch()
+
+
+def addresses_of(values):
+    """The same memory in other tensor objects, since a graph does not keep its tensors allocated."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+        return tree_map_only(torch.Tensor, torch.Tensor.detach, values)
+
+
+def _run_again(func, args, kwargs, results):
+    again = func(*args, **kwargs)
+    for recorded, fresh in zip(results, tensors_among(again), strict=True) if results else ():
+        recorded.copy_(fresh)
 
 
 class StandIn(contextlib.ExitStack):
@@ -112,35 +129,41 @@ class StandIn(contextlib.ExitStack):
         self.replays = self.stalls = 0
         """`stalls` counts the times that the host stopped to wait."""
         self.current = Stream(self)
-        self._guards = []
+        self.pool_users, self._guards = {}, []
 
     def __enter__(self):
         from streamflow.kernels.gpu import launching
 
-        replacements = {
-            "Stream": lambda device, priority: Stream(self, priority),
-            "CUDAGraph": lambda: Graph(self),
-            "current_stream": lambda device=None: self.current,
-            "set_stream": lambda stream: setattr(self, "current", stream),
-            "set_sync_debug_mode": self._set_sync_debug_mode,
-            "mem_get_info": lambda: ((2 << 30) + (8 << 20), 4 << 30),
-        }
-        patches = [(torch.cuda, name, value) for name, value in replacements.items()]
+        patches = [(torch.cuda, name, value) for name, value in self._cuda_functions().items()]
         patches += [(native, "kernels", None), (lanes.CudaLane, "entered", None)]
         patches += [(linear, layout, lambda weight, bias: None) for layout in ("_half_storage", "_onednn")]
         patches += [(launching, "launch", self.recordable(launching.launch))]
         patches += [(collectives, "_collective", self.recordable(collectives._collective))]
         patches += [(lanes.CudaLane, "_pinned", lambda lane, shape, dtype: _pinned(shape, dtype))]
         patches += [(torch.Tensor, "record_stream", lambda tensor, stream: self._record_stream(tensor, stream))]
-        users = [
-            m
-            for name, m in sys.modules.items()
-            if name.startswith(("streamflow.", "__main__")) and "open_lane" in vars(m)
-        ]
-        patches += [(module, "open_lane", lanes.CudaLane) for module in users]
-        for patch in patches:
+        for patch in patches + self._device_patches():
             self.enter_context(mock.patch.object(*patch))
         return self
+
+    def _cuda_functions(self):
+        sizes = ("memory_reserved", "max_memory_reserved", "memory_allocated", "max_memory_allocated")
+        return dict.fromkeys((*sizes, "reset_peak_memory_stats"), lambda device=None: 0) | {
+            "Stream": lambda device, priority: Stream(self, priority),
+            "CUDAGraph": lambda: Graph(self),
+            "graph_pool_handle": object,
+            "current_stream": lambda device=None: self.current,
+            "set_stream": lambda stream: setattr(self, "current", stream),
+            "set_sync_debug_mode": self._set_sync_debug_mode,
+            "mem_get_info": lambda: ((2 << 30) + (8 << 20), 4 << 30),
+        }
+
+    def _device_patches(self):
+        """Lanes on the CPU become streams."""
+        modules = [m for name, m in sys.modules.items() if name.startswith(("streamflow.", "__main__"))]
+        return [(module, "open_lane", lanes.CudaLane) for module in modules if "open_lane" in vars(module)]
+
+    def stall(self):
+        self.stalls += 1
 
     def detect_races(self):
         self.races = self.enter_context(RaceDetector(self))
@@ -154,7 +177,7 @@ class StandIn(contextlib.ExitStack):
 
         def run(*arguments, **options):
             if self.capturing:
-                self.capturing.launches.append(lambda: unseen(*arguments, **options))
+                self.capturing.launches.append(functools.partial(unseen, *addresses_of(arguments), **options))
             unseen(*arguments, **options)
 
         return run

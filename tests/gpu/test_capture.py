@@ -8,9 +8,12 @@ import torch
 from streamflow.engines import BatchedEngine, KVShape
 from streamflow.engines.capture import batch_buckets
 from streamflow.model import Component, EngineSettings, Setup
-from streamflow.partitions.loading import grow_caches, warm_up
+from streamflow.model.warm_up import capture, profile, warm_up
+from streamflow.partitions.loading import grow_caches
 
 from .stand_in import Graph, Stream
+
+SMALL = EngineSettings(dtype="float32", max_batch=4, kv_cache_tokens=256, prefill_tokens=32)
 
 
 class Faulty(Component):
@@ -41,9 +44,8 @@ class Faulty(Component):
 
 
 def built(device, fault=None, **settings):
-    settings = EngineSettings(dtype="float32", max_batch=4, kv_cache_tokens=256, prefill_tokens=32, **settings)
-    warm_up(component := Faulty(Setup(settings, torch.device(device), {}), fault))
-    component.engine.runner.eager_steps = 0
+    settings = SMALL.model_copy(update=settings)
+    warm_up({"node": (component := Faulty(Setup(settings, torch.device(device), {}), fault))})
     return component
 
 
@@ -85,13 +87,13 @@ def test_a_step_that_cannot_be_captured_says_so_once_and_still_runs(gpu, caplog)
     assert ["cannot be captured" in line for line in caplog.messages] == [True]
 
 
-def test_graphs_follow_a_cache_that_has_grown(gpu):
-    component = built(gpu)
-    expected = decode(component)
-    grow_caches({"node": component}, 3)
+def test_graphs_use_a_cache_that_grew_before_they_were_captured(gpu):
+    components = {"node": (component := Faulty(Setup(SMALL, torch.device(gpu), {}), None))}
+    peaks = profile(components)
+    grow_caches(components, 3)
+    capture(components, peaks)
     assert component.engine.cache.page_count == 3 * 16
-    component.engine.runner.eager_steps = 0
-    torch.testing.assert_close(decode(component), expected)
+    torch.testing.assert_close(decode(component), decode(built(gpu, cuda_graphs=False)))
     assert component.engine.runner.eager_steps == 0
     held = component.engine.extend(None, {"values": [5.0]}).run_alone().context
     assert float(held.to_tensor()[0, 0, 0, 0, 0]) == 5 + 7
@@ -111,7 +113,7 @@ def test_buckets_end_at_the_largest_batch():
 
 
 def test_the_stand_in_takes_no_call_that_torch_would_refuse():
-    pairs = [(Graph, torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay", "pool")]
+    pairs = [(Graph, torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay")]
     pairs += [(Stream, torch.cuda.Stream, name) for name in ("wait_stream", "record_event", "synchronize")]
     for ours, theirs, name in pairs:
         names = list(inspect.signature(getattr(ours, name)).parameters)

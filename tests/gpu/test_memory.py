@@ -5,7 +5,7 @@ from streamflow import UnavailableError
 from streamflow.engines import BatchedEngine, KVContext
 from streamflow.partitions.loading import load_components
 from streamflow.topology import load_topology
-from streamflow.topology.memory import cache_growth
+from streamflow.topology.memory import Measured, cache_growth
 from tests.runtime.test_engines import CPU, dense, engine_with, forward, submitted
 
 from .test_overlap import cluster_on
@@ -91,9 +91,10 @@ def test_workers_on_a_device_divide_its_free_memory_by_their_caches(tmp_path):
         "workers: {fixed: {kv_memory: 0}}\n"
     )
     topology = load_topology(tmp_path / "shared.yaml")
-    warm = {"one": (50 * GB, 3 * GB), "two": (22 * GB, GB), "fixed": (70 * GB, GB), "cpu": (0, GB)}
+    sizes = {"one": (50, 3, 1), "two": (25, 1, 2), "fixed": (70, 1, 9), "cpu": (0, 1, 0)}
+    warm = {name: Measured(*(size * GB for size in each)) for name, each in sizes.items()}
     assert cache_growth(topology, warm) == pytest.approx({"one": 5, "two": 5, "fixed": 1, "cpu": 1})
-    assert cache_growth(topology, warm | {"two": (GB, GB)})["one"] == 1
+    assert cache_growth(topology, warm | {"two": Measured(4 * GB, GB, 2 * GB)})["one"] == 1
     assert topology.ipc_workers == ["one", "two", "fixed"]
 
 

@@ -13,10 +13,18 @@ from tests.models.bagel_fixtures import TINY, Golden, Studio
 from tests.models.omni_fixtures import CONVERSATIONS, Omni, assert_matches
 from tests.models.stage import Stage, topology_with
 
+from .interpreter import DEVICE
+
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
 PLAIN = {"cuda_graphs": False, "overlap": False}
 OMNI_NODES = ("audio_encoder", "vision_encoder", "thinker", "talker", "code2wav")
+
+
+@pytest.fixture(autouse=True)
+def _guard_ops(request):
+    if "gpu" in request.fixturenames:
+        request.getfixturevalue("guarded_ops")
 
 
 def omni_on(device, omni, together=False, by_deadline=True, caches=1024, **settings):
@@ -49,17 +57,24 @@ def test_qwen3_omni_on_the_triton_kernels_makes_each_frame_and_chunk_in_one_repl
     settings["talker"] |= {"prefill_tokens": 32, "max_new_tokens": 4}
     settings["thinker"] |= {"prefill_tokens": 32}
     settings["code2wav"] |= {"max_frames": 1}
-    with few_splits(gpu):
-        cluster, conversation = Omni(omni.folder, **settings).warmed(), [("user", "Hello")]
+    with few_splits():
+        cluster, conversation = capturing_as_needed(Omni(omni.folder, **settings)), [("user", "Hello")]
         (reply,) = cluster.ask(conversation, max_tokens=3)
     assert_matches(reply, omni.generate(conversation, max_tokens=3, talker_max_new_tokens=4))
     steps = [(runner_of(cluster, node).replays, runner_of(cluster, node).eager_steps) for node in OMNI_NODES[2:]]
     assert steps == [(3, 0), (4, 0), (3, 0)]
 
 
-def few_splits(device):
+def capturing_as_needed(cluster):
+    """Each step at its first appearance, since interpreting a whole warm-up is slow."""
+    for engine in cluster.engines:
+        engine.runner.rehearsing, engine._run_best_size = True, lambda sizes, launch: launch(sizes[0])
+    return cluster
+
+
+def few_splits():
     """The interpreter takes as long for an empty part of a context as for a full one."""
-    return mock.patch("streamflow.kernels.gpu.attention._MOST_SPLITS", 2 if device == "cpu" else 32)
+    return mock.patch("streamflow.kernels.gpu.attention._MOST_SPLITS", 2 if DEVICE.type == "cpu" else 32)
 
 
 def test_qwen3_omni_samples_the_same_with_them_off(gpu, omni):
@@ -124,7 +139,7 @@ def test_bagel_on_the_triton_kernels_makes_a_guided_step_in_one_replay(gpu, tmp_
         return Studio(golden := Golden(TINY), golden.topology("bagel", tmp_path, **nodes), gpu)
 
     fast, plain = studio_with(kernels="triton", attention="triton"), studio_with(**PLAIN)
-    with few_splits(gpu):
+    with few_splits():
         runner_of(fast, "main").rehearsing = True
         latents = [
             each.run("draw", {"text": ["a"]}, seed=0, size=(32, 16), steps=1)["latent"] for each in (fast, plain)
@@ -172,10 +187,8 @@ def test_blocks_of_rows_replay_what_they_would_run(gpu, tmp_path, small_vjepa2, 
         path = topology_with(family, tmp_path, checkpoint, every={"max_batch": 1} | paths, expert={"steps": 2})
         return Stage(path, gpu, tasks=[task])
 
-    fast, plain = stage_with(attention="triton"), stage_with(**PLAIN)
-    for engine in fast.engines:
-        engine.runner.rehearsing, engine._run_best_size = True, lambda sizes, launch: launch(sizes[0])
-    with few_splits(gpu):
+    fast, plain = capturing_as_needed(stage_with(attention="triton")), stage_with(**PLAIN)
+    with few_splits():
         (ours,), (theirs,) = (each.ask((task, inputs, {"seed": 0})) for each in (fast, plain))
     np.testing.assert_allclose(*(next(iter(each.values())) for each in (ours, theirs)), atol=1e-4, rtol=0)
     assert {(each.runner.refusal, each.runner.eager_steps) for each in fast.engines} == {(None, 0)}

@@ -16,6 +16,7 @@ from streamflow.partitions.actors import Actor
 from tests.runtime.cluster import Cluster
 from tests.runtime.test_engines import dense, engine_with
 
+from .interpreter import DEVICE
 from .races import Race
 from .stand_in import StandIn
 
@@ -151,7 +152,7 @@ def test_the_extra_turn_reaches_no_output_no_other_partition_and_no_prefix_cache
         assert published(overlapped) == published(plain) != set()
         turns = sum(len(outputs["tokens"]) for outputs in expected)
         assert plain.components["writer"].firings == turns
-    if gpu == "cpu" and kind in ("constant", "stream", "index"):
+    if DEVICE.type == "cpu" and kind in ("constant", "stream", "index"):
         assert overlapped.components["writer"].firings > turns
 
 
@@ -172,7 +173,9 @@ def test_cancels_and_preemption_during_the_extra_turn_change_nothing(gpu, monkey
         expected = serve(cluster_on(gpu, seed, overlap=False), "stream", seed)
         tight = cluster_on(gpu, seed, kv_cache_tokens=64, prefill_tokens=7)
         assert serve(tight, "stream", seed, cancels=(0, 3)) == [expected[index] for index in (1, 2, 4)]
-    assert in_doubt == {"preempted", "cancelled"} or gpu != "cpu"  # a real device's timing is not ours to choose
+    assert (
+        in_doubt == {"preempted", "cancelled"} or DEVICE.type != "cpu"
+    )  # a real device's timing is not ours to choose
 
 
 @pytest.mark.parametrize("stops", [False, True])

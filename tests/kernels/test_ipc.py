@@ -11,7 +11,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from cupy.cuda import runtime as cupy_runtime
 
 from streamflow.engines import KVContext
 from streamflow.engines.lanes import CudaLane
@@ -27,6 +26,8 @@ CPU = torch.device("cpu")
 
 
 def test_the_model_has_every_call_that_we_make_with_the_signature_that_cupy_gives_it():
+    from cupy.cuda import runtime as cupy_runtime
+
     used = set(re.findall(r"self\._cuda\.(\w+)", inspect.getsource(device_arena)))
     assert used == {name for name in vars(Runtime) if not name.startswith("_")}
     for name in used:

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -61,13 +62,21 @@ def randomise(model):
             weight.mul_(0.1).add_(1 if name.endswith("weight") else 0.5 if name.endswith(("scale", "gamma")) else 0)
 
 
-def save_tiny(folder):
-    shutil.copy(TINY_CONFIG, folder / "config.json")
+def with_token_ids(config, source):
+    """`config`, for the tokenizer that `source` goes with."""
+    own = {key: source[key] for key in config if key.endswith("_token_id") and not key.startswith("codec")}
+    parts = {
+        key: with_token_ids(config[key], source[key]) for key in ("thinker_config", "talker_config") if key in config
+    }
+    return config | own | parts
+
+
+def save_model(folder, config, shard_size):
+    (folder / "config.json").write_text(json.dumps(config))
     model = transformers.Qwen3OmniMoeForConditionalGeneration(transformers.AutoConfig.from_pretrained(folder)).eval()
     randomise(model)
-    model.save_pretrained(folder, max_shard_size="1MB")
+    model.save_pretrained(folder, max_shard_size=shard_size)
     model.talker.config.audio_config = model.thinker.config.audio_config  # or audio with an image crashes it
-    save_tokenizer(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     (folder / "generation_config.json").write_text(json.dumps({"talker_max_new_tokens": TALKER_STEPS}))
     return model
@@ -163,19 +172,21 @@ class Expected(NamedTuple):
 class Reference:
     """Its prompts are written out here, with none of the code under test."""
 
-    def __init__(self, folder):
-        self.folder, self.model = folder, save_tiny(folder)
+    def __init__(self, folder, config=None):
+        self.folder = folder
+        self.model = save_model(folder, config or json.loads(TINY_CONFIG.read_text()), "2GB" if config else "1MB")
+        self._save_tokenizer()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._features = transformers.WhisperFeatureExtractor(feature_size=128)
         self._images = Qwen2VLImageProcessorPil(**PREPROCESSOR)
 
     def generate(self, conversation, voice="ethan", max_tokens=NEW_TOKENS, **options):
         media = {"mel": [], "images": [], "clips": []}
-        text = ""
-        for role, *parts in conversation:
-            text += f"<|im_start|>{role}\n{''.join(self._spell(part, media) for part in parts)}<|im_end|>\n"
-        ids = torch.tensor([self.tokenizer.encode(f"{text}<|im_start|>assistant\n")])
-        options = {"talker_max_new_tokens": TALKER_STEPS, "thinker_eos_token_id": 258} | self._inputs(**media) | options
+        ids, end = (
+            torch.tensor([self.tokenizer.encode(self._text(conversation, media))]),
+            self.model.config.im_end_token_id,
+        )
+        options = {"talker_max_new_tokens": TALKER_STEPS, "thinker_eos_token_id": end} | self._inputs(**media) | options
         code2wav = self.model.code2wav
         with mock.patch.object(code2wav, "chunked_decode", wraps=code2wav.chunked_decode) as decode:
             sequence, samples = self.model.generate(
@@ -187,9 +198,18 @@ class Reference:
                 talker_do_sample=False,
                 **options,
             )
-        tokens = [token for token in sequence[0, ids.shape[1] :].tolist() if token != 258]
+        tokens = [token for token in sequence[0, ids.shape[1] :].tolist() if token != end]
         text, codes = self.tokenizer.decode(tokens, skip_special_tokens=True), decode.call_args[0][0][0].T.tolist()
         return Expected(ids[0].tolist(), tokens, text, codes, samples.flatten().numpy())
+
+    def _save_tokenizer(self):
+        save_tokenizer(self.folder)
+
+    def _text(self, conversation, media):
+        text = ""
+        for role, *parts in conversation:
+            text += f"<|im_start|>{role}\n{''.join(self._spell(part, media) for part in parts)}<|im_end|>\n"
+        return f"{text}<|im_start|>assistant\n"
 
     def _spell(self, part, media):
         if isinstance(part, str):
@@ -233,6 +253,34 @@ class Reference:
             if clips[0].sound:
                 inputs |= {"use_audio_in_video": True, "talker_use_audio_in_video": True}
         return inputs
+
+
+class PublishedReference(Reference):
+    """The tiny model with the published tokenizer. The published chat template writes its prompts."""
+
+    def __init__(self, folder, published):
+        self._published = published
+        whole = json.loads((published / "config.json").read_text())
+        config = with_token_ids(json.loads(TINY_CONFIG.read_text()), whole)
+        config["thinker_config"]["text_config"]["vocab_size"] = whole["thinker_config"]["text_config"]["vocab_size"]
+        super().__init__(folder, config)
+
+    def _save_tokenizer(self):
+        shutil.copytree(self._published / "tokenizer", self.folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+
+    def _text(self, conversation, media):
+        def typed(part):
+            if isinstance(part, str):
+                return {"type": "text", "text": part}
+            return {"type": "audio" if isinstance(part, Audio) else "image"}
+
+        template = json.loads((self.folder / "chat_template.json").read_text())["chat_template"]
+        messages = [{"role": role, "content": list(map(typed, parts))} for role, *parts in conversation]
+        text = self.tokenizer.apply_chat_template(
+            messages, chat_template=template, add_generation_prompt=True, tokenize=False
+        )
+        whole = (self._spell(part, media) for _, *parts in conversation for part in parts if not isinstance(part, str))
+        return re.sub(r"<\|\w+_start\|><\|\w+_pad\|><\|\w+_end\|>", lambda _: next(whole), text)
 
 
 CONVERSATIONS = {

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from streamflow import Audio, Client, StreamflowError, UnavailableError
 from tests.helpers import ROOT, Server, eventually, running
@@ -39,11 +38,6 @@ def worker(server, name):
     return next(each for each in server.health().json()["workers"] if each["name"] == name)
 
 
-def metrics(server):
-    families = text_string_to_metric_families(httpx.get(f"{server.url}/metrics").text)
-    return {(s.name.removeprefix("streamflow_"), *s.labels.values()): s.value for f in families for s in f.samples}
-
-
 def speak(server, text, http=httpx):
     return http.post(f"{server.url}/v1/audio/speech", json={"input": text, "response_format": "pcm"}, timeout=60)
 
@@ -59,8 +53,8 @@ def test_health_follows_the_workers_as_they_start(server):
 
 def test_metrics_and_logs_tell_of_a_request_by_its_id_and_not_its_text(server):
     label = speak(server, "20 987654").headers["x-request-id"]
-    assert eventually(lambda: metrics(server).get(("batch_size_sum", "head", "one")) == 20)
-    seen = metrics(server)
+    assert eventually(lambda: server.metrics().get(("batch_size_sum", "head", "one")) == 20)
+    seen = server.metrics()
     assert seen["requests_total", "done", "speak"] == seen["first_audio_seconds_count",] == 1
     assert seen["real_time_factor_count",] == 1 and seen["audio_seconds_total",] == pytest.approx(1)
     assert seen["step_seconds_sum", "head", "one"] > 20 * 0.005
@@ -93,7 +87,7 @@ def test_streams_beyond_the_capacity_get_a_429_that_says_when_to_come_back(serve
     refused = [reply for reply in replies if reply.status_code == 429]
     assert refused and {reply.status_code for reply in replies} == {200, 429}
     assert all(int(reply.headers["retry-after"]) == reply.json()["error"]["retry_after"] >= 1 for reply in refused)
-    assert eventually(lambda: metrics(server)["refusals_total", "capacity"] == len(refused))
+    assert eventually(lambda: server.metrics()["refusals_total", "capacity"] == len(refused))
 
 
 def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other_fails(server):
@@ -119,7 +113,7 @@ def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other
     audio = Audio.join([firsts["seeded"], responses["seeded"].collect()["audio"]])
     np.testing.assert_array_equal(audio.samples, drone.expected(texts["seeded"]))
     assert worker(server, "two")["restarts"] >= 2
-    assert (metrics(server)["replays_total",], metrics(server)["worker_losses_total", "two"]) == (2, 1)
+    assert (server.metrics()["replays_total",], server.metrics()["worker_losses_total", "two"]) == (2, 1)
 
 
 def test_a_worker_that_spins_is_restarted_and_a_cut_body_is_not_taken_for_whole(server):

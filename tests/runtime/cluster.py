@@ -10,9 +10,9 @@ import torch
 from streamflow.chunk_policies.chunker import END
 from streamflow.engines import lanes
 from streamflow.model import Setup
+from streamflow.model.warm_up import warm_up
 from streamflow.partitions.conductor import Conductor
 from streamflow.partitions.host import FRONT, Host
-from streamflow.partitions.loading import warm_up
 from streamflow.partitions.routing import Router
 from streamflow.transport.postbox import Postbox
 
@@ -52,10 +52,7 @@ class Cluster:
         return [engine for component in self.components.values() for engine in component._built_from._engines]
 
     def warmed(self):
-        for component in self.components.values():
-            warm_up(component)
-        for engine in self.engines:
-            engine.runner.replays = engine.runner.eager_steps = 0
+        warm_up(self.components)
         return self
 
     def open(self, task, inputs, **params):

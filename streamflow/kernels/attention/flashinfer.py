@@ -3,7 +3,9 @@
 Its prefill wrapper also serves decoding: for grouped heads, its decode wrapper runs the same kernel.
 """
 
-import importlib
+import importlib.util
+import os
+import shutil
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +13,24 @@ import torch
 from torch import Tensor
 
 from ..choice import say_once
+from ..compilation import note_compilation
 from .base import Attend, Backend, Plan, Span, Stage
 from .triton import TritonPlan
 
 _WORKSPACE_BYTES = 128 << 20
+_WRAPPER_BYTES = 8 << 20  # which each allocates for its plan
 _HEAD_SIZES = (64, 128, 256)
+
+
+def workspace_bytes(graph_sizes: int) -> int:
+    """For one engine. Its eager steps have a wrapper too."""
+    return _WORKSPACE_BYTES + (graph_sizes + 1) * _WRAPPER_BYTES
+
+
+def _put_ninja_on_path() -> None:
+    """FlashInfer runs it by name. pip installs it in the environment, which is on PATH only if it was activated."""
+    if not shutil.which("ninja") and importlib.util.find_spec("ninja"):
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), importlib.import_module("ninja").BIN_DIR])
 
 
 class _Layers(NamedTuple):
@@ -41,7 +56,9 @@ class FlashInferBackend(Backend):
 
     def new_wrapper(self, fixed: tuple[int, int, int] | None) -> Any:
         """`fixed` is a graph's rows, spans and most pages."""
+        note_compilation()
         if self._workspace is None:
+            _put_ninja_on_path()
             self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=self.device)
         options: dict[str, Any] = {}
         if fixed:

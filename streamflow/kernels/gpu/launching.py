@@ -2,11 +2,18 @@
 
 from typing import Any
 
+import triton
 from torch import Tensor
+
+from ..compilation import note_compilation
+
+# Triton calls this before it compiles any kernel, ours or a model's own.
+triton.knobs.runtime.jit_cache_hook = lambda **details: note_compilation()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    if all(grid):
+    """The first argument is a tensor. On the meta device, only the tensors' sizes are wanted."""
+    if all(grid) and not arguments[0].is_meta:
         kernel[grid](*arguments, **constants)
 
 

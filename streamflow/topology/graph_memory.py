@@ -1,0 +1,106 @@
+"""What a GPU worker needs besides weights and caches, worked out with no GPU by warming it up on the meta device."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ..engines import AutoregressiveEngine
+from ..engines.lanes import Lane
+from ..engines.team import Team
+from ..kernels.attention import flashinfer
+from ..kernels.choice import Kernels
+from ..model import Component
+from ..model.warm_up import Peaks, pool_bytes, profile
+from .resolved import Topology
+
+_META = torch.device("meta")
+_CONTEXT_BYTES = 700 << 20  # the driver's context, with the kernels that it loads
+_CUBLAS_WORKSPACE_BYTES = 32 << 20  # for each stream, on Hopper
+_FRAGMENTATION = 1.5  # an allocator reserves more than is ever in use at once
+
+
+class GraphMemory(NamedTuple):
+    pools: int
+    """With the buffers for the graphs' inputs and outputs."""
+    workspaces: int
+    unknown: list[str]
+    """The nodes that are left out, since they cannot be built or run without their weights."""
+
+
+def estimate_graphs(topology: Topology, worker: str) -> GraphMemory:
+    process = topology.workers[worker]
+    components: dict[str, Component] = {}
+    shared: dict[Any, Any] = {}
+    peaks: Peaks = {}
+    workspaces = _CONTEXT_BYTES + len(process.partitions) * _CUBLAS_WORKSPACE_BYTES
+    for nodes in process.partitions.values():
+        lane = _MetaLane(_META)
+        for node in nodes:
+            settings = topology.settings[node]
+            kernels = Kernels.best(torch.device(process.device), settings.kernels, settings.attention)
+            try:
+                component = _build(topology, worker, node, lane, shared, kernels)
+                peaks |= profile({node: component})
+            except Exception:  # a model's own code may need values, which meta tensors lack
+                continue
+            components[node] = component
+            for engine in component._built_from._engines:
+                if isinstance(engine, AutoregressiveEngine) and kernels.attention == "flashinfer":
+                    workspaces += flashinfer.workspace_bytes(engine.graph_sizes)
+    buffers = sum(engine.runner.buffer_bytes for each in components.values() for engine in each._built_from._engines)
+    pools = sum(pool_bytes(components, peaks).values())
+    return GraphMemory(pools + buffers, workspaces, [node for node in process.nodes if node not in components])
+
+
+def _build(
+    topology: Topology, worker: str, node: str, lane: Lane, shared: dict[Any, Any], kernels: Kernels
+) -> Component:
+    """A sharded node is built whole, since collectives need their peers. That errs a little high."""
+    kind = topology.nodes[node].component
+    folders = {name: topology.fetch(name, weights=False) for name in kind.checkpoints}
+    setup = topology.setup(node, folders, worker=worker, team=Team(lane), shared=shared)
+    component = kind(dataclasses.replace(setup, device=_META, random_weights=True))
+    if kernels.attention == "flashinfer":  # it cannot plan without a GPU, and its tensors are the Triton kernel's
+        kernels = dataclasses.replace(kernels, attention="triton")
+    for engine in component._built_from._engines:
+        engine.runner.paths = dataclasses.replace(engine.runner.paths, kernels=kernels)
+    return component
+
+
+class _MetaLane(Lane):
+    asynchronous = True  # so that engines pad their steps as they would for graphs
+
+    def peak_memory(self, work: Callable[[], object]) -> int:
+        with _Allocations() as allocations:
+            work()
+        return int(_FRAGMENTATION * (allocations.peak - allocations.live))
+
+
+class _Allocations(TorchDispatchMode):
+    """Counts the bytes of the meta tensors that are made while it is on."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.live = 0
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        for storage in _storages(result) - given:
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def _free(self, size: int) -> None:
+        self.live -= size
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.is_meta}
