@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench gpu-kit
 
 setup: .venv/.installed
 
@@ -39,6 +39,12 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# For bench/gpu_check.py on a machine with no network. Configs that CONFIGS lacks come from the Hub.
+CONFIGS ?= ../shared/models
+
+gpu-kit: .venv/.gpu-packages
+	$(BIN)/python -m bench.gpu_kit $(CONFIGS)
 
 # The peers. llama.cpp is built from its source for this CPU, since a generic build is several times slower.
 .venv/.bench-packages: .venv/.installed bench/packages.txt

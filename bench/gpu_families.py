@@ -1,7 +1,9 @@
-"""What the GPU benchmark runs for each family: its steps one at a time, and whole requests."""
+"""What the GPU check runs for each family: its steps one at a time, and whole requests."""
 
 import functools
+import json
 import random
+import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,13 +16,15 @@ from streamflow.engines import Sampling
 from streamflow_models.bagel.trunk import EMPTY
 from streamflow_models.orpheus.speaker import _Passage
 
+from .gpu_check import ROOT
+
 FRAMES, CONTEXT, CHUNK = 125, 256, 8
 
 
 class Step(NamedTuple):
     jobs: Callable[[Any, int], Callable[[list[Any]], list[Any]]]
     """From a component and a number of requests, a function from the last step's results to the next one's jobs."""
-    reads: Callable[[str, Any, int], float] = lambda name, setup, requests: "embed" not in name
+    reads: Callable[[str, Any], float] = lambda name, setup: "embed" not in name
     """How many times a step reads the tensor of this name."""
     counts: tuple[int, ...] | None = None
 
@@ -30,22 +34,33 @@ class Family(NamedTuple):
     """The subfolder that has each one's configs."""
     settings: Mapping[str, Mapping[str, Any]]
     steps: Mapping[str, Step]
-    request: Callable[[str], tuple[str, dict[str, Any], dict[str, Any]]]
-    """From a name that makes it differ from the others: a task, its inputs and its parameters."""
+    request: Callable[[str], tuple[str, dict[str, Any], dict[str, Any]]] | None
+    """From a name that makes it differ from the others: a task, its inputs and its parameters.
+
+    None for the family that `gpu_server.py` loads through its server.
+    """
     unit: str
     aims: Mapping[int, float | None]
     """By the number of requests at once."""
     worth: Callable[[str, Any], float] = lambda output, value: value.seconds if output == "audio" else 0
     """Of an output, in the unit times seconds."""
+    tiny_settings: Mapping[str, Mapping[str, Any]] = {}
+    tiny_params: Mapping[str, Any] = {}
+    """For a rehearsal."""
 
 
-def _decoding(extend: Callable[[Any, Any, list[int]], Any]) -> Callable[[Any, int], Any]:
-    """The first step is each request's prompt."""
+def _decoding(
+    extend: Callable[[Any, Any, list[int]], Any], vocabulary: Callable[[Any], int] = lambda component: 256
+) -> Callable[[Any, int], Any]:
+    """The first step is each request's prompt. Each request has a few words of its own, so that they are unrelated."""
 
     def jobs(component, requests):
+        words = [random.sample(range(vocabulary(component)), 8) for _ in range(requests)]
+
         def following(results):
             contexts = [result.context for result in results] or [None] * requests
-            return [extend(component, each, random.choices(range(256), k=1 if each else CONTEXT)) for each in contexts]
+            pairs = zip(contexts, words, strict=True)
+            return [extend(component, each, random.choices(own, k=1 if each else CONTEXT)) for each, own in pairs]
 
         return following
 
@@ -67,7 +82,7 @@ def _think(thinker, context, ids):
 
 def _talk(talker, context, ids):
     rows = {"words": ids, "positions": [[float(each)] * 3 for each in _positions(context, ids)]}
-    sampling = talker._sampling(ids[0], greedy=False, penalised=ids)
+    sampling = talker._sampling(ids[0], greedy=False, penalised=[ids[0] % 64])
     return talker.engine.extend(context, rows | {"sound": talker._silence(len(ids))}, sampling=sampling)
 
 
@@ -80,11 +95,11 @@ def _omni_config(folder):
     return read_config(folder, ("qwen3_omni_moe",))
 
 
-def _omni_reads(name, setup, requests):
-    """Requests are taken to choose their experts independently."""
-    if ".experts." in name:
-        text = getattr(_omni_config(setup.checkpoints["omni"]), f"{name.partition('.')[0]}_config").text_config
-        return 1 - (1 - text.num_experts_per_tok / text.num_experts) ** requests
+def _omni_words(component):
+    return component._config.thinker_config.text_config.vocab_size
+
+
+def _omni_reads(name, setup):
     if "embed" in name or "_projection" in name:
         return 0
     if "code_predictor.model" in name:
@@ -119,16 +134,38 @@ def _read_prefix(prefix):
 _VIEW = np.zeros((224, 224, 3), np.uint8)
 _OBSERVATION = {"observation/image": _VIEW, "observation/wrist_image": _VIEW, "observation/state": np.zeros(8)}
 
+
+def save_tiny_configs(folder):
+    """In the layout of the kit's published ones."""
+    from tests.models.orpheus_fixtures import LLAMA, SNAC
+
+    data = ROOT / "tests/models/data"
+    for name in ("bagel", "pi05", "vjepa2_ac"):
+        shutil.copytree(data / name, folder / name, ignore=shutil.ignore_patterns("*.safetensors", "cases.json"))
+    sizes = {"hidden_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    configs = {
+        "qwen3_omni": json.loads((data / "qwen3_omni_tiny_config.json").read_text()),
+        "orpheus": LLAMA | sizes | {"model_type": "llama", "intermediate_size": 48},
+        "snac": SNAC | {"encoder_dim": 2, "decoder_dim": 64},
+        "vjepa2": sizes
+        | {f"pred_{key}": size for key, size in sizes.items()}
+        | {"model_type": "vjepa2", "crop_size": 64},
+    }
+    for name, config in configs.items():
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config))
+
+
 FAMILIES = {
     "qwen3_omni": Family(
         {"omni": "qwen3_omni"},
-        {"talker": {"max_new_tokens": FRAMES + 1}},
+        {},
         {
-            "thinker": Step(_decoding(_think), _omni_reads),
-            "talker": Step(_decoding(_talk), _omni_reads),
+            "thinker": Step(_decoding(_think, _omni_words), _omni_reads),
+            "talker": Step(_decoding(_talk, _omni_words), _omni_reads),
             "code2wav": Step(_repeating(_vocode)),
         },
-        lambda name: ("converse", {"text": f"{name}: tell me something."}, {"max_tokens": 32, "ignore_eos": True}),
+        None,
         "audio seconds a second",
         {1: 12, 32: 114},
     ),
@@ -142,6 +179,7 @@ FAMILIES = {
         lambda name: ("speak", {"text": f"{name}: a sentence that is long enough to reach the limit of frames."}, {}),
         "audio seconds a second",
         {1: 6.6, 16: 48},
+        tiny_settings={"llm": {"max_frames": 4, "max_batch": 16}},
     ),
     "bagel": Family(
         {"bagel": "bagel"},
@@ -151,6 +189,7 @@ FAMILIES = {
         "images a minute",
         {1: 60 / 18},
         lambda output, value: 60 * (output == "image"),
+        tiny_params={"size": (32, 32), "steps": 2},
     ),
     "pi05": Family(
         {"pi05": "pi05"},

@@ -19,16 +19,18 @@ from streamflow import Client
 from streamflow.kernels.cpu import has_native_bfloat16
 from streamflow.loadgen.meter import PlaybackMeter
 
+COMMAND = (sys.executable, "-m", "streamflow")
 HEADER = "| Work | streamflow | Beside | Peer | Ratio (range) |\n|---|---|---|---|---|"
 FASTEST_DTYPE = torch.bfloat16 if has_native_bfloat16() else torch.float32
 _SETTLE_SECONDS = 0.4  # thread pools spin for a while after their last job
 
 
 @contextlib.contextmanager
-def server(topology: str, *flags: str) -> Iterator[tuple[str, int]]:
+def server(topology: str, *flags: str, command: Sequence[str] = COMMAND) -> Iterator[tuple[str, int]]:
     """Its URL and process id."""
-    command = [sys.executable, "-m", "streamflow", "up", topology, "--port", "0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*command, "up", topology, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             log = ""
             for line in process.stderr:

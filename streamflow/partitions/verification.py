@@ -122,6 +122,10 @@ class Verification:
 
     async def _switch(self, keys: Mapping[str, list[str]], compare: str = "", ipc: bool = False) -> dict[str, Any]:
         """Returns what the workers have found since the last switch."""
+        # A request would be run again in the new worker, which takes no fast path and so finds nothing wrong.
+        for worker in self._supervisor.health():
+            if worker["restarts"]:
+                raise StreamflowError(f"Worker {worker['name']!r} was lost in the last check named above.")
         return await self._supervisor.ask("checks", keys, compare, ipc)
 
     async def _outputs(self, keys: Mapping[str, list[str]], ipc: bool = False) -> list[Any]:

@@ -3,6 +3,7 @@
 Its text is a number of pieces and perhaps a way to misbehave at the second. A second node counts, on its own stream.
 """
 
+import os
 import time
 
 import torch
@@ -29,6 +30,8 @@ class Siren(Component):
 
     def _step(self, samples):
         kernels = choice.active
+        if kernels.compare and os.environ.get("KERNELS_CRASH"):
+            os._exit(3)
         if (samples.shape[1] != PIECE or kernels.fused == "triton") and (samples.shape, kernels) not in self._compiled:
             self._compiled.add((samples.shape, kernels))
             if kernels.compare:  # `verify` turns kernels on before graphs, so then only Triton can tell

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +64,14 @@ def test_verify_may_compile_and_capture_for_longer_than_the_limit(tmp_path):
     run = run_command("verify", siren.write_topology(tmp_path, kernels="triton"), command=COMMAND)
     assert run.returncode == 0, run.stderr
     assert "graph replay" in run.stdout
+
+
+def test_verify_fails_if_a_fast_path_takes_its_worker_down(tmp_path):
+    run = run_command(
+        "verify", siren.write_topology(tmp_path), command=COMMAND, env=os.environ | {"KERNELS_CRASH": "1"}
+    )
+    assert run.returncode == 1
+    assert run.stderr.endswith("error: Worker 'cuda:0' was lost in the last check named above.\n")
 
 
 def test_triton_calls_the_hook_by_which_a_worker_learns_that_it_compiles():

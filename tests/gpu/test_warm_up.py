@@ -66,9 +66,11 @@ def test_a_failed_capture_leaves_the_other_graphs_their_workspace(simulator):
     weight = torch.ones(4, 4, device="cuda")
 
     def step(x):
-        if x.shape[1] == 2 and simulator.capturing:
+        if x.shape[1] == 1:
+            return torch.nn.functional.linear(x, weight)
+        if simulator.capturing:
             raise torch.OutOfMemoryError
-        return torch.nn.functional.linear(x, weight)
+        return x * 4
 
     engine = BatchedEngine(step, simulator.device, max_batch=1)
     engine.runner.rehearsing = True
