@@ -65,10 +65,10 @@ def install_kit(site):
         sys.exit(f"streamflow is not installed, and there is no {KIT}. Run `make gpu-kit` where there is a network.")
     if "{}.{}".format(*sys.version_info) != KIT_PYTHON:
         sys.exit(f"The kit is for Python {KIT_PYTHON}. With another, run `make gpu-kit` and use .venv/bin/python.")
-    with tarfile.open(KIT / "site.tar.xz") as archive:
-        archive.extractall(site, filter="data")
     options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--target", site]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT], check=True)
+    with tarfile.open(KIT / "site.tar.xz") as archive:
+        archive.extractall(site, filter="data")
     return site
 
 

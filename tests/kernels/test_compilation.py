@@ -1,8 +1,13 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
+from unittest import mock
 
+import torch
+
+from streamflow.kernels import attention
 from tests.helpers import ROOT
 
 SHARED_BYTES = 99 << 10
@@ -20,3 +25,11 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory():
         kernels = [line.split(maxsplit=2) for line in output.splitlines()]
         assert {name for name, *_ in kernels} == set(re.findall(r"\.launch\(\s*(\w+)", sources))
         assert [kernel for kernel in kernels if int(kernel[1]) > SHARED_BYTES] == []
+
+
+def test_flashinfer_finds_ninja_in_an_environment_that_is_not_activated(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "flashinfer", mock.Mock())
+    attention.backend("flashinfer", torch.device("cpu")).new_wrapper(None)
+    assert shutil.which("ninja")
+    assert os.get_exec_path()[0] == str(tmp_path)

@@ -4,8 +4,6 @@ import contextlib
 import inspect
 import itertools
 import logging
-import os
-import shutil
 import types
 from unittest import mock
 
@@ -147,13 +145,6 @@ def test_graphs_are_planned_again_before_each_replay(runs):
 
     expected = outputs(Paths(PLAIN, graphs=False))
     assert_close(outputs(Paths(Kernels("torch", "flashinfer"))), expected.float().cpu(), torch.float16)
-
-
-def test_it_finds_ninja_in_an_environment_that_is_not_activated(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    attention.backend("flashinfer", DEVICE).new_wrapper(None)
-    assert shutil.which("ninja")
-    assert os.get_exec_path()[0] == str(tmp_path)
 
 
 def test_it_is_the_default_on_a_gpu_only_and_each_backend_falls_to_the_next(monkeypatch, caplog):

@@ -29,8 +29,10 @@ def workspace_bytes(graph_sizes: int) -> int:
 
 def _put_ninja_on_path() -> None:
     """FlashInfer runs it by name. pip installs it in the environment, which is on PATH only if it was activated."""
-    if not shutil.which("ninja") and importlib.util.find_spec("ninja"):
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), importlib.import_module("ninja").BIN_DIR])
+    if shutil.which("ninja") or not importlib.util.find_spec("ninja"):
+        return
+    if folder := importlib.import_module("ninja").BIN_DIR:
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
 
 
 class _Layers(NamedTuple):
