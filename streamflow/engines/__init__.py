@@ -6,6 +6,7 @@ from .batched import BatchedEngine, Buckets
 from .kv_cache import KVCache, KVContext
 from .kv_store import KVShape
 from .later import Later
+from .offloading import offload
 from .sampling import Sampling, derive_seed, remember
 from .token_step import TokenStep
 
@@ -23,5 +24,6 @@ __all__ = [
     "Sampling",
     "TokenStep",
     "derive_seed",
+    "offload",
     "remember",
 ]

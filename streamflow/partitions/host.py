@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..chunk_policies.chunker import Chunker
-from ..engines import Engine, Job, Later, derive_seed
+from ..engines import Engine, Job, Later, derive_seed, offloading
 from ..engines.lanes import Lane
 from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
 from ..graph import Walk
@@ -104,8 +104,13 @@ class Host:
         return bool(self._ready or self._actor_of or self._awaiting)
 
     @property
+    def has_work(self) -> bool:
+        """For this thread or the device. If it is busy and has none, it is waiting for work that ops have offloaded."""
+        return bool(self._ready or self._actor_of) or any(later._mark.lane for later in self._awaiting.values())
+
+    @property
     def can_proceed(self) -> bool:
-        """If it is busy and cannot, it is waiting for the device."""
+        """If it has work and cannot, it is waiting for the device."""
         return bool(self._ready) or any(job.engine.has_room for job in self._actor_of)
 
     @property
@@ -134,6 +139,8 @@ class Host:
         """Run stages until each waits on an edge or an engine, or until it is time to look at the inbox."""
         for lane in self._lanes:
             lane.poll()
+        if self._components:  # the front runs no ops
+            offloading.poll()
         self._gauges.poll()
         self._ready |= {actor: None for actor, later in self._awaiting.items() if later.ready}
         for _ in range(_RESUMES_PER_ADVANCE):

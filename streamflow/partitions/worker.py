@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ..engines import offloading
 from ..engines.lanes import CudaLane, Lane, open_lane
 from ..engines.team import Team
 from ..errors import StreamflowError
@@ -77,13 +78,15 @@ class Worker:
                 self._postbox.device_arena = _device_arena(self._dock)
         inbox, link, flushed, noted = select.poll(), self._link, False, 0.0
         inbox.register(link, select.POLLIN)
+        inbox.register(offloading.descriptor(), select.POLLIN)
         while True:
-            busy, waiting_since = self._host.busy, time.monotonic()
+            busy, waiting_since = self._host.has_work, time.monotonic()
             if busy and not self._host.can_proceed:
                 time.sleep(_DEVICE_POLL_SECONDS)  # a stream's progress wakes no descriptor
             has_mail = inbox.poll(0 if busy else 1000 * (PULSE_SECONDS if flushed else RETRY_SECONDS))
             began = waiting_since if busy else time.monotonic()
             if has_mail:
+                offloading.acknowledge()
                 for message in link.receive():
                     self._handle(message)
             if began - noted > PULSE_SECONDS:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from streamflow.chunk_policies.chunker import END
-from streamflow.engines import lanes
+from streamflow.engines import lanes, offloading
 from streamflow.model import Setup
 from streamflow.model.warm_up import warm_up
 from streamflow.partitions.conductor import Conductor
@@ -68,6 +68,8 @@ class Cluster:
 
     def tick(self):
         """One random thing that could happen next. False if nothing can."""
+        for completion in list(offloading._unfinished):  # so that the seed alone decides the order
+            completion.wait()
         for sender, postbox in self.postboxes.items():
             for receiver, frame in postbox.take_frames().items():
                 self.links[sender, receiver].append(frame)

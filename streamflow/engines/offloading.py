@@ -1,0 +1,103 @@
+"""Lets an op wait for work on the host, such as tokenising or a network call, while its worker goes on stepping."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from .later import Later, Mark
+
+_THREADS = 4  # enough that one request's long call is not in the way of another's short one
+
+
+class _Completion(Mark):
+    """Passes at the first `poll` after its work is done."""
+
+    __slots__ = ("__weakref__",)
+
+    def wait(self) -> None:
+        concurrent.futures.wait([self.event])
+
+
+_unfinished: weakref.WeakSet[_Completion] = weakref.WeakSet()
+
+
+def offload(function: Callable[..., Any], *arguments: Any) -> Later[Any]:
+    """Starts `function(*arguments)` on a thread pool or, if it is `async`, on an event loop. Yield the result to wait.
+
+    Dropping the result, as a cancelled request does, cancels a coroutine, or a call that has not begun. Python code in
+    the function still competes with steps for the GIL. It must not use the device.
+    """
+    if inspect.iscoroutinefunction(function):
+        future = asyncio.run_coroutine_threadsafe(function(*arguments), _event_loop())
+    else:
+        future = _thread_pool().submit(torch.inference_mode()(function), *arguments)
+    completion = _Completion(event=future)
+    _unfinished.add(completion)
+    weakref.finalize(completion, future.cancel)
+    future.add_done_callback(functools.partial(_ring, _doorbell()[1]))
+    return Later(future.result, completion)
+
+
+def descriptor() -> int:
+    """Readable when `poll` may have news."""
+    return _doorbell()[0]
+
+
+def poll() -> None:
+    """Make the results of finished work ready. Only the thread that runs ops may call it."""
+    for completion in list(_unfinished) if _unfinished else ():
+        if completion.event.done():
+            completion.passed = True
+            _unfinished.discard(completion)
+
+
+def acknowledge() -> None:
+    """Make `descriptor` unreadable again. Call `poll` afterwards."""
+    with contextlib.suppress(BlockingIOError):
+        os.read(descriptor(), 1 << 16)
+
+
+def _ring(bell: int, future: Future[Any]) -> None:
+    with contextlib.suppress(BlockingIOError):  # it is full, and so readable already
+        os.write(bell, b"\0")
+
+
+@functools.cache
+def _doorbell() -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        os.set_blocking(end, False)
+    return ends
+
+
+@functools.cache
+def _thread_pool() -> ThreadPoolExecutor:
+    """Its threads use one core each. Otherwise each would start an OpenMP pool of its own, to fight the steps' pool."""
+    pool, all_started = ThreadPoolExecutor(_THREADS, "streamflow-offload"), threading.Barrier(_THREADS)
+
+    def use_one_core(_: int) -> None:
+        torch.get_num_threads()  # torch sets a thread's count at its first use, which would undo the next line
+        torch.set_num_threads(1)
+        all_started.wait()
+
+    own_count = torch.get_num_threads()
+    list(pool.map(use_one_core, range(_THREADS)))
+    torch.set_num_threads(own_count)  # the last count to be set is also that of any new thread
+    return pool
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="streamflow-offload-io", daemon=True).start()
+    return loop
