@@ -6,6 +6,8 @@ import os
 
 import numpy as np
 
+from streamflow.transport.arena import create_arena
+
 from .races import Memory
 
 
@@ -62,7 +64,7 @@ class SharedRuntime(Runtime):
     """The same between processes. Copies are done at once, so events have nothing to order."""
 
     def malloc(self, size):
-        os.ftruncate(descriptor := os.memfd_create("arena"), size)
+        os.ftruncate(descriptor := create_arena(), size)
         self._handle = f"/proc/{os.getpid()}/fd/{descriptor}".encode().ljust(64)
         return self.ipcOpenMemHandle(self._handle)
 

@@ -25,7 +25,7 @@ from streamflow.partitions import processes
 from .allocator import Allocator
 from .cuda_runtime import SharedRuntime
 from .placement import CPU, Placement
-from .stand_in import Graph, StandIn
+from .stand_in import Graph, StandIn, as_class
 
 COMMAND = [sys.executable, "-m", "tests.gpu.simulator"]
 CYCLES_PER_SECOND = 10**9
@@ -107,7 +107,7 @@ class SimulatedGpu(StandIn):
         memory = self.memory
         properties = types.SimpleNamespace(name="simulated GPU", total_memory=memory.capacity, major=9, minor=0)
         return super()._cuda_functions() | {
-            "CUDAGraph": lambda: _Graph(self),
+            "CUDAGraph": as_class(lambda: _Graph(self)),
             "device_count": lambda: 8,  # each worker has one to itself
             "get_device_properties": lambda device=None: properties,
             "set_device": lambda device: setattr(self, "device", device),
@@ -142,11 +142,8 @@ class SimulatedGpu(StandIn):
             attend_into(out, query, stored, window, scale, table, pages, length, first)
             return out
 
-        class Generator(generator):
-            def __new__(cls, device=CPU):
-                return generator()
-
-        return [(choice.Kernels, "best", quickest), (kernels, "attend", attend), (torch, "Generator", Generator)]
+        on_cpu = as_class(lambda device=CPU: generator())
+        return [(choice.Kernels, "best", quickest), (kernels, "attend", attend), (torch, "Generator", on_cpu)]
 
 
 def _attend_into(out, query, stored, window, scale, table, pages, length, first):

@@ -148,8 +148,8 @@ class StandIn(contextlib.ExitStack):
     def _cuda_functions(self):
         sizes = ("memory_reserved", "max_memory_reserved", "memory_allocated", "max_memory_allocated")
         return dict.fromkeys((*sizes, "reset_peak_memory_stats"), lambda device=None: 0) | {
-            "Stream": lambda device, priority: Stream(self, priority),
-            "CUDAGraph": lambda: Graph(self),
+            "Stream": as_class(lambda device, priority: Stream(self, priority)),
+            "CUDAGraph": as_class(lambda: Graph(self)),
             "graph_pool_handle": object,
             "current_stream": lambda device=None: self.current,
             "set_stream": lambda stream: setattr(self, "current", stream),
@@ -192,6 +192,11 @@ class StandIn(contextlib.ExitStack):
     def _record_stream(self, tensor, stream):
         if self.races and (memory := getattr(tensor.untyped_storage(), "memory", None)) and memory.holders:
             memory.holders.add(stream)
+
+
+def as_class(make):
+    """Libraries that are imported later use torch's classes in their annotations."""
+    return type("StandIn", (), {"__new__": lambda cls, *arguments, **options: make(*arguments, **options)})
 
 
 def _pinned(shape, dtype):
