@@ -1,3 +1,4 @@
+import fractions
 import io
 
 import av
@@ -6,9 +7,32 @@ import numpy as np
 
 def encoded(samples, rate, container, codec):
     """A stereo file."""
+    return recording([(0, np.stack([samples, samples]))], rate, container, codec)
+
+
+def recording(stretches, rate, container, codec, title=None):
+    """A file from stretches of sound, each a time in seconds and float32 samples as [channels, samples]."""
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(stretches[0][1])]
     with av.open(file := io.BytesIO(), "w", container) as output:
-        stream = output.add_stream(codec, rate=rate, layout="stereo")
-        frame = av.AudioFrame.from_ndarray(np.stack([samples, samples]), format="fltp", layout="stereo")
-        frame.sample_rate = rate
-        output.mux([*stream.encode(frame), *stream.encode(None)])
+        output.metadata.update({"title": title} if title else {})
+        stream = output.add_stream(codec, rate=rate, layout=layout)
+        for start, channels in stretches:
+            for offset in range(0, channels.shape[1], rate // 50):
+                piece = np.ascontiguousarray(channels[:, offset : offset + rate // 50])
+                frame = av.AudioFrame.from_ndarray(piece, format="fltp", layout=layout)
+                frame.sample_rate, frame.time_base = rate, fractions.Fraction(1, rate)
+                frame.pts = round(start * rate) + offset
+                output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
     return file.getvalue()
+
+
+def tune(seconds, rate, seed=0):
+    """Music: random notes of a scale, with overtones and vibrato, over a drum."""
+    rng, time = np.random.default_rng(seed), np.arange(rate // 2) / rate
+    notes = []
+    for step in rng.choice([0, 2, 4, 5, 7, 9, 11, 12], int(2 * seconds)):
+        phase = 2 * np.pi * 220 * 2 ** (step / 12) * time + np.sin(2 * np.pi * 6 * time)
+        note = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 8)) * np.exp(-3 * time)
+        notes.append(note + rng.normal(0, 0.5, len(time)) * np.exp(-40 * time))
+    return (np.concatenate(notes) / 5).astype(np.float32)
