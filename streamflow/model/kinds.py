@@ -18,6 +18,8 @@ OPENAI_VOICES = (
 )
 """Clients send these by default, so a model that speaks should accept them as aliases."""
 
+_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
+
 
 class Intake:
     """Checks and converts one request's input, piece by piece. What it lets through is held until the request ends."""
@@ -37,11 +39,23 @@ class Kind:
         return Intake()
 
     def present(self, item: Any) -> Any:
-        if not isinstance(item, torch.Tensor):
-            return item
-        if item.is_floating_point() and np.isnan(item.numpy(force=True)).any():
-            raise StreamflowError("The model's output has NaN in it.")
-        return item.numpy(force=True)
+        """Tensors become arrays, wherever they are in the item. Floats that NumPy lacks become float32."""
+        return _with_arrays(item)
+
+
+def _with_arrays(item: Any) -> Any:
+    if type(item) is dict:
+        return {key: _with_arrays(value) for key, value in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(map(_with_arrays, item))
+    if not isinstance(item, torch.Tensor):
+        return item
+    if item.is_floating_point() and item.dtype not in _NUMPY_FLOATS:
+        item = item.float()
+    array = item.numpy(force=True)
+    if item.is_floating_point() and np.isnan(array).any():
+        raise StreamflowError("The model's output has NaN in it.")
+    return array
 
 
 @dataclass(frozen=True)
