@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
-from streamflow.engines import Buckets, Job
+from streamflow.engines import Buckets, Job, offload
 from streamflow.layers import MLP, LayerNorm, Linear
 from streamflow.model import Memory, Setup
 
@@ -88,13 +88,17 @@ class AudioEncoder(Encoder):
         for frames in self._buckets:
             yield self.engine.run(torch.zeros(frames, self._tower.bins), torch.tensor(1), torch.tensor(frames))
 
-    def rows_of(self, data: Tensor) -> Generator[Job, Any, Tensor]:
+    def rows_of(self, data: Tensor) -> Generator[Any, Any, Tensor]:
         """[samples] -> [rows, width]"""
-        samples = F.pad(data, (0, max(self._features.n_fft - len(data), 0))).numpy()
-        features = self._features(samples, sampling_rate=HEARD.rate, padding="longest", truncation=False)
-        mel, encoded = torch.from_numpy(features["input_features"][0]).T, []
+        mel = yield offload(self._mel, data)
+        encoded = []
         for window in mel.split(self._tower.window):
             rows = self._tower.rows_for(len(window))
             padded = yield self.engine.run(self._buckets.pad(window)[0], torch.tensor(rows), torch.tensor(len(mel)))
             encoded.append(padded[:rows])
         return torch.cat(encoded)
+
+    def _mel(self, data: Tensor) -> Tensor:
+        samples = F.pad(data, (0, max(self._features.n_fft - len(data), 0))).numpy()
+        features = self._features(samples, sampling_rate=HEARD.rate, padding="longest", truncation=False)
+        return torch.from_numpy(features["input_features"][0]).T
