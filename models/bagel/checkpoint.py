@@ -16,7 +16,9 @@ from ..common.chat_template import load_tokenizer
 from ..common.decoders import decoder_config
 
 CHECKPOINT = "bagel"
-FORMAT = TransformersFolder(config="llm_config.json", weights=("ema.safetensors", "ae.safetensors"))
+FORMAT = TransformersFolder(
+    config="llm_config.json", weights=("ema.safetensors", "ae.safetensors"), extras=("vit_config.json",)
+)
 
 LATENT_STRIDE = 16
 """The pixels along the edge of a latent token."""

@@ -1,7 +1,8 @@
 """Finding checkpoints, and reading their tensors strictly."""
 
 from .configs import has_tokenizer, read_config, read_json, read_tokenizer
-from .formats import CheckpointFormat, TransformersFolder, hub_errors
+from .formats import CheckpointFormat, TransformersFolder
+from .hub import hub_errors, split_revision
 from .weights import Weights
 
 __all__ = [
@@ -13,4 +14,5 @@ __all__ = [
     "read_config",
     "read_json",
     "read_tokenizer",
+    "split_revision",
 ]

@@ -1,8 +1,10 @@
 """Configs and tokenizers, read by transformers. It is imported late, since that takes seconds."""
 
+import contextlib
 import json
 import logging
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,16 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
         raise CheckpointError(f"Cannot read the config in {folder}: {error}") from error
 
 
+@contextlib.contextmanager
+def _without_config(folder: Path) -> Iterator[Path]:
+    """Links to its other files. For a vocabulary of over 100,000, transformers reads config.json regardless."""
+    with tempfile.TemporaryDirectory() as links:
+        for path in folder.iterdir():
+            if path.name != "config.json":
+                Path(links, path.name).symlink_to(path.absolute())
+        yield Path(links)
+
+
 def read_tokenizer(folder: Path, family: str | None = None) -> Any:
     """With `family`, a model type of transformers', the folder's config.json is not consulted."""
     from transformers import AutoTokenizer
@@ -55,6 +67,7 @@ def read_tokenizer(folder: Path, family: str | None = None) -> Any:
     if not has_tokenizer(folder):  # transformers would build an empty one without complaint
         raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, tokenizer_type=family)
+        with _without_config(folder) if family else contextlib.nullcontext(folder) as source:
+            return AutoTokenizer.from_pretrained(source, trust_remote_code=False, tokenizer_type=family)
     except (OSError, ValueError, ImportError) as error:
         raise CheckpointError(f"Cannot read the tokenizer in {folder}: {error}") from error

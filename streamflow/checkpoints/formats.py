@@ -1,20 +1,44 @@
 """Turning a topology's name for a checkpoint into files on this machine."""
 
-import contextlib
+import glob
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import tqdm, validate_repo_id
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import filter_repo_objects, tqdm, validate_repo_id
 
 from ..errors import CheckpointError
+from .configs import read_json
+from .hub import has_file, hub_errors, lists_files, split_revision
+
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_INDEX = "model.safetensors.index.json"
+_USUAL_FILES = (
+    _INDEX,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vocab.json",
+)
 
 
 class CheckpointFormat(ABC):
-    """How one kind of checkpoint is named and fetched. A location that is a local path arrives absolute."""
+    """How one kind of checkpoint is named and fetched.
+
+    A location that is a local path arrives absolute. Any other may be pinned: see `split_revision`.
+    """
 
     builds_without_weights = False
     """Whether its components can be built with random weights, from what `fetch` gives without the real ones."""
@@ -28,59 +52,77 @@ class CheckpointFormat(ABC):
         """Download what is missing. Without `weights`, only the small files, from which memory can be estimated."""
 
 
-@contextlib.contextmanager
-def hub_errors(location: str) -> Iterator[None]:
-    """Rewords what a download from the Hugging Face Hub raises."""
-    try:
-        yield
-    except GatedRepoError as error:
-        raise CheckpointError(
-            f"{location} is gated: accept its terms on huggingface.co, then `hf auth login`."
-        ) from error
-    except RepositoryNotFoundError as error:
-        raise CheckpointError(
-            f"huggingface.co has no {location}. Check the name; if private, `hf auth login`."
-        ) from error
-    except Exception as error:  # the HTTP client's own errors have no common base with the hub's
-        raise CheckpointError(f"Could not download {location}: {str(error).strip() or repr(error)}") from error
-
-
 class TransformersFolder(CheckpointFormat):
     """A folder or Hub repository with a config and weights, by default in transformers' layout."""
 
     builds_without_weights = True
-    _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 
     def __init__(
         self,
         *,
-        config: str = "config.json",
+        config: str | Sequence[str] = "config.json",
         weights: Sequence[str] = ("model.safetensors", "model-*.safetensors"),
         extras: Sequence[str] = (),
     ) -> None:
-        """`weights` are globs for the large files. `extras` are for more small ones, in any subfolder."""
-        self._config, self._weights, self._extras = config, weights, extras
+        """`config` is a file that it must have, or several of which one will do.
+
+        `weights` are globs for the large files. `extras` are for more small ones, in any subfolder.
+        """
+        self._configs = [config] if isinstance(config, str) else list(config)
+        self._weights = weights
+        self._extras = extras
 
     def check(self, location: str) -> None:
         if Path(location).is_absolute():
-            if not (Path(location) / self._config).is_file():
-                raise CheckpointError(f"{location} is not a folder with a {self._config}.")
+            if not any((Path(location) / name).is_file() for name in self._configs):
+                raise CheckpointError(f"{location} is not a folder with a {' or a '.join(self._configs)}.")
             return
         try:
-            validate_repo_id(location)
+            validate_repo_id(split_revision(location)[0])
         except HFValidationError:
             raise CheckpointError(f"{location!r} is neither a folder nor a Hub id such as 'owner/name'.") from None
 
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         if Path(location).is_absolute():
             return Path(location)
-        options: dict[str, Any] = {
-            "allow_patterns": [*self._SMALL_FILES, *self._extras, *(self._weights if weights else ())],
-            "ignore_patterns": None if self._extras else "*/*",
-            "tqdm_class": None if weights else _NoBar,
-        }
+        repository, revision = split_revision(location)
+        patterns = [*_SMALL_FILES, *self._extras, *(self._weights if weights else ())]
         with hub_errors(location):
-            return Path(huggingface_hub.snapshot_download(location, **options))
+            if not lists_files(repository, revision) and self._is_served(repository, revision):
+                return self._fetch_by_name(repository, revision, patterns)
+            # With no server to be reached, this gives what is in the cache.
+            options: dict[str, Any] = {
+                "allow_patterns": patterns,
+                "ignore_patterns": None if self._extras else "*/*",
+                "tqdm_class": None if weights else _NoBar,
+            }
+            return Path(huggingface_hub.snapshot_download(repository, revision=revision, **options))
+
+    def mentioned_files(self, folder: Path) -> list[str]:
+        """Those whose names only the small files in `folder` can give, where a mirror has no listing."""
+        return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+
+    def _is_served(self, repository: str, revision: str | None) -> bool:
+        try:
+            return any(has_file(repository, name, revision) for name in self._configs)
+        except Exception:  # `snapshot_download` will meet the same fault, and report it
+            return False
+
+    def _fetch_by_name(self, repository: str, revision: str | None, patterns: list[str]) -> Path:
+        """From a mirror that serves files but no listing, so that globs have nothing to match."""
+        folders: set[Path] = set()
+
+        def download(names: list[str]) -> None:
+            for name in filter_repo_objects(dict.fromkeys(names), allow_patterns=patterns):
+                if ".." not in name and has_file(repository, name, revision):
+                    path = Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+                    folders.add(path.parents[name.count("/")])
+
+        download([*self._configs, *_USUAL_FILES, *(name for name in patterns if not glob.has_magic(name))])
+        download(self.mentioned_files(min(folders)))
+        if len(folders) > 1:
+            raise CheckpointError(f"{repository} changed while it was being downloaded. Try again, or pin a commit.")
+        return min(folders)
 
 
 class _NoBar(tqdm):

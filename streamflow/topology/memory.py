@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..checkpoints import split_revision
 from ..errors import CheckpointError, TopologyError
 from ..model import Memory
 from .resolved import Topology
@@ -54,7 +55,7 @@ def known_sizes(topology: Topology) -> dict[str, Memory]:
     return {
         node: Memory(size)
         for location in topology.checkpoints.values()
-        for node, size in topology.model.published_bytes.get(location, {}).items()
+        for node, size in topology.model.published_bytes.get(split_revision(location)[0], {}).items()
         if node in topology.nodes
     }
 
