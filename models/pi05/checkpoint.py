@@ -10,12 +10,34 @@ from streamflow.checkpoints import TransformersFolder, Weights, read_json
 from streamflow.engines import KVShape
 from streamflow.model import Setup
 
+from .training import METADATA, read_training
+
 CHECKPOINT = "pi05"
-FORMAT = TransformersFolder(extras=("policy_*.safetensors",))
+_PROCESSORS = ("policy_preprocessor.json", "policy_postprocessor.json")
+_TOKENIZERS = ("paligemma_tokenizer.model", "tokenizer/tokenizer.json", "tokenizer/tokenizer.model")
+_PUBLISHED_ASSETS = ("droid", "trossen", "physical-intelligence/libero")
+
+
+class PolicyFolder(TransformersFolder):
+    def mentioned_files(self, folder: Path) -> list[str]:
+        """The statistics too."""
+        steps = [step for name in _PROCESSORS for step in read_json(folder / name).get("steps", ())]
+        data = read_training(folder).get("data", {})
+        asset = data.get("assets", {}).get("asset_id") or data.get("repo_id")
+        return [
+            *super().mentioned_files(folder),
+            *(step["state_file"] for step in steps if step.get("state_file")),
+            *(f"assets/{name}/norm_stats.json" for name in ([asset] if asset else _PUBLISHED_ASSETS)),
+        ]
+
+
+FORMAT = PolicyFolder(
+    config=("config.json", METADATA), extras=("policy_*.safetensors", METADATA, *_PROCESSORS, *_TOKENIZERS)
+)
 
 _SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
 _SIGLIP |= {"image_size": 224, "patch_size": 14}
-_UNSUPPORTED = ("use_relative_actions", "use_visual_memory", "use_proprioceptive_memory", "rtc_config", "use_peft")
+_UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "rtc_config", "use_peft")
 _PALIGEMMA, EXPERT = "paligemma_with_expert.paligemma", "paligemma_with_expert.gemma_expert"
 _PARTS = {
     "vision": (f"{_PALIGEMMA}.model.vision_tower.", f"{_PALIGEMMA}.model.multi_modal_projector."),
@@ -48,8 +70,12 @@ _GEMMA_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_att
 class Config:
     def __init__(self, setup: Setup) -> None:
         self.folder: Path = setup.checkpoints[CHECKPOINT]
-        self.keys = keys = read_json(self.folder / "config.json")
+        self.training = read_training(self.folder)
+        self.training_data: dict[str, Any] = self.training.get("data", {})
+        self.keys = keys = self.training.get("model", {}) | read_json(self.folder / "config.json")
         self.is_openpi = "action_horizon" in keys
+        if self.training and not keys.get("pi05"):
+            raise CheckpointError(f"{self.folder} is no pi0.5 checkpoint: its {METADATA} is of another model.")
         if (kind := keys.get("type") or keys.get("model_type") or (self.is_openpi and "pi05")) != "pi05":
             raise CheckpointError(f"{self.folder} is no pi0.5 checkpoint: its config's type is {kind or 'missing'}.")
         for key in _UNSUPPORTED:

@@ -15,12 +15,12 @@ from ..common.arrays import numbers, pixels, resized
 from .statistics import Range
 
 ALOHA_RESET_POSE = [0, -1.5, 1.5, 0, 0, 0]
+LONGEST_TASK = 4096
 
 Vector = NDArray[np.float64]
 
 _GRIPPERS = [6, 13]
 _ALOHA_SIGNS = np.array([1, -1, -1, 1, 1, 1, 1] * 2)
-_LONGEST_TASK = 4096
 
 
 class Conventions(NamedTuple):
@@ -35,6 +35,7 @@ class Conventions(NamedTuple):
     pad_state: bool
     adapt_aloha: bool
     relative_actions: list[int]
+    default_prompt: str | None
 
 
 class _Layout(NamedTuple):
@@ -74,7 +75,7 @@ class Observation:
         if self.conventions.action:
             low, span = np.array(self.conventions.action)
             actions = (actions + 1) / 2 * span + low
-        joints = sorted(set(range(14)) - set(_GRIPPERS)) if self.is_adapted else self.conventions.relative_actions
+        joints = self.conventions.relative_actions
         actions[:, joints] += self.state[joints]
         if self.is_adapted:
             actions *= _ALOHA_SIGNS
@@ -98,7 +99,7 @@ def read_observation(value: Any, facts: Mapping[str, Any]) -> list[Observation]:
             expected = len(known[0]) if known else f"at most {width}"
             raise RequestError(f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}.")
     if any(not 0 <= joint < min(len(state), action_size) for joint in conventions.relative_actions):
-        raise RequestError("The topology's `relative_actions` names a dimension that this robot lacks.")
+        raise RequestError("The checkpoint's relative actions include a dimension that this robot lacks.")
     if is_adapted := robot == "aloha" and conventions.adapt_aloha:
         state = _from_aloha(state)
     images = [
@@ -158,11 +159,13 @@ def _fitted(image: Tensor, size: int, as_openpi: bool) -> Tensor:
 
 
 def _prompt(given: Mapping[str, Any], state: Vector, robot: str, conventions: Conventions, width: int) -> list[str]:
-    task = given.get("prompt", given.get("task"))
+    task = given.get("prompt", given.get("task", conventions.default_prompt))
+    if task is None:
+        raise RequestError("The observation needs a 'prompt', since the topology has no `nodes.robot.default_prompt`.")
     task = task.item() if isinstance(task, np.ndarray) and task.size == 1 else task
     task = task.decode(errors="replace") if isinstance(task, bytes) else task
-    if not (isinstance(task, str) and task.strip() and len(task) <= _LONGEST_TASK):
-        raise RequestError(f"The observation needs a 'prompt': a text of 1 to {_LONGEST_TASK} characters.")
+    if not (isinstance(task, str) and task.strip() and len(task) <= LONGEST_TASK):
+        raise RequestError(f"The observation needs a 'prompt': a text of 1 to {LONGEST_TASK} characters.")
     task, with_state = task.strip().replace("_", " ").replace("\n", " "), conventions.state_in_prompt
     if not (with_state if with_state is not None else not (conventions.is_openpi and robot == "libero")):
         return [task, "\n"]

@@ -1,7 +1,7 @@
 """The statistics with which a checkpoint's states and actions were normalised."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError
@@ -15,8 +15,10 @@ _ADVICE = (
     "its own. If clients normalise for themselves, set it to `none`."
 )
 _BOUNDS = {"QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max")}
-_HARMLESS_STEPS = {"to_batch_processor", "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor"}
-_HARMLESS_STEPS |= {
+_KNOWN_STEPS = {"to_batch_processor", "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor"}
+_KNOWN_STEPS |= {
+    "absolute_actions_processor",
+    "relative_actions_processor",
     "device_processor",
     "rename_observations_processor",
     "normalizer_processor",
@@ -31,6 +33,8 @@ class Statistics(NamedTuple):
     state: Range | None
     """None if values are used as they are."""
     action: Range | None
+    source: Literal["lerobot", "openpi"] | None = None
+    """None if clients normalise."""
     asset: str | None = None
     """The name of the folder that openpi's are in."""
 
@@ -42,7 +46,7 @@ def lerobot_steps(folder: Path, which: str) -> dict[str, dict[str, Any]]:
         for step in read_json(folder / f"policy_{which}processor.json").get("steps", ())
     }
     for name, step in steps.items():
-        if name not in _HARMLESS_STEPS and step.get("config", {}).get("enabled", True):
+        if name not in _KNOWN_STEPS and step.get("config", {}).get("enabled", True):
             raise CheckpointError(f"{folder} has the processor step `{name}`, which is not supported.")
     return steps
 
@@ -62,6 +66,7 @@ def read_statistics(folder: Path, chosen: str | None) -> Statistics:
     return Statistics(
         _from_lerobot(folder, before.get("normalizer_processor", {}), "STATE", "observation.state"),
         _from_lerobot(folder, after.get("unnormalizer_processor", {}), "ACTION", "action"),
+        "lerobot",
     )
 
 
@@ -76,7 +81,7 @@ def _from_openpi(path: Path) -> Statistics:
 
     if not (stored := read_json(path)):
         raise CheckpointError(f"There is no {path}. {_ADVICE}")
-    return Statistics(range_of("state"), range_of("actions"), path.parent.name)
+    return Statistics(range_of("state"), range_of("actions"), "openpi", path.parent.name)
 
 
 def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Range | None:

@@ -1,5 +1,6 @@
 """pi0.5's tiny checkpoint in each published dress, its golden case, and what transformers makes of a request."""
 
+import enum
 import io
 import json
 import shutil
@@ -73,6 +74,44 @@ def as_openpi(folder, asset, state, action):
     (folder / "assets" / asset).mkdir(parents=True)
     (folder / "assets" / asset / "norm_stats.json").write_text(json.dumps({"norm_stats": statistics}))
     return save_tokenizer(folder / "tokenizer.model")
+
+
+class DroidActionSpace(enum.Enum):
+    JOINT_POSITION = enum.auto()
+    JOINT_VELOCITY = enum.auto()
+
+
+class Reduced:
+    """Is pickled as a call of a function."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def save_metadata(folder, data, model=None, **config):
+    """What openpi's scripts/train_pytorch.py writes: its config as dicts, with a few objects left among them."""
+    sizes = {"action_dim": 32, "action_horizon": 50, "max_token_len": 200, "dtype": "bfloat16"}
+    sizes |= {"paligemma_variant": "gemma_2b", "action_expert_variant": "gemma_300m"}
+    config = {
+        "name": "mine",
+        "model": sizes | {"pi05": True, "discrete_state_input": True} | (model or {}),
+        "data": {"repo_id": "me/mine", "assets": {"assets_dir": None, "asset_id": None}, "base_config": None} | data,
+        "freeze_filter": Reduced(open, str(folder / "ran"), "w"),
+        "policy_metadata": None,
+    } | config
+    torch.save({"global_step": 10, "config": config, "timestamp": 0.0}, folder / "metadata.pt")
+
+
+def as_trained(folder, asset, state, action, data, model=None, **config):
+    """With no config.json. No variant of openpi's is as small as this, so the sizes go with its model's config."""
+    tokenizer = as_openpi(folder, asset, state, action)
+    tiny = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").unlink()
+    save_metadata(folder, data, {key: tiny[key] for key in ("vlm_config", "dit_config")} | (model or {}), **config)
+    return tokenizer
 
 
 def as_lerobot(folder, state, action, mode="QUANTILES", **keys):

@@ -1,0 +1,50 @@
+"""The training config that openpi's PyTorch trainer leaves in a checkpoint's metadata.pt."""
+
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from streamflow import CheckpointError
+
+METADATA = "metadata.pt"
+
+
+class Foreign:
+    """Stands for an object of openpi's, flax's or tyro's, and keeps only the arguments that it was made from."""
+
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+class _InertUnpickler(pickle.Unpickler):
+    """Imports and runs nothing that the file names. `torch.load` would either do that, or refuse the file."""
+
+    def find_class(self, module: str, name: str) -> type[Foreign]:
+        return Foreign
+
+    def persistent_load(self, pid: Any) -> Foreign:
+        return Foreign()
+
+
+def read_training(folder: Path) -> dict[str, Any]:
+    """openpi's `TrainConfig` as nested dicts, with `model` and `data` among its keys. Empty if there is none."""
+    path = folder / METADATA
+    if not path.is_file():
+        return {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            (name,) = (name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as file:
+                config = _InertUnpickler(file).load()["config"]
+        return {**config, "model": dict(config["model"]), "data": dict(config["data"])}
+    except Exception as error:  # a damaged pickle can raise anything
+        raise CheckpointError(f"Cannot read openpi's training config from {path}: {error!r}") from None
