@@ -78,6 +78,7 @@ def test_too_few_gpus(load, monkeypatch):
         ("", "", "", "shared memory"),
         ("device: cuda:0", "device: cuda:1", "", "CUDA IPC"),
         ("device: cuda:0", "device: cuda:1", "workers: {two: {cuda_ipc: false}}", "shared memory"),
+        ("host: a", "host: b", "", "nng over TCP with TLS"),
         ("host: a", "host: b", "between_hosts: mooncake", "Mooncake"),
         ("host: a", "replicas: 2, host: [a, b]", "between_hosts: nng", "shared memory or nng over TCP"),
     ],

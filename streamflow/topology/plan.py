@@ -1,6 +1,5 @@
 """What a topology will run, and where, in words."""
 
-import importlib.util
 import itertools
 from typing import Any
 
@@ -52,9 +51,7 @@ def _transports(topology: Topology, walk: Walk, edge: Edge) -> str:
 
 def _transport(topology: Topology, *ends: str | None) -> str:
     if len(topology.hosts) > 1 and len({end and topology.workers[end].host for end in ends}) > 1:
-        chosen = topology.between_hosts
-        mooncake = chosen == "mooncake" or (chosen == "auto" and importlib.util.find_spec("mooncake"))
-        return "Mooncake" if mooncake else "nng over TCP"
+        return "Mooncake" if topology.between_hosts == "mooncake" else "nng over TCP with TLS"
     return "CUDA IPC" if set(ends) <= set(topology.ipc_workers) else "shared memory"
 
 

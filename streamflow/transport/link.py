@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pynng
 
+from . import tls
 from .mirrors import Mirrors
 from .packets import LARGEST_PACKET, Forged, Header, seal, try_receive, try_send, unseal
 from .postbox import Bytes, Frame, Message, Postbox
@@ -55,10 +56,10 @@ class Link:
     def __init__(
         self, postbox: Postbox, secret: bytes, address: Address, ip: str | None = None, mirrors: Mirrors | None = None
     ) -> None:
-        """With an `ip`, it listens there too, for other hosts."""
+        """With an `ip`, it listens there too, for other hosts that have the secret."""
         self._postbox, self._secret, self._mirrors = postbox, secret, mirrors
         self._pull = pynng.Pull0(listen=address.ipc, recv_max_size=LARGEST_PACKET)
-        tcp = self._pull.listen(f"tcp://{f'[{ip}]' if ':' in ip else ip}:0").url if ip else None
+        tcp = tls.listen(self._pull, ip, secret) if ip else None
         self.address = address._replace(tcp=tcp, mirrors=mirrors.address if mirrors else None)
         self._peers: dict[str, _Peer] = {}
         self._gone: dict[str, int] = {}
@@ -86,7 +87,10 @@ class Link:
         for name in new:
             address, remote = roster[name], roster[name].host != self.address.host
             push = pynng.Push0(send_buffer_size=_SEND_BUFFER_PACKETS, reconnect_time_min=20, reconnect_time_max=100)
-            push.dial(address.tcp if remote else address.ipc, block=False)
+            if remote and address.tcp:
+                tls.dial(push, address.tcp, self._secret)
+            else:
+                push.dial(address.ipc, block=False)
             if remote and self._mirrors and address.mirrors:
                 self._postbox.arenas[name] = self._mirrors.of[name]
             elif remote:

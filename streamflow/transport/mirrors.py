@@ -15,7 +15,10 @@ _DONE, _PENDING = 1, 0
 
 
 class Mirrors:
-    """By RDMA if there is a card for it, else by TCP. Raises ImportError or OSError if Mooncake cannot start."""
+    """By RDMA if there is a card for it, else by TCP. Raises ImportError or OSError if Mooncake cannot start.
+
+    Mooncake listens on every interface and authenticates nobody, so only a topology that names it gets it.
+    """
 
     def __init__(self, ip: str, arena: Bytes, senders: Sequence[str]) -> None:
         for name, value in _SETTINGS.items():

@@ -1,4 +1,7 @@
-"""What nng carries: a signed header, and after it, for a piece of a large value, bytes that are not signed."""
+"""What nng carries: a signed header, and after it, for a piece of a large value, its bytes.
+
+Those need no signature: between hosts they are inside TLS, and within a host the socket is in a private folder.
+"""
 
 import contextlib
 import hashlib

@@ -1,3 +1,4 @@
+import ipaddress
 import shutil
 import sys
 from pathlib import Path
@@ -26,7 +27,16 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("transport", ["mooncake", "nng"])
+def listening_addresses(pid):
+    """From the process's own tables, since psutil reads those of this process's namespace."""
+    own = {path.readlink().name for path in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [Path(f"/proc/{pid}/net/{name}") for name in ("tcp", "tcp6")]
+    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
+    listening = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+    return [str(ipaddress.ip_address(bytes.fromhex(address)[::-1])) for address in listening]
+
+
+@pytest.mark.parametrize("transport", ["mooncake", "auto"])
 def test_speech_crosses_two_nodes_and_a_cut_link_fails_it_clearly(cluster, orpheus, transport, tmp_path):
     topology = yaml.safe_load((path := orpheus.topology(tmp_path, name="orpheus_two_hosts")).read_text())
     topology["partitions"] = {"llm": {"nodes": "llm", "host": "first"}, "snac": {"nodes": "snac", "host": "second"}}
@@ -44,6 +54,8 @@ def test_speech_crosses_two_nodes_and_a_cut_link_fails_it_clearly(cluster, orphe
             for host, node in (("first", cluster.head), ("second", cluster.other)):
                 assert Path(f"/proc/{pids[host]}/ns/net").readlink() == Path(f"/proc/{node.id}/ns/net").readlink()
                 assert ("mooncake" in Path(f"/proc/{pids[host]}/maps").read_text()) == (transport == "mooncake")
+                if transport == "auto":
+                    assert listening_addresses(pids[host]) == [node.ip]
             check_speech(client := Client(server.url))
 
             next(doomed := client.stream("speak", {"text": f"{TEXT} " * 150}))

@@ -3,12 +3,15 @@
 import contextlib
 import random
 import select
+import socket
+import threading
 
 import numpy as np
 import pynng
 import pytest
 import torch
 
+from streamflow.transport import tls
 from streamflow.transport.link import Address, Link
 from streamflow.transport.packets import Header, seal
 from streamflow.transport.postbox import Postbox
@@ -51,7 +54,8 @@ def end(tmp_path_factory):
 @pytest.fixture
 def far(end):
     (far := end("far")).meet(end("near"))
-    with pynng.Push0(dial=far.link.address.tcp, block_on_dial=True, send_buffer_size=4096) as far.wire:
+    with pynng.Push0(send_buffer_size=4096) as far.wire:
+        tls.dial(far.wire, far.link.address.tcp, SECRET)
         yield far
 
 
@@ -67,6 +71,68 @@ def test_a_tensor_of_several_pieces_crosses_between_hosts(end):
     near.send(far, [tensor, "and more"])
     ((received, more),) = far.hears(1)
     assert torch.equal(received, tensor) and more == "and more"
+
+
+class Tap(contextlib.ExitStack):
+    """Passes one connection on to a link, and keeps what went towards it. It may flip the byte at `spoil`."""
+
+    def __init__(self, url, spoil=None):
+        super().__init__()
+        self.seen, self._spoil = bytearray(), spoil
+        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._far = self.enter_context(socket.create_connection(("127.0.0.1", port_of(url))))
+        self.url = f"{url.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
+        self.thread = threading.Thread(target=self._relay, daemon=True)
+        self.thread.start()
+
+    def _relay(self):
+        with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as near:
+            while data := (source := select.select([near, self._far], [], [])[0][0]).recv(1 << 16):
+                if source is self._far:
+                    near.sendall(data)
+                    continue
+                start = len(self.seen)
+                self.seen += data
+                if self._spoil and start <= self._spoil < len(self.seen):
+                    self.seen[self._spoil] ^= 1
+                self._far.sendall(self.seen[start:])
+
+
+def port_of(url):
+    return int(url.rpartition(":")[2])
+
+
+def test_nothing_between_hosts_can_be_read_on_the_wire(end):
+    near, far, tensor = end("near"), end("far"), torch.full((50_000,), ord("A"), dtype=torch.uint8)
+    with Tap(far.link.address.tcp) as tap:
+        near.link.meet({"far": far.link.address._replace(tcp=tap.url)}, overseer=""), far.meet(near)
+        near.send(far, [tensor, "a private word"])
+        assert torch.equal(far.hears(1)[0][0], tensor)
+    assert len(tap.seen) > len(tensor)
+    assert b"A" * 8 not in tap.seen and b"private" not in tap.seen
+
+
+def test_a_tensor_that_is_changed_on_the_wire_is_not_delivered(end):
+    near, far = end("near"), end("far")
+    with Tap(far.link.address.tcp, spoil=30_000) as tap:
+        near.link.meet({"far": far.link.address._replace(tcp=tap.url)}, overseer=""), far.meet(near)
+        near.send(far, [torch.zeros(50_000, dtype=torch.uint8)])
+        assert eventually(lambda: far.heard.extend(far.link.receive()) or not tap.thread.is_alive())  # it hangs up
+    assert [*far.heard, *far.link.receive()] == []
+
+
+def test_only_a_peer_with_the_secret_can_connect_and_others_do_not_hold_it_up(end):
+    near, far = end("near"), end("far")
+    url = far.link.address.tcp
+    with pynng.Push0() as plain, pytest.raises(pynng.NNGException):
+        plain.dial(url.removeprefix("tls+"), block=True)
+    with pynng.Push0() as guesser, pytest.raises(pynng.NNGException):
+        guesser.tls_config = tls._config(pynng.TLSConfig.MODE_CLIENT, b"guess")
+        guesser.dial(url, block=True)
+    with socket.create_connection(("127.0.0.1", port_of(url))):  # it says nothing
+        near.meet(far), far.meet(near)
+        near.send(far, ["hello"])
+        assert far.hears(1) == [["hello"]]
 
 
 def test_packets_that_are_forged_repeated_or_for_another_are_dropped(far, caplog):

@@ -1,0 +1,28 @@
+"""TLS between hosts, with a key that comes from the deployment's secret in place of certificates."""
+
+import hashlib
+
+import pynng
+from pynng import lib
+
+_IDENTITY = b"streamflow"
+
+
+def listen(socket: pynng.Socket, ip: str, secret: bytes) -> str:
+    """On that interface alone, at a port that the system picks. Returns the URL."""
+    host = f"[{ip}]" if ":" in ip else ip
+    socket.tls_config = _config(pynng.TLSConfig.MODE_SERVER, secret)
+    return str(socket.listen(f"tls+tcp://{host}:0").url)
+
+
+def dial(socket: pynng.Socket, url: str, secret: bytes) -> None:
+    socket.tls_config = _config(pynng.TLSConfig.MODE_CLIENT, secret)
+    socket.dial(url, block=False)
+
+
+def _config(mode: int, secret: bytes) -> pynng.TLSConfig:
+    """With no certificate to present or to trust, a handshake succeeds only if both ends have the key."""
+    config = pynng.TLSConfig(mode)
+    key = hashlib.blake2b(b"tls", key=secret, digest_size=32).digest()
+    pynng.check_err(lib.nng_tls_config_psk(config._tls_config, _IDENTITY, key, len(key)))  # pynng has no method for it
+    return config
