@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,10 @@ from ..transport.arena import create_arena
 from .host import FRONT
 
 _SOCKET_FOLDER_LIMIT = 60  # a socket's whole path may have only about 100 bytes
+_PR_SET_PDEATHSIG = 1
+# A worker exits when its pipe ends, but a stopped one would never see that. So Linux is to wake it when its parent
+# dies. SIGKILL would not do: it also comes when only the thread that started the worker ends.
+_WAKE_WHEN_ORPHANED = f"import ctypes; ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGCONT:d}); "
 # Collections while libraries are imported find nothing, and take a fifth of the time.
 _PROGRAM = "import gc; gc.disable(); from streamflow.partitions.worker import main; main()"
 
@@ -96,12 +101,13 @@ class Machine:
             "PYTHONPATH": os.pathsep.join(path or os.getcwd() for path in sys.path),
         }
         manifest = manifest | {"topology": self._topology.to_json(), "arenas": self.arenas, "ip": self._ip}
+        program = _WAKE_WHEN_ORPHANED + _PROGRAM if sys.platform == "linux" else _PROGRAM
         with self._lock:
             if self._closed:
                 raise UnavailableError("The server is shutting down.")
             # A new program, not a fork: nng cannot survive one. A new session, so that Ctrl-C reaches only us.
             process = self._processes[name] = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, self.folder, name],
+                [sys.executable, "-P", "-c", program, self.folder, name],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 env=environment,
