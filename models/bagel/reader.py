@@ -1,13 +1,14 @@
 """The node that reads text and what the ViT has seen, and writes text."""
 
 from collections.abc import Generator, Iterator
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from streamflow.engines import Extended, Job, KVContext, Later, TokenStep
+from streamflow.engines import Extended, Job, KVContext, Later, TokenStep, offload
 from streamflow.graph import op
 from streamflow.layers import Linear
 from streamflow.model import Call, Memory, Setup
@@ -70,8 +71,9 @@ class Reader(Writer):
         return {"ids": [token], "positions": [rows["positions"][-1] + 1]}
 
     @op()
-    def read(self, call: Call, context: Context, texts: list[str]) -> Generator[Job, Extended, Context]:
-        rows, _ = self._rows(call, context, texts, [])
+    def read(self, call: Call, context: Context, texts: list[str]) -> Generator[Job | Later[Any], Any, Context]:
+        ids = yield offload(self._ids, texts)
+        rows, _ = self._rows(call, context, ids)
         extended = yield self.engine.extend(context["entries"], rows, keys=rows["ids"])
         return {**context, "entries": extended.context, "position": rows["positions"][-1] + 1}
 
@@ -84,13 +86,22 @@ class Reader(Writer):
         return after_image(context, extended.context, len(ids))
 
     @op(outputs=3)
-    def prompt(self, call: Call, context: Context, texts: list[str]) -> tuple[Rows, int, KVContext | None]:
+    def prompt(
+        self, call: Call, context: Context, texts: list[str]
+    ) -> Generator[Later[Any], list[int], tuple[Rows, int, KVContext | None]]:
         """The last texts and the start of the reply, the most tokens that it may have, and what they follow."""
-        return *self._rows(call, context, texts, [self._start]), context["entries"]
+        ids = yield offload(self._ids, texts)
+        rows, limit = self._rows(call, context, [*ids, self._start])
+        return rows, limit, context["entries"]
 
-    def _rows(self, call: Call, context: Context, texts: list[str], ending: list[int]) -> tuple[Rows, int]:
-        self.require_room(sum(map(len, texts)))
-        ids = [token for text in texts for token in (self._start, *self.template.plain(text), self._end)] + ending
+    def _ids(self, texts: list[str]) -> list[int]:
+        self.require_room(texts)
+        ids: list[int] = []
+        for text_ids in self.template.encoder.plain(texts):
+            ids += [self._start, *text_ids, self._end]
+        return ids
+
+    def _rows(self, call: Call, context: Context, ids: list[int]) -> tuple[Rows, int]:
         positions = list(range(context["position"], context["position"] + len(ids)))
         return {"ids": ids, "positions": positions}, self.token_limit(call, _length(context) + len(ids))
 

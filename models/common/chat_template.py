@@ -1,7 +1,6 @@
 """Messages to token ids, by a checkpoint's own template."""
 
 import itertools
-import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -14,22 +13,24 @@ from streamflow.checkpoints import has_tokenizer, read_json, read_tokenizer
 from streamflow.model import Setup
 
 from .conversation import Message
-from .tool_calls import learn_syntax
+from .text_encoder import TextEncoder
+from .tool_calls import learn_syntax, one_call_a_turn, takes_parallel_calls
 
 
 class ChatTemplate:
+    """Its methods may be called from several threads at once, and take time in proportion to their text."""
+
     def __init__(self, tokenizer: Any, fallback: str, **variables: Any) -> None:
         """`fallback` is for a checkpoint with no template. The template sees `variables`."""
         self.tokenizer = tokenizer
+        self.encoder = TextEncoder(tokenizer)
         self._options = {"chat_template": None if tokenizer.chat_template else fallback, **variables}
-        added = tokenizer.added_tokens_decoder.values()
-        # Tags such as <tool_call> steer the model too, though the tokenizer does not call them special.
-        tags = [token.content for token in added if not token.special and re.fullmatch(r"<.+>", token.content)]
-        controls = [*tags, *(token.content for token in added if token.special)]
-        self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._inside_tag = re.compile("|".join(f"(?<=<)(?={re.escape(tag[1:])})" for tag in tags) or "(?!)")
+        # While the template runs, an index between two marks stands for what it must not see as text.
         self._mark = f"\ue000{secrets.token_hex(8)}\ue000"
+        self._spelt_controls = self.encoder.plain(self.encoder.controls)
+        self._stand_ins = {name: self._stand_in(index) for index, name in enumerate(self.encoder.controls)}
         self.call_syntax = learn_syntax(self._render)
+        self._takes_parallel_calls = takes_parallel_calls(self._render)
 
     def encode(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, opening: str = ""
@@ -38,47 +39,58 @@ class ChatTemplate:
 
         `opening` is the start of the reply.
         """
-        held: list[list[Any]] = []
-
-        def hold(items: list[Any]) -> str:
-            held.append(items)
-            return f"{self._mark}{len(held) - 1}{self._mark}"
-
-        def escape(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {escape(key): escape(part) for key, part in value.items()}
-            if isinstance(value, list):
-                return list(map(escape, value))
-            return self._control.sub(lambda name: hold(self.plain(name[0])), value) if isinstance(value, str) else value
-
-        def flatten(parts: list[Any]) -> str:
-            return "".join(
-                escape("".join(run)) if is_text else hold(list(run))
-                for is_text, run in itertools.groupby(parts, key=lambda part: isinstance(part, str))
-            )
-
-        flat = [escape(message | {"content": None}) | {"content": flatten(message["content"])} for message in messages]
+        held: list[list[Any]] = list(self._spelt_controls)
+        if not self._takes_parallel_calls:
+            messages = one_call_a_turn(messages)
+        flat = [self._flattened(message, held) for message in messages]
         try:
-            text = self._render(flat, escape(tools) or None) + opening
+            text = self._render(flat, self._escaped(tools) or None) + opening
         except jinja2.TemplateError as error:
             raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+
+        pieces = text.split(self._mark)
+        texts = list(dict.fromkeys(pieces[::2]))
+        ids_of = dict(zip(texts, self.encoder.with_controls(texts), strict=True))
         encoded: list[Any] = []
-        for index, piece in enumerate(text.split(self._mark)):
-            encoded += held[int(piece)] if index % 2 else self._ids(piece, split_special_tokens=False)
+        for index, piece in enumerate(pieces):
+            encoded += held[int(piece)] if index % 2 else ids_of[piece]
         return encoded
 
     def plain(self, text: str) -> list[int]:
         """Ids for text alone: none of them is a control token."""
-        return [
-            token for piece in self._inside_tag.split(text) for token in self._ids(piece, split_special_tokens=True)
-        ]
+        return self.encoder.plain([text])[0]
+
+    def _stand_in(self, index: int) -> str:
+        return f"{self._mark}{index}{self._mark}"
+
+    def _flattened(self, message: Message, held: list[list[Any]]) -> Message:
+        """With one string as its content. Its media are added to `held`."""
+        content = []
+        for is_text, run in itertools.groupby(message["content"], key=lambda part: isinstance(part, str)):
+            if is_text:
+                content.append(self._escaped("".join(run)))
+            else:
+                content.append(self._stand_in(len(held)))
+                held.append(list(run))
+        flat = message | {"content": "".join(content)}
+        return flat | {key: self._escaped(message[key]) for key in message.keys() - {"role", "content"}}
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.encoder.control_pattern.sub(lambda name: self._stand_ins[name[0]], value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(part) for key, part in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped(part) for part in value]
+        return value
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
         options = {"tools": tools, "add_generation_prompt": True, "tokenize": False, **self._options}
+        # Llama 3's templates take whatever follows the system message for the user's, and put the tools in it.
+        roles = [message["role"] for message in messages[:2]]
+        if roles[:1] != ["user"] and roles != ["system", "user"]:
+            options["tools_in_user_message"] = False
         return str(self.tokenizer.apply_chat_template(messages, **options))
-
-    def _ids(self, text: str, **options: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False, **options))
 
 
 def load_tokenizer(

@@ -9,6 +9,8 @@ from tokenizers.decoders import DecodeStream
 from .tool_calls import CallSyntax, ToolCall
 from .words import Word
 
+_BETWEEN_CALLS = " \t\r\n;"  # Llama 3 joins calls with semicolons
+
 
 class Spelt(NamedTuple):
     text: str
@@ -49,7 +51,7 @@ class Spelling:
         text, words, calls = "", [], []
         while not self._stopped:
             if self._after_call:
-                self._take(len(self._held) - len(self._held.lstrip()))
+                self._take(len(self._held) - len(self._held.lstrip(_BETWEEN_CALLS)))
                 self._after_call = not self._held
             found = [(start, trigger) for trigger in self._triggers if (start := self._held.find(trigger)) >= 0]
             start, trigger = min(found, default=(len(self._held) if ended else self._first_doubt(), None))

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ ToolCall = dict[str, str]
 
 _NAME, _ARGUMENTS = "probe_tool", {"probe_key": 1}
 _MARKER = r"<[^<>\s]+>"
+_SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "integer", "description": "A number."}}}
+_TOOL = {"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _SCHEMA}}
+_CALL = {"id": "call12345", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_QUESTION = {"role": "user", "content": "Hello"}
 
 
 class CallSyntax(NamedTuple):
@@ -41,22 +46,19 @@ class CallSyntax(NamedTuple):
             return None
         if not (isinstance(fields, dict) and isinstance(name := fields.get("name"), str) and name.isascii()):
             return None
-        arguments = fields.get(self.arguments_key, {})
+        keys = (self.arguments_key, "arguments", "parameters")  # models mix these up
+        arguments = next((fields[key] for key in keys if key in fields), {})
         written = json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode()
         return {"name": name, "arguments": written}, rest.removeprefix(self.after)
 
 
 def learn_syntax(render: Callable[..., str]) -> CallSyntax | None:
     """`render(messages, tools)` applies the template. None if it shows no tools, or writes calls in another way."""
-    schema = {"type": "object", "properties": {"probe_key": {"type": "integer", "description": "A number."}}}
-    tool = {"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": schema}}
-    call = {"id": "call12345", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
-    question: dict[str, Any] = {"role": "user", "content": "Hello"}
     try:
-        if _NAME not in render([question], [tool]):
+        if _NAME not in render([_QUESTION], [_TOOL]):
             return None
-        plain = render([question, {"role": "assistant", "content": "Hello"}], None)
-        called = render([question, {"role": "assistant", "content": "", "tool_calls": [call]}], [tool])
+        plain = render([_QUESTION, {"role": "assistant", "content": "Hello"}], None)
+        called = render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], [_TOOL])
     except (jinja2.TemplateError, TypeError):
         return None
     written = re.search(
@@ -69,6 +71,35 @@ def learn_syntax(render: Callable[..., str]) -> CallSyntax | None:
         return None
     # A marker that an ordinary reply has too only frames the turn.
     before, after = (
-        (marker or "") * ((marker or "").strip() not in plain) for marker in written.group("before", "after")
+        marker if marker and marker.strip() not in plain else "" for marker in written.group("before", "after")
     )
     return CallSyntax(before, after, written["key"])
+
+
+def takes_parallel_calls(render: Callable[..., str]) -> bool:
+    """Whether the template shows a message's second call. Llama 3's refuse it, and some leave it out."""
+    second = _CALL | {"id": "call67890", "function": {"name": "second_probe", "arguments": _ARGUMENTS}}
+    message = {"role": "assistant", "content": "", "tool_calls": [_CALL, second]}
+    try:
+        return "second_probe" in render([_QUESTION, message], [_TOOL])
+    except (jinja2.TemplateError, TypeError):
+        return False
+
+
+def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The conversation as if the calls had been made one after another, each followed by its own result."""
+    turns: list[list[dict[str, Any]]] = []
+    unanswered: dict[Any, deque[list[dict[str, Any]]]] = {}
+    for message in messages:
+        if message["role"] == "tool" and (waiting := unanswered.get(message.get("tool_call_id"))):
+            waiting.popleft().append(message)
+            continue
+        if message["role"] != "tool":
+            unanswered = {}
+        if not message.get("tool_calls"):
+            turns.append([message])
+        for index, call in enumerate(message.get("tool_calls") or ()):
+            content = [] if index else message["content"]
+            turns.append([message | {"content": content, "tool_calls": [call]}])
+            unanswered.setdefault(call.get("id"), deque()).append(turns[-1])
+    return [message for turn in turns for message in turn]

@@ -1,6 +1,7 @@
 """What every node that writes a reply, token by token, has in common."""
 
 import functools
+import json
 from collections.abc import Collection, Generator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import Field
 
 from streamflow import RequestError
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import AutoregressiveEngine, Extended, Job, KVContext, Later, Sampling, remember
+from streamflow.engines import AutoregressiveEngine, Extended, Job, KVContext, Later, Sampling, offload, remember
 from streamflow.graph import Items, op
 from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
 
@@ -47,20 +48,27 @@ class Writer(Component):
     def facts(self) -> dict[str, Any]:
         return {"context_size": self.context_size, "calls_tools": self.template.call_syntax is not None}
 
-    def encode(self, call: Call, messages: list[Message]) -> list[Any]:
-        """The prompt's ids, with each part that is not text left as it is, in its place."""
+    def encode(self, call: Call, messages: list[Message]) -> Later[list[Any]]:
+        """The prompt's ids, with each part that is not text left as it is, in its place. Yield it to wait."""
+        return offload(self._encode, call, messages)
+
+    def _encode(self, call: Call, messages: list[Message]) -> list[Any]:
         tools = [{"type": "function", "function": tool.model_dump()} for tool in call.params.tools]
         calls = [made for message in messages for made in message.get("tool_calls", ())]
         if (tools or calls) and not self.template.call_syntax:
             raise RequestError("This model's chat template has no tools.", "tools" if tools else "messages")
-        characters = sum(len(part) for message in messages for part in message["content"] if isinstance(part, str))
-        self.require_room(characters + sum(len(repr(each)) for each in (*tools, *calls)))
+        texts = [part for message in messages for part in message["content"] if isinstance(part, str)]
+        texts += [json.dumps(each["function"], ensure_ascii=False, default=str) for each in (*tools, *calls)]
+        self.require_room(texts)
         return self.template.encode(messages, tools, self._opening(call))
 
-    def require_room(self, characters: int) -> None:
-        """Tokenising a text that cannot fit would only stall every request."""
+    def require_room(self, texts: list[str]) -> None:
+        """Refuses texts that are far too long, so that the work on any prompt is bounded by the context's size."""
+        characters = sum(map(len, texts))
         if characters > self.context_size * _MOST_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
+        if self.template.encoder.is_far_over("".join(texts), self.context_size):
+            raise self._too_long(f"over {2 * self.context_size} tokens")
 
     def token_limit(self, call: Call, prompt_length: int) -> int:
         if prompt_length >= self.context_size:
@@ -117,8 +125,9 @@ class Writer(Component):
         text, said, calls = spelling.add(words.new[0]) if words.new else spelling.finish()
         odds = call.state["odds"] + [each for _, each in said if each]
         call.state["odds"] = [] if text else odds
+        tokens = [token for token, _ in said]
         scored = bool(text) and call.params.logprobs is not None
-        return Items([text] * bool(text)), Items([odds] * scored), Items(calls), Items(token for token, _ in said)
+        return Items([text] if text else []), Items([odds] if scored else []), Items(calls), Items(tokens)
 
     @op()
     def count(self, call: Call, reply: list[Word], last: Rows, context: KVContext) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The node that reads the prompt and writes the reply."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from streamflow.checkpoints import Weights
-from streamflow.engines import Job, KVContext, Later, TokenStep
+from streamflow.engines import Job, KVContext, Later, TokenStep, offload
 from streamflow.graph import Items, op
 from streamflow.layers import Decoder, Embedding, Linear
 from streamflow.model import Call, Dtype, Memory, Setup
@@ -103,11 +103,13 @@ class Thinker(Writer):
     @op(outputs=3)
     def prompt(
         self, call: Call, messages: list[Message], heard: dict[bytes, Tensor], seen: dict[bytes, Tensor]
-    ) -> tuple[Rows, int, dict[str, Any]]:
+    ) -> Generator[Later[Any], Any, tuple[Rows, int, dict[str, Any]]]:
         """The prompt, the most tokens that the reply may have, and the part of the prompt that the Talker reads."""
-        prompt = Prompt(self._config, self.encode(call, messages), heard, seen)
+        encoded = yield self.encode(call, messages)
+        prompt = Prompt(self._config, encoded, heard, seen)
         limit = self.token_limit(call, len(prompt.ids))
-        return prompt.rows(self.engine.upload, self._dtype), limit, prompt.user_turns()
+        user_turns = yield offload(prompt.user_turns)
+        return prompt.rows(self.engine.upload, self._dtype), limit, user_turns
 
     @op()
     def lower(self, call: Call, limit: int, other: int) -> int:

@@ -1,11 +1,12 @@
 """The node that writes the reply."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 from pydantic import Field
 
 from streamflow.checkpoints import read_json
-from streamflow.engines import Job
+from streamflow.engines import Job, Later
 from streamflow.graph import op
 from streamflow.model import Call, Memory, Setup
 
@@ -52,7 +53,7 @@ class Thinker(Writer):
             yield self.engine.extend(None, {"ids": [0] * rows}, sampling=self.usual_sampling())
 
     @op(outputs=2)
-    def prompt(self, call: Call, messages: list[Message]) -> tuple[Rows, int]:
+    def prompt(self, call: Call, messages: list[Message]) -> Generator[Later[Any], list[int], tuple[Rows, int]]:
         """The prompt, and the most tokens that the reply may have."""
-        ids = self.encode(call, messages)
+        ids = yield self.encode(call, messages)
         return {"ids": ids}, self.token_limit(call, len(ids))

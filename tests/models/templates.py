@@ -16,3 +16,8 @@ TAGGED = _template(
 """As in Qwen's models."""
 BARE = _template('{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}')
 """As in Llama 3."""
+ONE_CALL = (
+    "{% for m in messages if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('One.') }}{% endfor %}"
+    + BARE
+)
+"""As in Llama 3, a message may have only one call."""

@@ -1,5 +1,6 @@
 """BAGEL against golden cases: `--golden DIR` names another folder of them."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from streamflow import CheckpointError, Pipeline, RequestError, StreamflowError
+from streamflow.checkpoints import read_tokenizer
 from streamflow.topology import load_topology, memory
 from streamflow_models.bagel.images import Limits
+from streamflow_models.common.chat_template import ChatTemplate
 from tests.helpers import assert_nothing_held
 from tests.sync_guard import guard_all
 
@@ -145,6 +148,29 @@ def test_a_broken_config_json_is_no_obstacle_and_a_stray_tensor_is(tmp_path):
     save_file(tensors, copy.folder / "ema.safetensors")
     with pytest.raises(CheckpointError, match=r"does not use: language_model\.model\.stray_moe_gen"):
         Studio(copy, copy.topology("bagel", tmp_path))
+
+
+def test_a_broken_config_json_is_no_obstacle_to_a_vocabulary_of_the_real_size(tmp_path):
+    copy = Golden(shutil.copytree(TINY, tmp_path / "copy"))
+    (copy.folder / "config.json").write_text('{"name": ["BAGEL-7B-MoT"],}')
+    tokenizer = json.loads((TINY / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"] | {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
+    tokenizer["model"]["vocab"] = vocabulary | {f"unused{n}": n for n in range(len(vocabulary), 151_665)}
+    (copy.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    studio = Studio(copy, copy.topology("bagel", tmp_path))
+    assert len(studio.components["llm"].template.tokenizer) == 151_665
+    studio.check("und")
+
+
+@needs_published
+def test_the_earlier_config_json_with_the_real_vocabulary(tmp_path):
+    for name in ("vocab.json", "merges.txt"):  # Qwen's, which BAGEL shares
+        shutil.copy(PUBLISHED / "qwen3_omni/tokenizer" / name, tmp_path)
+    shutil.copy(PUBLISHED / "bagel/tokenizer_config.json", tmp_path)
+    shutil.copy(PUBLISHED / "bagel/config.early.txt", tmp_path / "config.json")
+    tokenizer = read_tokenizer(tmp_path, "qwen2")
+    assert tokenizer.convert_tokens_to_ids(["<|im_start|>", "<|vision_end|>"]) == [151644, 151653]
+    assert ChatTemplate(tokenizer, " ").plain("Hello, world") == [9707, 11, 1879]
 
 
 @needs_published

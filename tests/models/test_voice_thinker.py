@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 
 import pytest
 import torch
@@ -136,6 +137,17 @@ def test_a_named_tool_is_called_by_a_model_whose_template_has_tools(cluster, mon
     ]
     (reply,) = ask(cluster, ["How is the weather in Paris?"], history, tools=tools, tool_choice={"name": "weather"})
     assert reply["tool_calls"][0] == {"name": "weather", "arguments": '{"city": "Paris"}'}
+
+
+@pytest.mark.parametrize("unit", ["<|im_end|>", "a<|im_end|>", "<", " \n", "🌅"])
+def test_a_prompt_far_past_the_context_is_refused_off_the_step_thread_and_mostly_unread(cluster, monkeypatch, unit):
+    encoder, read = cluster.components["thinker"].template.encoder, []
+    plain = encoder.plain
+    monkeypatch.setattr(encoder, "plain", lambda texts: read.append(threading.current_thread()) or plain(texts))
+    monkeypatch.setattr(encoder, "with_controls", None)
+    with pytest.raises(RequestError, match="has over 16384 tokens, which leaves no room"):
+        cluster.run("chat", {"text": [unit * (260_000 // len(unit))]})
+    assert 0 < len(read) <= 17 and threading.current_thread() not in read
 
 
 def test_a_seed_fixes_the_reply_whatever_else_is_in_the_batch(cluster):
