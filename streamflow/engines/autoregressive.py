@@ -1,5 +1,6 @@
 """The engine for steps that read and write a paged KV cache."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from .base import UNFINISHED, Engine, Job
 from .capture import Outputs, Runner, Step, batch_buckets
 from .kv_cache import KVCache, KVContext
 from .later import Later, value_of
+from .prefill import PrefillBudget
 from .sampling import Sampling
 from .scheduler import Extension, Scheduler
 from .staging import Staging
@@ -62,7 +64,7 @@ class AutoregressiveEngine(Engine[Extension]):
         super().__init__(forward, runner or Runner.on(cache.device))
         self.cache, cache.store.team = cache, self.runner.team
         self._backends_by_name: dict[str, list[attention.Backend]] = {}
-        self._scheduler = Scheduler(cache, max_batch, prefill_tokens)
+        self._scheduler = Scheduler(cache, max_batch, PrefillBudget(prefill_tokens))
         self._row_outputs = row_outputs
 
     def extend(
@@ -122,10 +124,10 @@ class AutoregressiveEngine(Engine[Extension]):
         with self.runner.lane.visit():
             self.cache.grow(factor)
 
-    def _choose(self, candidates: list[Extension], most: int) -> list[Extension]:
+    def _choose(self, candidates: list[Extension], most: int, seconds: float) -> list[Extension]:
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
-        batch = self._scheduler.choose(candidates, most)
+        batch = self._scheduler.choose(candidates, most, seconds)
         return sorted(batch, key=lambda job: attention.shape_class(job.next_rows, job.lineage.length + job.next_rows))
 
     def _shrink(self, job: Extension) -> bool:
@@ -138,7 +140,11 @@ class AutoregressiveEngine(Engine[Extension]):
             staging = Staging(self.runner.lane)
             return self._launch(stage_batch(batch, size, self.cache, staging), staging)
 
+        started = time.monotonic()
         outputs = self._run_best_size(self._sizes(batch, self._backends()[0]) or [None], launch)
+        if not self.runner.lane.asynchronous:  # where a step returns once it is queued, only the rows are limited
+            cost = sum(job.next_rows * job.as_prompt.row_cost for job in batch if job.count > 1)
+            self._scheduler.prefill.note_step(0 if self.runner.rehearsing else cost, time.monotonic() - started)
         shares = self._share_out(batch, outputs)
         sampled = self._send_to_host(outputs.get("token"), len(batch))
         return [self._commit(*each) for each in zip(batch, shares, sampled, strict=True)]
@@ -165,7 +171,7 @@ class AutoregressiveEngine(Engine[Extension]):
         return [Size(most + 1, most + 1 + count) for count in self._prompt_rows() if count >= rows - len(batch)]
 
     def _prompt_rows(self) -> list[int]:
-        return sorted({min(count, self._scheduler.prefill_tokens) for count in _PROMPT_ROWS})
+        return sorted({min(count, self._scheduler.prefill.tokens) for count in _PROMPT_ROWS})
 
     def _share_out(self, batch: list[Extension], outputs: Outputs) -> list[dict[str, Tensor]]:
         counts = [job.next_rows for job in batch]

@@ -100,8 +100,11 @@ class Engine(ABC, Generic[JobT]):
     def last_mark(self) -> Mark:
         return self._last_steps[-1]
 
-    def step(self, due_by: float = math.inf) -> list[tuple[JobT, Any]]:
-        """Run one batch. Returns the jobs that it finished, each with its result or its exception."""
+    def step(self, due_by: float = math.inf, seconds: float = math.inf) -> list[tuple[JobT, Any]]:
+        """Run one batch. Returns the jobs that it finished, each with its result or its exception.
+
+        Work that can be divided is cut so that the step takes about `seconds`.
+        """
         lane = self.runner.lane
         self._steps_left_shrunk -= 1
         if not self._steps_left_shrunk:
@@ -109,9 +112,10 @@ class Engine(ABC, Generic[JobT]):
         candidates = [job for job in self.waiting if job.due <= due_by]
         with lane.visit():
             try:
-                results = self._run_isolating_faults(self._choose(candidates, self._most_jobs))
+                results = self._run_isolating_faults(self._choose(candidates, self._most_jobs, seconds))
             except Unplaceable as error:
-                results = [(error.job, _out_of_memory())]
+                short_of_memory = isinstance(error.__cause__, torch.OutOfMemoryError)
+                results = [(error.job, _out_of_memory() if short_of_memory else error.__cause__)]
             self._last_steps.append(lane.mark())
         if not self.runner.paths.overlap:
             lane.drain()
@@ -167,7 +171,7 @@ class Engine(ABC, Generic[JobT]):
         """It may stage more."""
 
     @abstractmethod
-    def _choose(self, candidates: list[JobT], most: int) -> list[JobT]:
+    def _choose(self, candidates: list[JobT], most: int, seconds: float) -> list[JobT]:
         """The next batch: at least one of them."""
 
     @abstractmethod

@@ -65,7 +65,7 @@ class BatchedEngine(Engine[_Row]):
         """A job for one request. Its tensors and its results have no batch axis."""
         return _Row(self, tensors)
 
-    def _choose(self, candidates: list[_Row], most: int) -> list[_Row]:
+    def _choose(self, candidates: list[_Row], most: int, seconds: float) -> list[_Row]:
         queue = sorted(candidates, key=lambda job: job.due)
         return [job for job in queue if job.shapes == queue[0].shapes][: min(self._max_batch, most)]
 

@@ -137,6 +137,8 @@ class KVCache:
         if context is None:
             return Lineage(self)
         source, length = context._lineage, context.length
+        if source.cache is not self:
+            self._require_fit(source)
         if in_place and source.claimed == length and source.cache in (self, None):
             source.cache = self
             return source
@@ -234,6 +236,18 @@ class KVCache:
         with lane.visit():  # on the caller's lane, it could read pages that this one has reused
             entries = self.store.read(self.slots(lineage, 0, length), first_layer)
         return lane.share(entries)
+
+    def _require_fit(self, foreign: Lineage) -> None:
+        wanted = (self.shape.stored_layers, 2, self.shape.heads, self.shape.head_size)
+        if foreign.gathered is not None:
+            given = (len(foreign.gathered), *foreign.gathered.shape[2:])
+        else:
+            assert foreign.cache is not None
+            given = (foreign.cache.shape.stored_layers, 2, foreign.cache.shape.heads, foreign.cache.shape.head_size)
+        if given != wanted:
+            raise ValueError(
+                f"This context has (layers, 2, heads, head size) of {given}, and the engine's have {wanted}."
+            )
 
     def _settle(self, stop: Later[Any], lineage: Lineage, start: int, keys: Sequence[Any]) -> bool:
         if stop.ready and not ends_loop(stop):

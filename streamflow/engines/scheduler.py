@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from .base import Engine, Job, Unplaceable
 from .kv_cache import KVCache, Lineage
+from .prefill import PrefillBudget, Prompt
 from .sampling import Sampling
 
 
@@ -36,6 +35,10 @@ class Extension(Job):
         return self.lineage.length - self.start
 
     @property
+    def as_prompt(self) -> Prompt:
+        return Prompt(self.count - self.done, self.lineage.length, self.causal)
+
+    @property
     def needs(self) -> list[tuple[Lineage, int]]:
         """Each lineage that must be resident, and the length that it needs room for."""
         own = (self.lineage, self.start + self.count)
@@ -48,37 +51,30 @@ class Scheduler:
 
     cache: KVCache
     max_batch: int
-    prefill_tokens: int
+    prefill: PrefillBudget
 
-    def choose(self, waiting: Sequence[Extension], most: int) -> list[Extension]:
+    def choose(self, waiting: Sequence[Extension], most: int, seconds: float) -> list[Extension]:
         self.cache.collect()
-        batch: list[Extension] = []
-        budget = self.prefill_tokens
         most = min(self.max_batch, most)
         if len(urgent := [job for job in waiting if job.urgent]) > most:
             waiting = sorted(urgent, key=lambda job: (job.due, job.rank))[:most]
-        for job in sorted(waiting, key=lambda job: (not job.urgent, job.rank)):
-            if len(batch) == most:
-                break
-            # Single rows are outside the budget, so a long prompt never holds up decoding.
-            if job.count > 1 and not budget:
-                continue
-            if job.keys is not None and job.count > 1:
-                # The last row is always computed, since its output is what the job is for.
-                self.cache.reuse_prefix(job.lineage, job.keys[job.done : -1])
-            remaining = job.start + job.count - job.lineage.length
-            if not job.causal and budget < min(remaining, self.prefill_tokens):
-                budget = 0  # an unsplittable block waits for a step to itself, and younger prompts wait behind it
-                continue
-            try:
-                if not self._make_room(job, batch):
+        in_order = sorted(waiting, key=lambda job: (not job.urgent, job.rank))
+        # Single rows are outside the budget, so decoding goes on beside any prompt.
+        prompts = [job for job in in_order[:most] if job.count > 1]
+        batch: list[Extension] = []
+        try:
+            for job in prompts:
+                if job.keys is not None:  # the last row is always computed, since its output is what the job is for
+                    self.cache.reuse_prefix(job.lineage, job.keys[job.done : -1])
+            rows = dict(zip(prompts, self.prefill.share([job.as_prompt for job in prompts], seconds), strict=True))
+            for job in in_order:
+                job.next_rows = rows.get(job, 0) if job.count > 1 else 1
+                if job.next_rows and self._make_room(job, batch):
+                    batch.append(job)
+                if len(batch) == most:
                     break
-            except torch.OutOfMemoryError as error:  # moving a context to or from the host takes memory too
-                raise Unplaceable(job) from error
-            job.next_rows = min(remaining, max(budget, 1)) if job.causal else remaining
-            if job.count > 1:
-                budget = max(budget - job.next_rows, 0)
-            batch.append(job)
+        except Exception as error:  # such as no memory to move a context to or from the host
+            raise Unplaceable(job) from error
         return batch
 
     def _make_room(self, job: Extension, batch: list[Extension]) -> bool:

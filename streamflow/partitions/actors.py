@@ -18,7 +18,7 @@ from ..errors import GraphError
 from ..graph import Items
 from ..graph.streams import Stage
 from ..model import Call
-from .edges import Feed, Inlet, Outlet
+from .edges import Feed, Inlet, Outlet, Probe
 from .guesses import Guess, holds
 
 WAIT: Any = object()
@@ -47,6 +47,7 @@ class Actor:
         """While it fires on a guess, the stop signal that would undo the firing."""
         self.jobs_run = 0
         self.stopped = False
+        self.deadlocked = False
         self.wake: Callable[[], None] = functools.partial(schedule, self)
         self.wanted = True
         """Whether anyone still reads what leaves it."""
@@ -91,6 +92,20 @@ class Actor:
             for outlet in outlets:
                 if not outlet.takes_guesses:
                     outlet.write(items)
+
+    def pass_probe(self, ports: range, probe: Probe) -> None:
+        for port in ports:
+            for outlet in self.ports[port]:
+                if outlet.open:
+                    outlet.reader.probe(probe)
+
+    def take_probe(self, probe: Probe, inlet: Inlet) -> None:
+        sender, _ = probe
+        if sender != self.depth:
+            self.pass_probe(range(len(self.ports)), probe)
+        elif probe == inlet.probe_sent:  # otherwise it has had an item since
+            self.deadlocked = True
+            self.wake()
 
     def wait_for_credit(self) -> Routine:
         while self.full_outlets:

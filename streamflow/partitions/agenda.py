@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from ..engines import Engine, Job
@@ -10,10 +11,19 @@ from .pacing import SAFE_SLACK_SECONDS
 
 _HEAD_START_SECONDS = 0.1
 _NEW_STREAM_SLACK = 0.9  # nobody hears a gap before the first sound, so those close to one go first
+_IMPATIENT_AFTER_SECONDS = 0.25
 _FAR_AHEAD_SECONDS = 1.0
 _MEMORY_SECONDS = 4
 _NEXT_PIECE_WORK = 2  # times the usual, since chunks double
 _LEAST_SHARE = 0.1  # of its slack is left to a stream, so that late ones keep their order
+
+
+@dataclass
+class _Wait:
+    """How long other listeners' steps may keep a new stream waiting, and how long they have."""
+
+    patience: float
+    seconds: float = 0.0
 
 
 class Agenda:
@@ -28,12 +38,15 @@ class Agenda:
         self.engines: dict[Engine[Any], float] = {}
         """Each with the earliest time at which its jobs count as submitted."""
         self._streams: dict[int, float | None] = {}  # by request: when it runs dry, once it has begun
+        self._unheard: dict[int, _Wait] = {}  # the streams that have yet to sound
         self._held_back: set[int] = set()
         self._just_fed: set[int] = set()
         self._work = self._pieces = 0.0  # for listeners, of late
 
-    def expect_audio(self, request: int) -> None:
-        self._streams.setdefault(request, None)
+    def expect_audio(self, request: int, patience: float = math.inf) -> None:
+        if request not in self._streams:
+            self._streams[request] = None
+            self._unheard[request] = _Wait(patience)
 
     def feed(self, request: int) -> None:
         """Audio has left for it. `pace` will say how much, but only after the next step has been chosen."""
@@ -45,11 +58,13 @@ class Agenda:
         if request in self._streams:
             self._streams[request] = self.clock() + slack
             self._just_fed.discard(request)
+            self._unheard.pop(request, None)
             self._pieces += 1
             (self._held_back.discard if may_grow else self._held_back.add)(request)
 
     def forget(self, request: int) -> None:
         self._streams.pop(request, None)
+        self._unheard.pop(request, None)
         self._held_back.discard(request)
         self._just_fed.discard(request)
 
@@ -72,6 +87,7 @@ class Agenda:
         """The engine, and the latest `due` that its batch may include. It sets the jobs' `due` and `urgent`."""
         now, streams, engines = self.clock(), self._streams, self.engines
         to_spare = self._time_to_spare({job.rank for job in jobs}, now)
+        to_spare |= self._rank_impatient(to_spare, now)
 
         def urgency(job: Job) -> tuple[float, int, float]:
             waiting_since = max(job.submitted, engines[job.engine])
@@ -94,6 +110,27 @@ class Agenda:
         if for_listener:
             kept = math.exp(-seconds / _MEMORY_SECONDS)
             self._work, self._pieces = self._work * kept + seconds, self._pieces * kept
+
+    def pass_over(self, jobs: Collection[Job], served: Collection[int], seconds: float) -> list[int]:
+        """A step for other listeners has kept new streams' `jobs` waiting. Returns those now out of patience."""
+        if not self._unheard:
+            return []
+        exhausted = []
+        for request in {job.rank for job in jobs}.intersection(self._unheard).difference(served):
+            wait = self._unheard[request]
+            if wait.seconds <= wait.patience < wait.seconds + seconds:
+                exhausted.append(request)
+            wait.seconds += seconds
+        return exhausted
+
+    def _rank_impatient(self, to_spare: Mapping[int, float], now: float) -> dict[int, float]:
+        """A new stream that has been kept waiting goes before all but those that really are about to run dry."""
+        impatient = [request for request, wait in self._unheard.items() if wait.seconds > _IMPATIENT_AFTER_SECONDS]
+        if not impatient:
+            return {}
+        dry_soon = now + _NEW_STREAM_SLACK
+        most_urgent = [spare for request, spare in to_spare.items() if (self._streams[request] or now) < dry_soon]
+        return dict.fromkeys(impatient, min(max(most_urgent, default=0) + 1e-3, _NEW_STREAM_SLACK))
 
     def _time_to_spare(self, requests: Collection[int], now: float) -> dict[int, float]:
         """For each that is playing, how long its next piece can be put off before it or a later one would be late."""

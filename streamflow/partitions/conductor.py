@@ -148,6 +148,10 @@ class Conductor:
             case ["stepped", number, *step]:
                 if (attempt := self._attempts.get(number)) and attempt.client.watcher:
                     attempt.client.watcher(*step)
+            case ["kept_waiting", number]:
+                # Once a reply has begun, a refusal would only cut it short.
+                if (attempt := self._attempts.get(number)) and not attempt.client.session.has_answered:
+                    attempt.client.session.cancel(self.admission.refusal(self._clock()))
             case ["worked", worker, seconds]:
                 self.admission.worked(worker, seconds, self._clock())
             case _:
@@ -270,6 +274,7 @@ class Conductor:
             {name: handle.key for name, handle in sources.items()},
             watched=client.watcher is not None,
             heard=client.playback is not None and self._by_deadline,
+            patience=self.admission.patience(client.playback),
         )
         for place in sorted(attempt.places):
             self._route(place, ["open", *opening])

@@ -6,6 +6,9 @@ from typing import Any, Protocol
 
 from ..chunk_policies.chunker import STARVED, Chunker
 
+Probe = tuple[int, int]
+"""The place in its Walk of the gate that sent it, and a serial number."""
+
 
 class FarEnd:
     """Stands for the end of an edge that is in another process. Each call becomes a message of the same name."""
@@ -22,12 +25,21 @@ class FarEnd:
     def hang_up(self) -> None:
         self._send("hang_up")
 
+    def probe(self, probe: Probe) -> None:
+        self._send("probe", probe)
+
 
 class Writer(Protocol):
     full_outlets: set["Outlet"]
     wake: Callable[[], None]
 
     def check_wanted(self) -> None: ...
+
+
+class Reader(Protocol):
+    wake: Callable[[], None]
+
+    def take_probe(self, probe: Probe, inlet: "Inlet") -> None: ...
 
 
 class Outlet:
@@ -70,7 +82,11 @@ class Inlet:
 
     writer: Outlet | FarEnd
 
-    def __init__(self, credit: int, chunker: Chunker | None, wake: Callable[[], None]) -> None:
+    def __init__(self, credit: int, chunker: Chunker | None, reader: Reader) -> None:
+        self.starved = False
+        """Whether the reader is waiting for this edge, and for nothing else."""
+        self.probe_sent: Probe | None = None
+        """The probe that the reader has sent since it began to wait."""
         self.entangled: list[Inlet] = []
         """The reader's other inlets whose writers, if blocked, could be what keeps this one waiting."""
         self.on_arrival: list[Callable[[list[Any]], None]] = []
@@ -80,7 +96,7 @@ class Inlet:
         self._owed = 0
         self._worth_granting = (credit + 1) // 2
         self._open = True
-        self._wake = wake
+        self._reader = reader
 
     def deliver(self, items: list[Any]) -> None:
         if self._open:
@@ -88,7 +104,13 @@ class Inlet:
                 note(items)
             self._arrived.extend(items)
             self._owed += len(items)
-            self._wake()
+            self.starved, self.probe_sent = False, None
+            self._reader.wake()
+
+    def probe(self, probe: Probe) -> None:
+        """The writer is waiting for an item, and all that it wrote before has arrived. See `gates.send_probe`."""
+        if self.starved and self._open:
+            self._reader.take_probe(probe, self)
 
     def pull(self) -> Any:
         """The next item, chunk or marker, or STARVED."""
@@ -96,7 +118,8 @@ class Inlet:
         item = self._chunker.pull(arrived) if self._chunker else arrived.popleft() if arrived else STARVED
         if (taken := self._owed - len(arrived)) >= self._worth_granting:
             self._repay(taken)
-        if item is STARVED:
+        self.starved = item is STARVED
+        if self.starved:
             for other in self.entangled:
                 if other._owed >= other._worth_granting:
                     other._repay(other._owed)  # its queue outgrows its credit, which is the only way out of a deadlock

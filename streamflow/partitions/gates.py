@@ -7,11 +7,26 @@ from ..chunk_policies.chunker import BREAK, END
 from ..engines.later import Later, is_pending, value_of
 from ..graph.streams import Gate
 from .actors import WAIT, Actor, Routine
+from .edges import Inlet
+
+_serial_numbers = itertools.count()
 
 
 def run_gate(actor: Actor, gate: Gate) -> Routine:
     while (yield from _run_loop_once(actor, gate)):
         pass
+
+
+def send_probe(actor: Actor, gate: Gate) -> None:
+    """Finds out whether the body has finished its turn without giving the gate an item, which would be a deadlock.
+
+    The probe follows the gate's items into the body, in any worker. A stage passes it on only if it is waiting for the
+    edge that brought it. So if it comes back on the edge that the gate waits for, they are all waiting for each other.
+    """
+    for inlet in actor.arguments[1 + gate.width :]:
+        if isinstance(inlet, Inlet) and inlet.starved:
+            inlet.probe_sent = inlet.probe_sent or (actor.depth, next(_serial_numbers))
+            actor.pass_probe(range(gate.width), inlet.probe_sent)
 
 
 def _run_loop_once(actor: Actor, gate: Gate) -> Routine:

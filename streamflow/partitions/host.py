@@ -14,7 +14,7 @@ import torch
 from ..chunk_policies.chunker import Chunker
 from ..engines import Engine, Job, Later, derive_seed, offloading
 from ..engines.lanes import Lane
-from ..errors import RequestError, StreamflowError, UnavailableError, error_to_json
+from ..errors import GraphError, RequestError, StreamflowError, UnavailableError, error_to_json
 from ..graph import Walk
 from ..graph.streams import Gate, Operation, Shelf, Sink, Source, Stage
 from ..graph.walk import Edge
@@ -24,7 +24,7 @@ from . import actors
 from .actors import WAIT, Actor, Routine
 from .agenda import Agenda
 from .edges import FarEnd, Feed, Inlet, Outlet
-from .gates import run_gate
+from .gates import run_gate, send_probe
 from .gauges import Gauges
 from .pacing import WORK_REPORT_SECONDS
 
@@ -32,6 +32,8 @@ FRONT = ""
 """The place of the process that takes requests. Every other place is a worker's name."""
 
 _RESUMES_PER_ADVANCE = 4096
+_STEP_SECONDS_SHARED, _STEP_SECONDS_ALONE = 0.1, 0.3  # alone, it only delays a request that has yet to arrive
+_NO_ITEM = "its body gave no item in a turn. Each stream in a Turn must give one; emit None to emit nothing"
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,8 @@ class Opening(NamedTuple):
     """Whether the front process is told of each step that the request takes part in."""
     heard: bool
     """Whether a listener waits for its audio."""
+    patience: float
+    """For how many seconds other streams may keep it from its first sound."""
 
 
 @dataclass
@@ -151,6 +155,8 @@ class Host:
                 continue
             if not actor.wanted:
                 self._finish(actor)
+            elif actor.deadlocked:
+                self._fail(actor.run, actor.stage.name, GraphError(_NO_ITEM))
             elif actor in self._awaiting:
                 if self._awaiting[actor].ready:
                     self._resume(actor, _outcome(self._awaiting.pop(actor)))
@@ -163,13 +169,24 @@ class Host:
             return
         engine, due_by = self._agenda.choose(jobs)
         started, wall_time = self._agenda.clock(), time.time()
-        finished = engine.step(due_by)
+        alone = len(self._runs) == 1
+        finished = engine.step(due_by, _STEP_SECONDS_ALONE if alone else _STEP_SECONDS_SHARED)
         self._stepped_for_listener = any(map(self._agenda.is_heard, engine.last_ranks))
         self._agenda.stepped(engine, started, self._stepped_for_listener)
+        if self._stepped_for_listener:
+            for request in self._agenda.pass_over(jobs, engine.last_ranks, self._agenda.clock() - started):
+                self._post(FRONT, ["kept_waiting", request])
         self._note_step(engine, [self._actor_of[job] for job in jobs if job.engine is engine], wall_time)
         for job, result in finished:
             if actor := self._actor_of.pop(job, None):
                 self._deliver(actor, job, result)
+
+    def look_for_deadlocks(self) -> None:
+        """Call it now and then."""
+        for run in self._runs.values():
+            for actor in run.actors:
+                if isinstance(actor.stage, Gate):
+                    send_probe(actor, actor.stage)
 
     def account(self, seconds: float) -> None:
         """Tell the front how much of the worker's time goes to listeners, from which it knows the capacity."""
@@ -215,7 +232,7 @@ class Host:
         self._last_opened = opening.run
         run = self._runs[opening.run] = _Run(opening.request, opening.label, opening.watched)
         if opening.heard:
-            self._agenda.expect_audio(opening.request)
+            self._agenda.expect_audio(opening.request, opening.patience)
         try:
             self._build(run, opening, self._model.walks([opening.task])[opening.walk])
         except Exception as error:
@@ -246,7 +263,7 @@ class Host:
                 run.ends[number] = outlet = Outlet(edge.stream.credit, writer)
                 writer.ports[edge.stream.port].append(outlet)
             if reader := here.get(edge.reader):
-                run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge, opening.request), reader.wake)
+                run.ends[number] = inlet = Inlet(edge.stream.credit, self._chunker(edge, opening.request), reader)
                 reader.arguments[edge.slot] = inlet
                 inlet.writer = outlet or far_end(edge.writer, number)
                 if reader.lane.asynchronous and (source := writer.lane if writer else self._dock) is not reader.lane:

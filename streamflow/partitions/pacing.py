@@ -17,6 +17,9 @@ _CUSHION_SECONDS, _LONGEST_HOLD_SECONDS = 0.4, 3
 _SLOW_START_SECONDS, _SLOW_START_LOAD = 0.5, 3
 _OVERLOAD_SECONDS = 5
 _BLOCKED_AFTER_SECONDS = 1
+_MIN_PATIENCE_SECONDS = 0.5  # for a stream that is admitted at the end of its wait
+_ASSUMED_STREAM_SECONDS = 20  # until one has finished
+_MAX_RETRY_SECONDS = 60  # older OpenAI SDKs ignore a longer Retry-After, and come back at once
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,10 @@ class Pacing:
     by_deadline: bool = True
     """If not, work is done in its order of arrival and every request is taken."""
     max_wait: float | None = None
-    """The seconds that a stream may wait for its turn before it is refused. None starts every one at once."""
+    """The seconds that a stream may wait for others, to be admitted and then to sound, before it is refused.
+
+    None starts every one at once.
+    """
 
 
 class Playback:
@@ -108,6 +114,7 @@ class Admission:
         self._proven = self._usual_seconds = 0.0
         self._too_slow_for_one = False
         self._overloaded_until = -math.inf
+        self._promised_until = -math.inf
 
     @property
     def capacity(self) -> float:
@@ -138,7 +145,7 @@ class Admission:
         assert self._max_wait is not None
         # Under lasting overload a long queue serves no more streams than a short one, and only delays them all.
         if now < self._overloaded_until and self._wait_behind(len(self.waiting)) > self._max_wait / 2:
-            raise self._refusal(now)
+            raise self.refusal(now)
         self.waiting.append(stream)
         return False
 
@@ -151,7 +158,7 @@ class Admission:
                 stream.admitted = stream.last_heard = now
                 decided.append((stream, None))
             elif now - self.waiting[0].asked >= self._max_wait:
-                decided.append((self.waiting.popleft(), self._refusal(now)))
+                decided.append((self.waiting.popleft(), self.refusal(now)))
             else:
                 break
         return decided
@@ -165,9 +172,36 @@ class Admission:
         elif stream in self.waiting:
             self.waiting.remove(stream)
 
-    def _has_room(self, now: float) -> bool:
+    def patience(self, stream: Playback | None) -> float:
+        """What is left of an admitted stream's wait."""
+        if stream is None or self._max_wait is None or self._refuses_nobody:
+            return math.inf
+        return max(self._max_wait - (stream.admitted - stream.asked), _MIN_PATIENCE_SECONDS)
+
+    def refusal(self, now: float) -> UnavailableError:
+        """It names a time of its own, after the present streams and those that were refused before.
+
+        A client retries only once or twice, so coming back too soon would lose its request.
+        """
+        self._overloaded_until = now + _OVERLOAD_SECONDS
+        longest = max((stream.seconds for stream in self.playing), default=0)
+        each = max(self._usual_seconds or _ASSUMED_STREAM_SECONDS, longest) / max(self.capacity, 1)
+        present_end = now + each * (len(self.playing) + len(self.waiting))
+        self._promised_until = min(max(self._promised_until, present_end) + each, now + _MAX_RETRY_SECONDS)
+        seconds = min(max(math.ceil(self._promised_until - now), 1), _MAX_RETRY_SECONDS)
+        error = UnavailableError(
+            f"The server is speaking as many streams as it can keep up with. Try again in {seconds} s.", code=BUSY
+        )
+        error.retry_after = seconds
+        return error
+
+    @property
+    def _refuses_nobody(self) -> bool:
         # Where not even one stream can be kept up with, refusing others would save nobody from gaps.
-        if self._max_wait is None or (self._too_slow_for_one and self.capacity < 1):
+        return self._max_wait is None or (self._too_slow_for_one and self.capacity < 1)
+
+    def _has_room(self, now: float) -> bool:
+        if self._refuses_nobody:
             return True
         # A start is paid for with what the playing streams can spare. A slow one shows that this is little.
         load = sum(_SLOW_START_LOAD if stream.is_slow_to_start(now) else 1 for stream in self._counted(now))
@@ -178,12 +212,3 @@ class Admission:
 
     def _wait_behind(self, others: int) -> float:
         return others * self._usual_seconds / max(self.capacity, 1)
-
-    def _refusal(self, now: float) -> UnavailableError:
-        self._overloaded_until = now + _OVERLOAD_SECONDS
-        seconds = min(max(math.ceil(self._wait_behind(len(self.waiting) + 1)), 1), 30)
-        error = UnavailableError(
-            f"The server is speaking as many streams as it can keep up with. Try again in {seconds} s.", code=BUSY
-        )
-        error.retry_after = seconds
-        return error

@@ -32,6 +32,8 @@ class Session:
         self.task = task
         self.feeds = {name: Feed() for name in inputs}
         self.ended = self.cancelled = False
+        self.has_answered = False
+        """Whether any output has been let through."""
         self.error: StreamflowError | None = None
         self._intakes = {name: task.inputs[name].intake(name, facts) for name in inputs}
         self._outputs: deque[tuple[str, Any]] = deque()
@@ -78,6 +80,7 @@ class Session:
         if self._withheld is not None:
             self._withheld.append((name, value))
         elif not self.ended:
+            self.has_answered = True
             self._outputs.append((name, value))
             self._readable.set()
 

@@ -30,6 +30,7 @@ from ..transport.device_arena import DeviceArena
 from ..transport.link import PULSE_SECONDS, RETRY_SECONDS, Address
 from ..transport.postbox import Message, Postbox
 from .checks import Checks
+from .cores import ThreadGovernor
 from .gauges import Gauges
 from .host import FRONT, Host
 from .joining import open_link
@@ -76,6 +77,7 @@ class Worker:
             self._dock = open_lane(torch.device(self._own.device), urgent=True)
             if self._name in self._topology.ipc_workers:
                 self._postbox.device_arena = _device_arena(self._dock)
+        governor = None if self._dock.asynchronous else ThreadGovernor.for_this_process()
         inbox, link, flushed, noted = select.poll(), self._link, False, 0.0
         inbox.register(link, select.POLLIN)
         inbox.register(offloading.descriptor(), select.POLLIN)
@@ -92,6 +94,9 @@ class Worker:
             if began - noted > PULSE_SECONDS:
                 noted = began
                 self._note_vitals()
+                self._host.look_for_deadlocks()
+            if governor:
+                governor.adjust()
             flushed = self._work()
             self._host.account(time.monotonic() - began)
             self._vitals.note_turn(self._host.device_busy_since)

@@ -1,11 +1,12 @@
 """The scheduler and admission, on a simulated clock. The drone's costs let it keep up with about nine streams."""
 
 import itertools
+import random
 import statistics
 
 import pytest
 
-from streamflow.errors import BUSY
+from streamflow.errors import BUSY, UnavailableError
 from streamflow.partitions.agenda import Agenda
 from streamflow.partitions.pacing import Admission, Playback
 
@@ -181,3 +182,72 @@ def test_streams_that_are_slow_to_start_keep_others_from_starting(begun, room):
         if begun:
             stream.begin(0.2)
     assert admission.ask(Playback(1), 1) == room
+
+
+SLOW_TO_START = {"mind": {"step_cost": 0.008, "row_cost": 0.002}, "throat": {"step_cost": 0.03, "row_cost": 0.002}}
+
+
+@pytest.mark.parametrize("costs", [COSTS, SLOW_TO_START])
+def test_in_a_burst_beside_long_streams_each_sounds_within_the_wait_or_is_refused(monkeypatch, costs):
+    simulation = Simulation(monkeypatch, costs, max_wait=2)
+    simulation.play(arrivals(20, 6))
+    long = [Listener(simulation.now + n / 2, frames=400) for n in range(7)]
+    burst = [Listener(simulation.now + at, frames=100) for at in (5, 9, 13) for _ in range(8)]
+    heard = [each for each in simulation.play(long + burst) if not each.error]
+    assert len(heard) >= 8 and all(each.error.code == BUSY and not each.pieces for each in long + burst if each.error)
+    assert max(each.first for each in heard) < 3.2  # the wait, and its own work
+    assert max(each.longest_stall for each in heard) < 0.1
+
+
+def test_a_new_stream_that_is_passed_over_rises_above_all_that_are_not_nearly_dry_and_then_gives_up():
+    agenda = Agenda(lambda: 100.0)
+    agenda.expect_audio("new", patience=1)
+    for request in range(4):
+        agenda.expect_audio(request)
+    for request, slack in [*enumerate([2, 2.1, 2.2, 2.3])] * 20:
+        agenda.stepped("other", 99.7, for_listener=True)
+        agenda.pace(request, slack, True)
+    jobs = [Job(agenda, request) for request in ("new", *range(4))]
+    assert agenda.choose(jobs)[0] == 0
+    assert agenda.pass_over(jobs, [0], 0.3) == []
+    assert agenda.choose(jobs)[0] == "new"
+    agenda.pace(3, 0.5, True)
+    assert agenda.choose(jobs)[0] == 3
+    assert [agenda.pass_over(jobs, served, 0.4) for served in ([3], ["new"], [3], [3])] == [[], [], ["new"], []]
+
+
+# Two retries span two minutes at most, so the machine must be able to make about half of the book in that time.
+@pytest.mark.parametrize(("capacity", "seconds"), [(3, 5), (5, 15), (9, 5), (9, 15), (9, 40), (17, 40)])
+def test_sixteen_workers_narrate_a_book_within_the_sdks_two_retries(capacity, seconds):
+    """The machine's time is shared evenly among the streams. Each worker takes the next paragraph when it is done."""
+    admission, rng, tick = Admission(max_wait=2), random.Random(0), 0.05
+    unread = [seconds * rng.uniform(0.5, 1.5) for _ in range(24)]
+    due, streams, now = [(0, unread.pop(), 0) for _ in range(16)], {}, 0
+
+    def refused(stream, refusal):
+        length, retries = streams.pop(stream)
+        assert retries < 2
+        due.append((now + refusal.retry_after, length, retries + 1))
+
+    while due or streams:
+        now += tick
+        for entry in [entry for entry in due if entry[0] <= now]:
+            due.remove(entry)
+            streams[stream := Playback(now)] = entry[1:]
+            try:
+                admission.ask(stream, now)
+            except UnavailableError as refusal:
+                refused(stream, refusal)
+        for stream, refusal in admission.decide(now):
+            if refusal:
+                refused(stream, refusal)
+        if playing := list(admission.playing):
+            admission.heard(capacity * tick)
+            admission.worked("worker", tick, now)
+        for stream in playing:
+            stream.hear(capacity * tick / len(playing), now)
+            stream.began = stream.began or now
+            if stream.seconds >= streams[stream][0]:
+                admission.leave(stream)
+                del streams[stream]
+                due += [(now, unread.pop(), 0)] if unread else []

@@ -45,7 +45,7 @@ class Errand(Component):
     @op()
     def run(self, call, order):
         if order == "step":
-            return int((yield self.engine.run(torch.tensor(1)))), torch.get_num_threads()
+            return int((yield self.engine.run(torch.tensor(1))))
         return (yield offload(globals()[order[0]], order[1]))
 
 
@@ -79,7 +79,7 @@ def result_of(response):
 def test_steps_and_other_calls_go_on_while_a_call_blocks(pipeline, tmp_path):
     blocked = pipeline.stream("run", {"order": ("wait_for_file", str(tmp_path / "go"))})
     assert result_of(pipeline.stream("run", {"order": ("count_threads", None)})) == 1
-    assert result_of(pipeline.stream("run", {"order": "step"})) == (2, 2)
+    assert result_of(pipeline.stream("run", {"order": "step"})) == 2
     (tmp_path / "go").touch()
     assert result_of(blocked).startswith("streamflow-offload")
 
