@@ -13,6 +13,7 @@ from .errors import RequestError
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _MOST_IMAGE_PIXELS = 64_000_000
+_STRIP_PIXELS = 1 << 19
 _MOST_FRAME_PIXELS = 4096 * 2304
 _MOST_FRAMES = 36_000
 _TIMESTAMP_ROUNDING = 0.002
@@ -26,18 +27,29 @@ def read_image(data: bytes) -> Image.Image:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             opened = Image.open(io.BytesIO(data), formats=formats)
         _check_size("image", *opened.size, _MOST_IMAGE_PIXELS)
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # converting it would clip, not scale
-            image = image.convert("I").point(lambda value: value / 256)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        opened.load()
+        ImageOps.exif_transpose(opened, in_place=True)
+        # In strips, since some of Pillow's steps hold the GIL.
+        image = Image.new("RGB", opened.size, None)
+        rows = max(_STRIP_PIXELS // opened.width, 1)
+        for top in range(0, opened.height, rows):
+            strip = opened.crop((0, top, opened.width, min(top + rows, opened.height)))
+            image.paste(_as_rgb(strip), (0, top))
+        return image
     except RequestError:
         raise
     except Image.DecompressionBombError:
         raise RequestError(f"The image is over the limit of {_MOST_IMAGE_PIXELS:,} pixels.") from None
     except Exception:  # Pillow's decoders raise many kinds
         raise RequestError("The image is damaged, or is not JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF.") from None
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # converting it would clip, not scale
+        image = image.convert("I").point(lambda value: value / 256)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 class Video:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..audio import Audio
+from ..encoding import from_base64
 from ..errors import RequestError
 
 MAX_MESSAGE_BYTES = 64 << 20
+_LONGEST_NAME = 32
 
 
 def dumps(message: dict[str, Any]) -> str:
@@ -24,13 +26,13 @@ def decode_value(value: Any) -> Any:
     try:
         match value:
             case {"kind": "audio", "data": data}:
-                return Audio.from_pcm16(base64.b64decode(data, validate=True), value["rate"])
+                return Audio.from_pcm16(from_base64(data), _brief(value, "rate"))
             case {"kind": "bytes", "data": data}:
-                return base64.b64decode(data, validate=True)
+                return from_base64(data)
             case {"kind": "array", "data": data}:
-                if (dtype := np.dtype(value["dtype"])).kind not in "biuf":
+                if (dtype := np.dtype(_brief(value, "dtype"))).kind not in "biuf":
                     raise ValueError(f"{dtype} is not a numeric type")
-                return np.frombuffer(base64.b64decode(data, validate=True), dtype).reshape(value["shape"]).copy()
+                return np.frombuffer(from_base64(data), dtype).reshape(value["shape"]).copy()
     except KeyError as error:
         raise RequestError(f"A value of kind {value['kind']!r} needs the field {error}.") from None
     except (ValueError, TypeError) as error:
@@ -38,9 +40,23 @@ def decode_value(value: Any) -> Any:
     return {key: decode_value(part) for key, part in value.items()}
 
 
+def _brief(fields: dict[str, Any], key: str) -> Any:
+    """A number or a short name. Anything else could take long to parse, or to quote in an error."""
+    value = fields[key]
+    if isinstance(value, dict | list) or (isinstance(value, str) and len(value) > _LONGEST_NAME):
+        raise ValueError(f"its {key} is neither a number nor a name")
+    return value
+
+
 def _encode(value: Any) -> Any:
+    return base64.b64encode(value).decode() if isinstance(value, memoryview) else to_tagged(value)
+
+
+def to_tagged(value: Any) -> Any:
+    """For a value that JSON lacks. Its `data` is a `memoryview`, which is to be written as base64."""
+
     def tagged(kind: str, data: bytes, **fields: Any) -> dict[str, Any]:
-        return {"kind": kind, **fields, "data": base64.b64encode(data).decode()}
+        return {"kind": kind, **fields, "data": memoryview(data)}
 
     if isinstance(value, Audio):
         return tagged("audio", value.to_pcm16(), rate=value.rate)

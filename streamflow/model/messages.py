@@ -1,6 +1,5 @@
 """A conversation as an input: OpenAI's messages, with text and media parts."""
 
-import base64
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -8,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..audio import Audio
+from ..encoding import from_base64
 from ..errors import CONTEXT_FULL, RequestError, suggest
 from .kinds import Intake, Kind
-from .validation import require_portable
+from .validation import as_name, require_portable
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 # A part holds its data under the key that is its type.
@@ -20,7 +20,8 @@ MEDIA_OF_TYPE = {
     **dict.fromkeys(("video_url", "video"), "video"),
 }
 _MOST_CHARACTERS = 1_000_000
-_MOST_PARTS = 4096
+MOST_PARTS = 4096
+_LONGEST_URL_HEAD = 1024
 
 
 class MediaPart(NamedTuple):
@@ -72,8 +73,9 @@ class _MessagesIntake(Intake):
             if not isinstance(message, dict):
                 raise RequestError(f"Expected a role and a content, not {type(message).__name__}.")
         with _naming(f"{where}.role"):
-            if (role := _ROLES.get(str(message.get("role")))) is None:
-                raise RequestError(f"There is no role {message.get('role')!r:.80}. {suggest('', _ROLES)}")
+            named = as_name(message.get("role"))
+            if (role := _ROLES.get(named)) is None:
+                raise RequestError(f"There is no role {named!r}. {suggest('', _ROLES)}")
         content, parts = message.get("content"), []
         if isinstance(content, list) and content:
             places = {f"{where}.content[{index}]": part for index, part in enumerate(content)}
@@ -100,11 +102,11 @@ class _MessagesIntake(Intake):
 
     def _part(self, role: str, part: Any) -> Any:
         self._parts += 1
-        if self._parts > _MOST_PARTS:
-            raise RequestError(f"The messages have more than the limit of {_MOST_PARTS} parts.", code=CONTEXT_FULL)
+        if self._parts > MOST_PARTS:
+            raise RequestError(f"The messages have more than the limit of {MOST_PARTS} parts.", code=CONTEXT_FULL)
         if not isinstance(part, dict):
             return self._text(part)
-        if (part_type := str(part.get("type"))) == "text":
+        if (part_type := as_name(part.get("type"))) == "text":
             return self._text(part.get("text"))
         if part_type not in MEDIA_OF_TYPE:
             raise RequestError(
@@ -122,7 +124,7 @@ class _MessagesIntake(Intake):
 
     def _text(self, text: Any) -> str:
         if not isinstance(text, str):
-            raise RequestError(f"Expected text, not {text!r:.80}.")
+            raise RequestError(f"Expected text, not {as_name(text)}.")
         self._characters += len(text)
         if self._characters > _MOST_CHARACTERS:
             raise RequestError(
@@ -145,18 +147,18 @@ def _arguments(written: str) -> Any:
     try:
         require_portable(arguments := json.loads(written or "{}"))
     except (ValueError, RecursionError):
-        raise RequestError(f"The arguments are not valid JSON: {written!r:.80}.") from None
+        raise RequestError(f"The arguments are not valid JSON: {as_name(written)!r}.") from None
     return arguments
 
 
 def decode_data(source: str) -> bytes:
     """From base64, or a data: URL."""
+    start = 0
     if source[:5].lower() == "data:":
-        source = source.partition(",")[2]
+        start = source.find(",", 0, _LONGEST_URL_HEAD) + 1
     elif "://" in source[:16]:
         raise RequestError("This URL is not fetched. Send the file itself, as a base64 data: URL.")
-    digits = "".join(source.split()).rstrip("=")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        return from_base64(source, start, lenient=True)
     except ValueError:
         raise RequestError("The data is not valid base64. Send the file itself: a path is never read.") from None

@@ -1,7 +1,8 @@
 """Pydantic's findings, in words."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,21 @@ from ..errors import RequestError, suggest
 
 Path = tuple[str | int, ...]
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MOST_FIELD_VALUES = 10_000
+_MOST_FIELD_CHARACTERS = 2_000_000
+
+
+@dataclass(frozen=True, repr=False)
+class Oversized:
+    """Stands for a part of a message that was too large to keep. It is an error only if something reads it."""
+
+    excess: str
+
+    def __repr__(self) -> str:
+        return self.excess
+
+    def refusal(self) -> RequestError:
+        return RequestError(f"The request has {self.excess}.")
 
 
 def first_problem(schema: type[BaseModel], error: ValidationError) -> tuple[Path, str]:
@@ -34,6 +50,8 @@ def dotted(path: Path) -> str:
 
 def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
     """Nulls count as absent, as clients mean them."""
+    values = fields_read_by(schema, values)
+    require_small(values)
     require_portable(values)
     try:
         return schema.model_validate({key: value for key, value in values.items() if value is not None})
@@ -44,17 +62,55 @@ def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
         ) from None
 
 
+def fields_read_by(schema: type[BaseModel], values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Without those that the schema ignores, which may be of any size."""
+    if schema.model_config.get("extra") in ("forbid", "allow"):
+        return values
+    names = [field.alias or name for name, field in schema.model_fields.items()]
+    return {name: values[name] for name in names if name in values}
+
+
+def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -> None:
+    """Fields are checked, copied and echoed on the event loop. Base64 under one of `media_keys` is not counted."""
+    values = characters = 0
+    pending: list[Any] = [dict(fields)]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            characters += len(value)
+        elif isinstance(value, (dict, list)):
+            values += len(value)
+            if values > _MOST_FIELD_VALUES:
+                raise RequestError(f"The request's fields have more than the limit of {_MOST_FIELD_VALUES:,} values.")
+            pending.extend(value)
+            if isinstance(value, dict):
+                pending.extend(part for key, part in value.items() if not (key in media_keys and isinstance(part, str)))
+    if characters > _MOST_FIELD_CHARACTERS:
+        raise RequestError(f"The request's fields are longer than the limit of {_MOST_FIELD_CHARACTERS:,} characters.")
+
+
 def require_portable(value: Any) -> None:
     """JSON can carry half of a surrogate pair, or an integer of any size. Tokenizers and msgpack take neither."""
-    if isinstance(value, Mapping):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
+    if isinstance(value, str):
+        if not value.isascii() and _SURROGATE.search(value):
+            raise RequestError("The text is not valid Unicode: it has half of a surrogate pair.")
+    elif isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise RequestError(f"The integer {str(value)[:80]} does not fit in 64 bits.")
+    elif isinstance(value, list):
         for part in value:
             require_portable(part)
-    elif isinstance(value, str) and _SURROGATE.search(value):
-        raise RequestError("The text is not valid Unicode: it has half of a surrogate pair.")
-    elif isinstance(value, int) and not -(2**63) <= value < 2**64:
-        raise RequestError(f"The integer {str(value)[:80]} does not fit in 64 bits.")
+    elif isinstance(value, (dict, Mapping)):  # the abstract class is slow to test
+        require_portable([*value, *value.values()])
+    elif isinstance(value, Oversized):
+        raise value.refusal()
+
+
+def as_name(value: Any) -> str:
+    """What should be a short name, as text to look up or quote. Printing all of a large value would hold the GIL."""
+    if isinstance(value, str):
+        return value[:80]
+    return f"<{type(value).__name__}>" if isinstance(value, (dict, list, bytes)) else str(value)[:80]
 
 
 def _keys_at(schema: Any, path: Path) -> list[str]:

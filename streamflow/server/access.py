@@ -1,11 +1,11 @@
 """Who may come in: the key, short-lived keys for browsers, origins, and the limit on connections."""
 
+import contextlib
 import hmac
 import ipaddress
 import time
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -59,8 +59,18 @@ class ClientSecrets:
 @dataclass
 class Traffic:
     draining: bool = False
-    open: Counter[str] = field(default_factory=Counter)
-    """How many requests are being answered, under "http", and how many WebSockets are open."""
+    connections: int = 0
+    """HTTP requests that are being answered, and open WebSockets."""
+    unfinished: int = 0
+    """What a drain waits for: requests, and sessions such as a call, which last between their requests."""
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        self.unfinished += 1
+        try:
+            yield
+        finally:
+            self.unfinished -= 1
 
 
 class Guard:
@@ -82,11 +92,12 @@ class Guard:
             return await self._app(scope, receive, send_with_id)
         if refusal := self._refusal(scope):
             return await error_response(*refusal)(scope, receive, send_with_id)
-        self._traffic.open[scope["type"]] += 1
+        self._traffic.connections += 1
         try:
-            await self._app(scope, receive, send_with_id)
+            with self._traffic.under_way() if scope["type"] == "http" else contextlib.nullcontext():
+                await self._app(scope, receive, send_with_id)
         finally:
-            self._traffic.open[scope["type"]] -= 1
+            self._traffic.connections -= 1
 
     def _refusal(self, scope: Scope) -> tuple[StreamflowError, int] | None:
         access, origin = self._access, Headers(scope=scope).get("origin")
@@ -100,7 +111,7 @@ class Guard:
             return None
         if self._traffic.draining:
             return UnavailableError("The server is shutting down."), 503
-        if self._traffic.open.total() >= access.max_connections:
+        if self._traffic.connections >= access.max_connections:
             self._app.state.served.supervisor.metrics.refusals.labels("connections").inc()
             message = f"The server is at its limit of {access.max_connections} connections."
             return UnavailableError(message, code=BUSY), 429

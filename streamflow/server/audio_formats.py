@@ -2,6 +2,7 @@
 
 import asyncio
 import fractions
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import av
@@ -30,6 +31,13 @@ _COMPRESSED: dict[str, tuple[str, dict[str, str], str]] = {
 _G711 = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
 _BITS_PER_SECOND = 64_000
 _FLAC_SAMPLE_COUNT = slice(22, 26)
+_FILTERED_ON_THE_LOOP_SECONDS = 5
+HEADER_BYTES = 44
+"""Enough of a file's start to hold its length."""
+FORMATS_WITH_A_LENGTH = ("wav", "flac")
+
+# Not the shared pool, where a listener's next piece would wait behind other requests' images and uploads.
+_encoders = ThreadPoolExecutor(thread_name_prefix="encode")
 
 
 def rate_of(audio_format: str) -> int:
@@ -78,11 +86,10 @@ class AudioWriter:
         return self._samples / self._rate
 
     async def write(self, audio: Audio) -> bytes:
-        filtered = self._filters.process(audio)
-        if self._format in ("pcm", "wav", *_G711):
-            self._encode(filtered)
+        if self._format in ("pcm", "wav", *_G711) and audio.seconds <= _FILTERED_ON_THE_LOOP_SECONDS:
+            self._write(audio)
         else:
-            await asyncio.to_thread(self._encode, filtered)
+            await asyncio.get_running_loop().run_in_executor(_encoders, self._write, audio)
         return self._take()
 
     def close(self) -> bytes:
@@ -93,13 +100,17 @@ class AudioWriter:
             self._container.close()
         return self._take()
 
-    def sealed(self, whole: bytes) -> bytes:
-        """The joined bytes, with the length that their header could not yet give."""
+    def sealed(self, start: bytes) -> bytes:
+        """The file's first `HEADER_BYTES` or more, with the length that they could not yet give."""
         if self._format == "wav":
-            return (header := wav_header(self._rate, 2 * self._samples)) + whole[len(header) :]
+            header = wav_header(self._rate, 2 * self._samples)
+            return header + start[len(header) :]
         if self._format == "flac":
-            return whole[: _FLAC_SAMPLE_COUNT.start] + self._samples.to_bytes(4) + whole[_FLAC_SAMPLE_COUNT.stop :]
-        return whole
+            return start[: _FLAC_SAMPLE_COUNT.start] + self._samples.to_bytes(4) + start[_FLAC_SAMPLE_COUNT.stop :]
+        return start
+
+    def _write(self, audio: Audio) -> None:
+        self._encode(self._filters.process(audio))
 
     def _encode(self, audio: Audio) -> None:
         pcm = audio.to_pcm16()

@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from ..api.wire import MAX_MESSAGE_BYTES
 from ..errors import RequestError
-from ..model.validation import validate_request
+from ..model.messages import MOST_PARTS
+from ..model.validation import Oversized, validate_request
 from .audio_formats import AudioWriter
 from .chat_reply import ChatReply
 from .http import Body, StreamedResponse, VoiceName, read_object, refuse_unless_neutral
@@ -44,7 +45,7 @@ class _StreamOptions(BaseModel):
 class _Body(BaseModel):
     """Unknown fields are ignored. The task checks the messages, and the fields that are passed on."""
 
-    model: str = ""
+    model: str = Field("", max_length=4096)  # every chunk repeats it
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     modalities: list[Literal["text", "audio"]] | None = None
@@ -62,7 +63,10 @@ async def chat(request: Request) -> StreamedResponse:
     fields = await read_object(request, MAX_MESSAGE_BYTES)
     state = request.app.state
     served: Served = state.served
-    if not isinstance(messages := fields.pop("messages", None), list):
+    messages = fields.pop("messages", None)
+    if isinstance(messages, Oversized):
+        raise messages.refusal()
+    if not isinstance(messages, list):
         raise RequestError("messages: A list of messages is required.", "messages")
     body: _Body = validate_request(_Body, {"model": served.name} | fields)
     refuse_unless_neutral(fields, _NEUTRAL)
@@ -87,7 +91,8 @@ async def chat(request: Request) -> StreamedResponse:
         params["voice"] = options.voice
         audio_format = options.format or ("pcm" if body.stream else "wav")
         writer = AudioWriter(audio_format.removesuffix("16"), served.rate_of(task))
-    messages = [state.spoken_replies.resolve(*numbered) for numbered in enumerate(messages)]
+    for index, message in enumerate(messages[:MOST_PARTS]):  # the task refuses more
+        messages[index] = state.spoken_replies.resolve(index, message)
     reply = ChatReply(body.model, writer, body.logprobs, body.parallel_tool_calls)
 
     async def pieces() -> Body:

@@ -1,16 +1,18 @@
 """A model's outputs as one of OpenAI's chat completions, whole or in chunks."""
 
-import json
+import io
 import time
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator
 from typing import Any
 
 from ..errors import RequestError
+from ..model.validation import as_name
 from ..partitions.session import Session
-from .audio_formats import AudioWriter
+from .audio_formats import HEADER_BYTES, AudioWriter
 from .http import sse_event, to_base64
 from .served import new_id
+from .sliced_json import dump_in_pieces
 
 _AUDIO_LIFETIME_SECONDS = 3600
 _REMEMBERED_CHARACTERS = 32 << 20
@@ -35,7 +37,7 @@ class SpokenReplies:
         match message:
             case {"role": "assistant", "audio": dict(audio)} if not message.get("content"):
                 text = audio.get("transcript")
-                if (text := self._texts.get(str(audio.get("id"))) if text is None else text) is None:
+                if (text := self._texts.get(as_name(audio.get("id"))) if text is None else text) is None:
                     where = f"messages[{index}].audio.id"
                     raise RequestError(f"{where}: No recent reply has this id. Send its text as `content`.", where)
                 return message | {"content": text}
@@ -53,17 +55,24 @@ class ChatReply:
         self._counts: dict[str, Any] = {}
 
     async def whole(self, session: Session) -> AsyncIterator[bytes]:
-        pieces = [piece async for piece in self._pieces(session)]
+        sound = io.BytesIO()
+        scores: Logprobs = []
+        async for piece, logprobs in self._pieces(session):
+            scores += logprobs
+            if isinstance(piece, bytes):
+                sound.write(piece)
         text = self.text or (None if self._calls else "")
         message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
         if self._writer:
-            sound = self._writer.sealed(b"".join(piece for piece, _ in pieces if isinstance(piece, bytes)))
-            audio = {"data": to_base64(sound), "transcript": self.text}
+            sound.seek(0)
+            sound.write(self._writer.sealed(sound.getbuffer()[:HEADER_BYTES].tobytes()))
+            audio = {"data": sound.getbuffer(), "transcript": self.text}
             message |= {"content": None, "audio": {"id": self.audio_id, "expires_at": self._expires_at, **audio}}
         message |= {"tool_calls": self._calls} if self._calls else {}
-        choice = self._choice([each for _, logprobs in pieces for each in logprobs], self._finish_reason())
+        choice = self._choice(scores, self._finish_reason())
         reply = {"object": "chat.completion", "choices": [choice | {"message": message}], "usage": self._usage()}
-        yield json.dumps(self._head | reply).encode()
+        async for encoded in dump_in_pieces(self._head | reply):
+            yield encoded
 
     async def events(self, session: Session, with_usage: bool) -> AsyncIterator[bytes]:
         opening = self._delta({"role": "assistant", "content": None if self._writer else ""}, [])

@@ -5,8 +5,9 @@ import base64
 import contextlib
 import copy
 import json
+import time
 from collections.abc import AsyncGenerator, Collection, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response
@@ -15,12 +16,14 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ..encoding import decode_utf8
 from ..errors import BUSY, RequestError, StreamflowError, UnavailableError, error_to_json
+from .sliced_json import parse_object
 
-_DEEPEST = 64
 _STALL_SECONDS = 30
+_SLOWEST_BYTES_PER_SECOND = 500
+_MOST_FORM_FIELDS_BYTES = 4 << 20
 
-T = TypeVar("T")
 Body = AsyncGenerator[bytes, None]
 VoiceName = Annotated[str | None, BeforeValidator(lambda v: v.get("id", v) if isinstance(v, dict) else v)]
 """OpenAI's clients give a name, or an object with an id."""
@@ -45,43 +48,49 @@ def refuse_unless_neutral(fields: Mapping[str, Any], neutral: Mapping[str, tuple
             raise RequestError(f"`{name}` is not supported; leave it out.", name)
 
 
-def parse_object(text: str | bytes) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"Not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise RequestError(f"Expected a JSON object, not {type(value).__name__}.")
-    return shallow(value)
-
-
-def shallow(value: T) -> T:
-    """What reads it later is recursive."""
-    level: list[Any] = [[value]]
-    for _ in range(_DEEPEST + 1):
-        parts = (part for inner in level for part in (inner.values() if isinstance(inner, dict) else inner))
-        level = [part for part in parts if isinstance(part, dict | list)]
-    if level:
-        raise RequestError(f"The message is nested more than {_DEEPEST} deep.")
-    return value
-
-
 async def read_body(request: Request, max_bytes: int) -> Body:
     too_large = RequestError(f"The body is over the limit of {max_bytes >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     pieces, size = request.stream(), 0
+    # Waiting uses up the allowance and bytes earn it back, so a trickle ends as a stall does.
+    allowance: float = _STALL_SECONDS
     try:
-        while piece := await asyncio.wait_for(anext(pieces, b""), _STALL_SECONDS):
+        while True:
+            asked = time.monotonic()
+            async with asyncio.timeout(allowance):
+                piece = await anext(pieces, b"")
+            if not piece:
+                return
             if (size := size + len(piece)) > max_bytes:
                 raise too_large
+            waited = time.monotonic() - asked
+            allowance = min(allowance - waited + len(piece) / _SLOWEST_BYTES_PER_SECOND, _STALL_SECONDS)
             yield piece
     except (ClientDisconnect, TimeoutError):
         raise RequestError(f"The body was cut short, or stalled for {_STALL_SECONDS} seconds.") from None
 
 
 async def read_object(request: Request, max_bytes: int) -> dict[str, Any]:
-    return parse_object(b"".join([piece async for piece in read_body(request, max_bytes)]) or b"{}")
+    body = bytearray()
+    async for piece in read_body(request, max_bytes):
+        body += piece
+    return await parse_object(body or b"{}", "The body")
+
+
+class _FormParser(MultiPartParser):
+    """Starlette would read a field that is not UTF-8 as Latin-1, and limits only each field's size."""
+
+    _fields_bytes = 0
+
+    def on_part_end(self) -> None:
+        part = self._current_part
+        if part.file is None:
+            self._fields_bytes += len(part.data)
+            if self._fields_bytes > _MOST_FORM_FIELDS_BYTES:
+                raise RequestError(f"The form's fields are over the limit of {_MOST_FORM_FIELDS_BYTES >> 20} MiB.")
+            decode_utf8(f"The field {part.field_name!r:.80}", part.data)
+        super().on_part_end()
 
 
 def is_form(request: Request) -> bool:
@@ -93,7 +102,7 @@ async def read_form(request: Request, max_bytes: int, lists: Collection[str], mo
     if not is_form(request):
         raise RequestError("The body must be multipart/form-data.")
     try:
-        form = await MultiPartParser(request.headers, read_body(request, max_bytes), max_files=most_files).parse()
+        form = await _FormParser(request.headers, read_body(request, max_bytes), max_files=most_files).parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"The form is malformed: {error}") from None
     fields: dict[str, Any] = {}

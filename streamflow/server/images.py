@@ -21,6 +21,7 @@ from ..partitions.session import Session
 from .http import Body, StreamedResponse, is_form, read_form, read_object, refuse_unless_neutral, sse_event, to_base64
 from .media_urls import MediaFetcher
 from .served import Served
+from .sliced_json import give_way
 
 router = APIRouter()
 
@@ -77,7 +78,7 @@ class _Commission:
         return StreamedResponse(self._whole(), "application/json", renamed)
 
     async def _whole(self) -> Body:
-        data, described = [dict[str, str]() for _ in range(self._body.n)], {}
+        data, described = [dict[str, Any]() for _ in range(self._body.n)], {}
         async with contextlib.aclosing(self._outputs()) as outputs:
             async for index, name, value in outputs:
                 if name == "text":
@@ -87,7 +88,12 @@ class _Commission:
                     data[index]["b64_json"] = described.pop("b64_json")
         for each in data if self._body.response_format == "url" else ():
             each["url"] = f"data:image/{self._body.output_format};base64,{each.pop('b64_json')}"
-        yield json.dumps({"created": self._created, "data": data, **described, "usage": _usage(self._usage)}).encode()
+        # An image at a time: ten of them are tens of megabytes.
+        for index, each in enumerate(data):
+            yield (b", " if index else b'{"data": [') + json.dumps(each).encode()
+            await give_way()
+        rest = json.dumps({"created": self._created, **described, "usage": _usage(self._usage)})
+        yield b"], " + rest.removeprefix("{").encode()
 
     async def _events(self) -> Body:
         def event(kind: str, index: int, **fields: Any) -> bytes:

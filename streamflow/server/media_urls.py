@@ -4,37 +4,49 @@ import asyncio
 import contextlib
 import http.client
 import ipaddress
+import itertools
 import socket
 import ssl
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from ..errors import RequestError
-from ..model.messages import MEDIA_OF_TYPE
+from ..model.messages import MEDIA_OF_TYPE, MOST_PARTS
+from ..model.validation import as_name
 
 _MOST_BYTES = 64 << 20
 _MOST_URLS = 32
 _MOST_REDIRECTS = 3
 _SECONDS = 20
+_LONGEST_URL = 1 << 16
 
 
 @contextlib.contextmanager
-def _cut_off_in_time(connection: socket.socket) -> Iterator[None]:
+def _cut_off_in_time(connection: socket.socket) -> Iterator[socket.socket]:
     """A socket's own timeout never ends a trickle. To its reader a cut looks like the body's end, or any fault."""
     due = time.monotonic() + _SECONDS
     with connection.dup() as handle:
         timer = threading.Timer(_SECONDS, handle.shutdown, [socket.SHUT_RDWR])
         timer.start()
         try:
-            yield
+            yield handle
         finally:
             timer.cancel()
             timer.join()
             if time.monotonic() >= due:
                 raise ValueError(f"it took more than {_SECONDS} seconds")
+
+
+def _parts(messages: Any) -> Iterator[tuple[int, int, Any]]:
+    """Each with the index of its message, and its own."""
+    for index, message in enumerate(messages[:MOST_PARTS] if isinstance(messages, list) else ()):
+        content = message.get("content") if isinstance(message, dict) else None
+        for place, part in enumerate(content if isinstance(content, list) else ()):
+            yield index, place, part
 
 
 class MediaFetcher:
@@ -43,16 +55,16 @@ class MediaFetcher:
     def __init__(self, hosts: Sequence[str]) -> None:
         self._hosts = [host.lower() for host in hosts]
         self._bytes = self._urls = 0
+        self._cancelled = False
+        self._socket: socket.socket | None = None
 
     async def fill_in(self, name: str, messages: Any) -> None:
         """Puts bytes in place of http and https URLs. Whatever is malformed is left for the task to refuse."""
-        for index, message in enumerate(messages if isinstance(messages, list) else ()):
-            content = message.get("content") if isinstance(message, dict) else None
-            for place, part in enumerate(content if isinstance(content, list) else ()):
-                if isinstance(part, dict) and (key := str(part.get("type"))) in MEDIA_OF_TYPE:
-                    holder, key = (part[key], "url") if isinstance(part.get(key), dict) else (part, key)
-                    if key in holder:
-                        holder[key] = await self.resolve(holder[key], f"{name}[{index}].content[{place}]")
+        for index, place, part in itertools.islice(_parts(messages), MOST_PARTS):
+            if isinstance(part, dict) and (key := as_name(part.get("type"))) in MEDIA_OF_TYPE:
+                holder, key = (part[key], "url") if isinstance(part.get(key), dict) else (part, key)
+                if key in holder:
+                    holder[key] = await self.resolve(holder[key], f"{name}[{index}].content[{place}]")
 
     async def resolve(self, url: Any, where: str) -> Any:
         """Anything but an http or https URL is returned as it is."""
@@ -64,9 +76,25 @@ class MediaFetcher:
                 raise ValueError("the server was started without --allow-media-host. Send a base64 data: URL instead")
             if self._urls > _MOST_URLS:
                 raise ValueError(f"a request may have only {_MOST_URLS} of them")
-            return await asyncio.to_thread(self._download, url)
+            if len(url) > _LONGEST_URL:
+                raise ValueError(f"it is longer than the limit of {_LONGEST_URL:,} characters")
+            return await self._download_on_a_thread(url)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise RequestError(f"{where}: The URL was not fetched: {error}.", where) from None
+
+    async def _download_on_a_thread(self, url: str) -> bytes:
+        # A thread of its own: in the shared pool, a few slow hosts would hold up every request's input.
+        thread = ThreadPoolExecutor(1, "download")
+        try:
+            return await asyncio.get_running_loop().run_in_executor(thread, self._download, url)
+        except asyncio.CancelledError:
+            self._cancelled = True
+            if self._socket:
+                with contextlib.suppress(OSError):  # it has been closed
+                    self._socket.shutdown(socket.SHUT_RDWR)
+            raise
+        finally:
+            thread.shutdown(wait=False)
 
     def _download(self, url: str) -> bytes:
         for _ in range(_MOST_REDIRECTS + 1):
@@ -84,7 +112,9 @@ class MediaFetcher:
         connection = http.client.HTTPConnection(parts.hostname, port)
         # Connecting to the address that was checked, and not to the name, leaves no second look-up to differ.
         plain = socket.create_connection((self._address_of(parts.hostname, port), port), _SECONDS)
-        with plain, contextlib.closing(connection), _cut_off_in_time(plain):
+        with plain, contextlib.closing(connection), _cut_off_in_time(plain) as self._socket:
+            if self._cancelled:
+                raise ValueError("the request was cancelled")
             connection.sock = plain
             if parts.scheme == "https":
                 connection.sock = ssl.create_default_context().wrap_socket(plain, server_hostname=parts.hostname)

@@ -1,5 +1,6 @@
 """openpi's WebSocket at /, for any model with a task `act` from `observation` to `actions`."""
 
+import asyncio
 import contextlib
 import math
 import time
@@ -11,13 +12,16 @@ from fastapi import APIRouter, Request, WebSocket, WebSocketDisconnect
 from fastapi.responses import PlainTextResponse
 
 from ..errors import RequestError, StreamflowError
-from .http import error_response, shallow
+from ..model.validation import as_name
+from .http import error_response
 from .served import Served
+from .sliced_json import DEEPEST, MOST_VALUES
 
 router = APIRouter()
 
 _FAILED = 1011
 _MOST_ELEMENTS = 4096
+_LONGEST_DTYPE = 32
 
 
 def _encode(value: Any) -> Any:
@@ -29,21 +33,42 @@ def _encode(value: Any) -> Any:
 def _decode(fields: dict[Any, Any]) -> Any:
     if b"__ndarray__" not in fields and b"__npgeneric__" not in fields:
         return fields
-    if (dtype := np.dtype(str(fields[b"dtype"]))).kind not in "biufSU":
+    if len(name := as_name(fields[b"dtype"])) > _LONGEST_DTYPE:
+        raise ValueError("the dtype is not supported")
+    if (dtype := np.dtype(name)).kind not in "biufSU":
         raise ValueError(f"the dtype {dtype} is not supported")
     if b"__npgeneric__" in fields:
         return fields[b"data"]
     return np.frombuffer(fields[b"data"], dtype).reshape(fields[b"shape"])
 
 
-def _read(frame: Any) -> Any:
-    if frame.get("bytes") is None:
-        raise RequestError("An observation is a binary frame of msgpack.")
+def _read(data: bytes) -> Any:
+    """For a thread. The hooks are Python, so other threads get the GIL between one array or map and the next."""
+    values = 0
+
+    def counted(container: Any) -> Any:
+        nonlocal values
+        values += len(container)
+        if values > MOST_VALUES:
+            raise RequestError(f"The observation has more than the limit of {MOST_VALUES:,} values. Send arrays.")
+        return _decode(container) if isinstance(container, dict) else container
+
     try:
         limits = {"max_array_len": _MOST_ELEMENTS, "max_map_len": _MOST_ELEMENTS}
-        return shallow(msgpack.unpackb(frame["bytes"], object_hook=_decode, **limits))
+        observation = msgpack.unpackb(data, object_hook=counted, list_hook=counted, **limits)
     except (ValueError, KeyError, TypeError, OverflowError, SyntaxError) as error:
-        raise RequestError(f"The observation is malformed: {error!r:.200}") from None
+        cause = f"{type(error).__name__}: {error}"
+        raise RequestError(f"The observation is malformed ({cause:.200}). It is a binary frame of msgpack.") from None
+    _require_shallow(observation)
+    return observation
+
+
+def _require_shallow(value: Any, depth: int = 1) -> None:
+    if isinstance(value, dict | list):
+        if depth > DEEPEST:
+            raise RequestError(f"The observation is nested more than {DEEPEST} deep.")
+        for part in value.values() if isinstance(value, dict) else value:
+            _require_shallow(part, depth + 1)
 
 
 async def _answer(socket: WebSocket, served: Served) -> None:
@@ -51,7 +76,8 @@ async def _answer(socket: WebSocket, served: Served) -> None:
     previous = math.nan
     while (frame := await socket.receive())["type"] != "websocket.disconnect":
         started = time.monotonic()
-        async with served.request("act", {}, {"observation": _read(frame)}) as session:
+        observation = await asyncio.to_thread(_read, frame["bytes"])
+        async with served.request("act", {}, {"observation": observation}) as session:
             reply = {name: value async for name, value in session}
         timing = {"infer_ms": (time.monotonic() - started) * 1000}
         whole = timing | ({} if math.isnan(previous) else {"prev_total_ms": previous})
@@ -70,7 +96,8 @@ async def policy(socket: WebSocket) -> None:
     except StreamflowError as error:
         return await socket.send_denial_response(error_response(error))
     await socket.accept()
-    with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # sending to a client that has gone
+    # The errors are those of sending to a client that has gone.
+    with socket.app.state.traffic.under_way(), contextlib.suppress(WebSocketDisconnect, RuntimeError):
         try:
             await _answer(socket, served)
         except StreamflowError as error:

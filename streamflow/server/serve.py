@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import uvicorn
@@ -13,12 +14,14 @@ from ..partitions.supervisor import Supervisor
 from . import vad
 from .access import Access, Traffic
 from .app import create_app
+from .connections import HttpConnection, WebSocketConnection, limit_unsent_bytes, set_tcp_timeouts
 
 _SHUTDOWN_SECONDS = 1
 _POLL_SECONDS, _QUIET_POLLS = 0.05, 4
+_GIL_TURN_SECONDS = 0.001
 
 Drain = Callable[[float], Awaitable[None]]
-"""Refuses new connections, and waits up to so many seconds for the requests in flight."""
+"""Refuses new connections, and waits up to so many seconds for the requests and calls in flight."""
 
 
 class _Server(uvicorn.Server):
@@ -35,6 +38,8 @@ def listen(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited by connections; small frames go at once
+    set_tcp_timeouts(listener)
+    limit_unsent_bytes(listener)
     return listener
 
 
@@ -42,22 +47,26 @@ def listen(host: str, port: int) -> socket.socket:
 async def serving(supervisor: Supervisor, listener: socket.socket, access: Access) -> AsyncIterator[Drain]:
     """/health answers while the workers load. The block is entered once they are warm, and raises if they fail."""
     traffic = Traffic()
+    # While a thread checks a large input, the loop waits this long for the GIL after each of its system calls.
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
 
     async def drain(seconds: float) -> None:
         traffic.draining, quiet = True, 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while quiet < _QUIET_POLLS:  # a WebSocket's turn is several requests, with a moment between them
+                while quiet < _QUIET_POLLS:  # a client may follow one request on /v1/stream with another
                     await asyncio.sleep(_POLL_SECONDS)
-                    quiet = quiet + 1 if supervisor.idle and not traffic.open["http"] else 0
+                    quiet = quiet + 1 if supervisor.idle and not traffic.unfinished else 0
 
     config = uvicorn.Config(
         create_app(supervisor, access, traffic),
         log_level="warning",
         lifespan="off",
+        http=HttpConnection,
+        ws=WebSocketConnection,
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
-        ws_ping_timeout=None,  # a client that reads at playback speed answers pings late
+        ws_ping_interval=None,  # the connection sends its own
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = _Server(config)

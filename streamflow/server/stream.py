@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+from collections.abc import Coroutine
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -10,9 +12,9 @@ from pydantic import BaseModel, Field, StrictInt, StrictStr
 from ..api import wire
 from ..errors import BUSY, RequestError, StreamflowError, UnavailableError, error_to_json, suggest
 from ..model import MessagesKind, Task
-from ..model.validation import validate_request
+from ..model.validation import as_name, validate_request
 from ..partitions.session import Session
-from .http import parse_object
+from . import sliced_json
 from .media_urls import MediaFetcher
 from .served import Served
 
@@ -20,6 +22,11 @@ router = APIRouter()
 
 RequestId = str | int | None
 _MOST_REQUESTS = 256
+_LONGEST_ID = 4096
+_DECODED_ON_THE_LOOP = 1 << 14
+_MESSAGE_OVERHEAD_BYTES = 1024
+
+log = logging.getLogger(__name__)
 
 
 class _Message(BaseModel, extra="forbid"):
@@ -45,84 +52,166 @@ class _Input(_End):
 _MESSAGES: dict[str, type[_Message]] = {"start": _Start, "input": _Input, "end": _End, "cancel": _Message}
 
 
+def _checked(fields: dict[str, Any]) -> _Message:
+    """Inputs are left to their task, which checks them on a thread."""
+    if (kind := as_name(fields.get("type"))) not in _MESSAGES:
+        raise RequestError(f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type")
+    inputs = fields.get("inputs")
+    if kind == "start" and isinstance(inputs, dict):
+        message = validate_request(_Start, fields | {"inputs": dict.fromkeys(inputs)})
+        message.inputs = inputs
+    elif kind == "input" and fields.get("value") is not None:
+        message = validate_request(_Input, fields | {"value": ""})
+        message.value = fields["value"]
+    else:
+        message = validate_request(_MESSAGES[kind], fields)
+    if isinstance(message.id, str) and len(message.id) > _LONGEST_ID:
+        raise RequestError(f"id: It is longer than the limit of {_LONGEST_ID} characters.", "id")
+    return message
+
+
+class _Request:
+    """It takes its inputs on a task of its own, so that a slow one holds up neither a cancel nor another request."""
+
+    def __init__(self) -> None:
+        self.unread: asyncio.Queue[tuple[_Message, int]] = asyncio.Queue()
+        """Its messages, each with its size."""
+        self.unread_bytes = 0
+        self.feeder: asyncio.Task[None] | None = None
+        self.session: Session | None = None
+        self.opened = asyncio.Event()
+        """Set also if it is stopped first."""
+        self.stopped = False
+        self.error: StreamflowError | None = None
+
+    def stop(self, error: StreamflowError | None = None) -> None:
+        if not self.stopped:
+            self.stopped = True
+            self.error = error
+        if self.feeder:
+            self.feeder.cancel()
+        if self.session:
+            self.session.cancel(error)
+        self.opened.set()
+
+
 class _Connection:
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._served: Served = socket.app.state.served
-        self._sessions: dict[RequestId, Session] = {}
-        self._cancelled: set[RequestId] = set()
-        self._senders: set[asyncio.Task[None]] = set()
+        self._requests: dict[RequestId, _Request] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._room_made = asyncio.Event()
 
     async def serve(self) -> None:
         try:
             while (frame := await self._socket.receive())["type"] != "websocket.disconnect":
-                await self._dispatch(frame.get("text") or frame.get("bytes") or "")
+                await self._dispatch(frame["bytes"])
+                await asyncio.sleep(0)  # `receive` does not give way while it has messages
+                while sum(request.unread_bytes for request in self._requests.values()) > wire.MAX_MESSAGE_BYTES:
+                    self._room_made.clear()
+                    await self._room_made.wait()
         finally:
-            for session in self._sessions.values():
-                session.cancel()
-            for sender in self._senders:
-                sender.cancel()
+            for request in self._requests.values():
+                request.stop()
+            for task in self._tasks:
+                task.cancel()
 
-    async def _dispatch(self, text: str | bytes) -> None:
+    async def _dispatch(self, data: bytes) -> None:
         request_id = None
         try:
-            fields = parse_object(text)
-            request_id = fields["id"] if isinstance(fields.get("id"), str | int) else None
-            if (kind := str(fields.get("type"))) not in _MESSAGES:
-                raise RequestError(f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type")
-            await self._apply(validate_request(_MESSAGES[kind], fields))
+            fields = await sliced_json.parse_object(data)
+            given = fields.get("id")
+            if isinstance(given, int) or (isinstance(given, str) and len(given) <= _LONGEST_ID):
+                request_id = given
+            self._apply(_checked(fields), len(data))
         except StreamflowError as error:
             # An error is always a request's last message, so one that names a live request must end it.
-            if request_id in self._sessions:
-                self._sessions[request_id].cancel(error)
+            if request_id in self._requests:
+                self._requests[request_id].stop(error)
             else:
                 await self._send(request_id, "error", error=error_to_json(error))
 
-    async def _apply(self, message: _Message) -> None:
-        session = self._sessions.get(message.id)
+    def _apply(self, message: _Message, size: int) -> None:
+        request = self._requests.get(message.id)
         if isinstance(message, _Start):
-            if session:
+            if request:
                 raise RequestError("A request with this id is in flight already.", "id")
-            if len(self._sessions) >= _MOST_REQUESTS:
+            if len(self._requests) >= _MOST_REQUESTS:
                 raise UnavailableError(f"A connection may have {_MOST_REQUESTS} requests in flight.", code=BUSY)
-            task = self._served.tasks.get(message.task)
-            inputs = {name: await self._decoded(task, name, value) for name, value in message.inputs.items()}
-            session = await self._served.supervisor.open(message.task, message.params, inputs, message.streaming)
-            self._sessions[message.id] = session
-            sender = asyncio.create_task(self._send_outputs(message.id, session))
-            self._senders.add(sender)
-            sender.add_done_callback(self._senders.discard)
-        elif session is None:
+            request = self._requests[message.id] = _Request()
+            request.feeder = self._spawn(self._feed(request))
+            self._spawn(self._send_outputs(message.id, request))
+        if request is None:
             pass  # the client may not have seen the request end yet
-        elif isinstance(message, _Input):
-            await session.send(message.name, await self._decoded(session.task, message.name, message.value))
-        elif isinstance(message, _End):
-            await session.end_input(message.name)
+        elif message.type == "cancel":
+            request.stop()
         else:
-            self._cancelled.add(message.id)
-            session.cancel()
+            request.unread.put_nowait((message, size))
+            request.unread_bytes += size + _MESSAGE_OVERHEAD_BYTES
 
-    async def _decoded(self, task: Task | None, name: str, value: Any) -> Any:
-        value = wire.decode_value(value)
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _feed(self, request: _Request) -> None:
+        try:
+            while True:
+                await self._feed_next(request)
+                await asyncio.sleep(0)
+        except StreamflowError as error:
+            request.stop(error)
+        except Exception as error:
+            log.exception("an input failed")
+            request.stop(StreamflowError(f"{type(error).__name__}: {error}"))
+
+    async def _feed_next(self, request: _Request) -> None:
+        message, size = await request.unread.get()
+        session = request.session
+        if isinstance(message, _Start):
+            task = self._served.tasks.get(message.task)
+            inputs = {name: await self._decoded(task, name, value, size) for name, value in message.inputs.items()}
+            supervisor = self._served.supervisor
+            request.session = await supervisor.open(message.task, message.params, inputs, message.streaming)
+            request.opened.set()
+        elif session and isinstance(message, _Input):
+            await session.send(message.name, await self._decoded(session.task, message.name, message.value, size))
+        elif session and isinstance(message, _End):
+            await session.end_input(message.name)
+        request.unread_bytes -= size + _MESSAGE_OVERHEAD_BYTES
+        self._room_made.set()
+
+    async def _decoded(self, task: Task | None, name: str, value: Any, size: int) -> Any:
+        if size <= _DECODED_ON_THE_LOOP:
+            value = wire.decode_value(value)
+        else:
+            value = await asyncio.to_thread(wire.decode_value, value)
         if task and isinstance(task.inputs.get(name), MessagesKind):
             await MediaFetcher(self._socket.app.state.access.media_hosts).fill_in(name, value)
         return value
 
-    async def _send_outputs(self, request_id: RequestId, session: Session) -> None:
-        ending: dict[str, Any] = {}
-        try:
-            async for name, value in session:
-                await self._send(request_id, "output", name=name, value=value)
-        except StreamflowError as error:
-            session.cancel()
-            ending = {"error": error_to_json(error)}
-        kind = "error" if ending else "cancelled" if request_id in self._cancelled else "done"
-        del self._sessions[request_id]
-        self._cancelled.discard(request_id)
-        await self._send(request_id, kind, **ending)
+    async def _send_outputs(self, request_id: RequestId, request: _Request) -> None:
+        with self._socket.app.state.traffic.under_way():
+            await request.opened.wait()
+            try:
+                if request.session:
+                    async for name, value in request.session:
+                        await self._send(request_id, "output", name=name, value=value)
+            except StreamflowError as error:
+                request.stop(error)
+            cancelled = request.stopped
+            request.stop()
+            del self._requests[request_id]
+            self._room_made.set()
+            if request.error:
+                await self._send(request_id, "error", error=error_to_json(request.error))
+            else:
+                await self._send(request_id, "cancelled" if cancelled else "done")
 
     async def _send(self, request_id: RequestId, kind: str, **fields: Any) -> None:
-        text = wire.dumps({"type": kind, "id": request_id, **fields})
+        text = await sliced_json.dump({"type": kind, "id": request_id, **fields}, wire.to_tagged)
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `serve` is about to see the disconnect
             await self._socket.send_text(text)
 

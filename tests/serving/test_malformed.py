@@ -106,10 +106,12 @@ def test_openpi_frames():
         for _ in range(3000):
             whole = msgpack.packb(reshaped(rng, observation, odd))
             try:
-                openpi._read({"bytes": garbled(rng, whole, claims) if rng.random() < 0.5 else whole})
+                openpi._read(garbled(rng, whole, claims) if rng.random() < 0.5 else whole)
             except RequestError as error:
                 refused += 1
                 assert 20 < len(str(error)) < 300
     assert 1000 < refused < 3000
     with pytest.raises(RequestError, match="binary frame"):
-        openpi._read({"text": "{}"})
+        openpi._read(b"{}")
+    with pytest.raises(RequestError, match="limit of 200,000 values"):
+        openpi._read(msgpack.packb([[0] * 4096] * 4096))

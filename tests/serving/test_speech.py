@@ -1,9 +1,12 @@
 """The speech route, on the clerk."""
 
 import base64
+import io
 import json
+import wave
 
 import av
+import httpx
 import pytest
 
 from streamflow import Audio
@@ -44,6 +47,25 @@ def test_each_format_streams_and_a_disconnect_frees_every_stage(office, speech_a
         assert len(next(response.iter_bytes(4000))) == 4000
     office.assert_nothing_held()
     assert 0 < office.report()["horn"].count("step") < 2000
+
+
+def test_a_wav_that_nobody_streams_gives_its_true_length(office, speech_api):
+    fields = request(30, response_format="wav")
+    with speech_api.with_streaming_response.create(**fields) as response:
+        streamed = response.read()
+    asked_whole = httpx.post(f"{office.url}/v1/audio/speech", json=fields | {"stream": False}).content
+    for data in (speech_api.create(**fields).read(), asked_whole):
+        with wave.open(io.BytesIO(data)) as file:
+            assert file.getnframes() == 30 * RATE
+        assert data[44:] == streamed[44:]
+    with av.open(io.BytesIO(speech_api.create(**request(3, response_format="flac")).read())) as container:
+        assert container.duration == 3 * av.time_base
+
+
+def test_a_wav_is_streamed_after_all_before_the_sdk_would_time_out(office):
+    headers = {"x-stainless-lang": "python", "x-stainless-read-timeout": "0.000001"}
+    data = httpx.post(f"{office.url}/v1/audio/speech", json=request(3, response_format="wav"), headers=headers).content
+    assert (data[40:44], Audio.read(data).seconds) == (b"\xff" * 4, 3)
 
 
 def test_sse_has_the_same_bytes_and_ends_with_the_usage(speech_api):

@@ -49,6 +49,13 @@ class _CallOutput(BaseModel):
     output: str = ""
 
 
+def has_media(item: Any) -> bool:
+    """Whether reading an item, as yet unchecked, may take long."""
+    content = item.get("content") if isinstance(item, dict) else None
+    parts = content[:_MOST_PARTS] if isinstance(content, list) else ()
+    return any(isinstance(part, dict) and part.get("type") in ("input_audio", "input_image") for part in parts)
+
+
 async def read_item(line: Line, fields: Mapping[str, Any], where: str, media_hosts: Sequence[str]) -> Item:
     head = checked(_Identified, fields, where)
     if head.type == "message":
@@ -79,12 +86,12 @@ async def _read_part(line: Line, role: str, content: _Content, where: str, fetch
         raise RequestError(f"{where}: Only a user's message may hold media.", where)
     if content.type == "input_audio":
         if content.audio:
-            return await _read_recording(line, decode_audio(content.audio, where), where)
+            return await _read_recording(line, await decode_audio(content.audio, where), where)
         return content.transcript or ""
     if isinstance(image := await fetcher.resolve(content.image_url or "", where), bytes):
         return image
     try:
-        return decode_data(image)
+        return await asyncio.to_thread(decode_data, image)
     except RequestError as error:
         raise RequestError(f"{where}: {error}", where) from None
 
@@ -97,4 +104,5 @@ async def _read_recording(line: Line, data: bytes, where: str) -> Recording:
             utterance.advance(probability, TurnDetection().threshold)
     if buffer.is_empty:
         raise RequestError(f"{where}: The audio is empty.", where)
-    return line.record(await line.denoised(buffer.between(0, None)), utterance.speech >= vad.SHORTEST_SPEECH_MS)
+    audio = await buffer.between(0, None)
+    return line.record(await line.denoised(audio), utterance.speech >= vad.SHORTEST_SPEECH_MS)

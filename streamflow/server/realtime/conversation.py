@@ -52,21 +52,24 @@ class Conversation:
         self._outbox.emit("conversation.item.deleted", item_id=item.id)
 
 
-def forget_oldest(items: Sequence[Item], kept_share: float, transcribed: bool) -> bool:
-    """Whole turns go, and never the last or a system message. False if there was none to forget."""
-    turns: list[list[Item]] = [[]]
+def oldest_turns(items: Sequence[Item], kept_share: float, transcribed: bool) -> list[Item]:
+    """The items to forget: whole turns, and never the last or a system message."""
+    turns: list[list[Item]] = []
     for item in items:
-        if item.role != "system" and not item.forgotten:
-            turns += [[]] * (item.role == "user" and bool(turns[-1]))
-            turns[-1].append(item)
+        if item.role == "system":
+            continue
+        if item.role == "user" or not turns:
+            turns.append([])
+        turns[-1].append(item)
     sizes = [sum(item.estimate_tokens(transcribed) for item in turn) for turn in turns]
     excess = sum(sizes) * (1 - kept_share)
+    oldest: list[Item] = []
     for turn, size in zip(turns[:-1], sizes, strict=False):
-        for item in turn:
-            item.forgotten = True
-        if (excess := excess - size) <= 0:
+        oldest += turn
+        excess -= size
+        if excess <= 0:
             break
-    return len(turns) > 1
+    return oldest
 
 
 def as_messages(items: Sequence[Item], transcribed: bool) -> list[dict[str, Any]]:

@@ -1,19 +1,17 @@
 """The model's work on one reply, which may begin before anyone has asked for it."""
 
 import asyncio
-import json
 import re
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from ...errors import CONTEXT_FULL, RequestError, StreamflowError
-from .conversation import as_messages, forget_oldest
+from .context import prompt_budget, trim_threshold
+from .conversation import as_messages, oldest_turns
 from .items import Item
 from .line import Line
-from .settings import Retention, Settings
+from .settings import Settings
 
-_REPLY_TOKENS = 1024
-_HEADROOM = 0.85
 _NOTHING_SAID = "Greet the user."
 # The protocol has no word for text to speech, so clients ask for it in their instructions.
 _READ_THE_INPUT = re.compile(
@@ -41,7 +39,10 @@ class Generation:
         self._task = self._task or self._line.spawn(self._run())
 
     def rehearse(self) -> None:
-        """Only put the prompt in the prefix cache, and make room now if the next turn would have to."""
+        """Only put the prompt in the prefix cache. If it is growing long, that is the prompt less its oldest turns.
+
+        They are forgotten once the rest has been read. If a reply comes first, it has them and waits for nothing.
+        """
         self._rehearsing = True
         self._items.append(Item("user", ["."]))
         if self.task != "speak":
@@ -107,42 +108,51 @@ class Generation:
     async def _reply(self) -> bool:
         """False if it did not fit, and is to be tried again with less."""
         line, settings = self._line, self._settings
+        forgets = not self._own_input and settings.truncation != "disabled"
         items = [item for item in self._items if self._own_input or not item.forgotten]
+        leaving = [item for item in items if item.leaving] if forgets else []
+        if self._rehearsing and leaving:
+            items = [item for item in items if not item.leaving]
         messages = as_messages(items, line.hears_text)
         if settings.instructions.strip() or not messages:
             messages.insert(0, {"role": "system", "content": settings.instructions.strip() or _NOTHING_SAID})
         params = settings.reply_params(line.served)
-        forgets = not self._own_input and settings.truncation != "disabled"
-        retention = settings.truncation if isinstance(settings.truncation, Retention) else Retention()
         if forgets and sum(item.role == "user" for item in items) > 1:
-            params["max_prompt_tokens"] = self._budget(retention)
+            limit = trim_threshold if self._rehearsing else prompt_budget
+            params["max_prompt_tokens"] = limit(line.served, settings)
         began = False
         try:
             inputs, live = {"messages": messages}, not self._rehearsing
             async with line.served.request(self.task, params, inputs, line.watcher, live) as session:
                 async for output in session:
-                    if self._rehearsing:
+                    if not self._rehearsing:
+                        began = True
+                        await self._outputs.put(output)
+                    elif output[0] != "transcript":  # that comes before the prompt is read
                         break
-                    began = True
-                    await self._outputs.put(output)
         except RequestError as error:
-            if began or error.code != CONTEXT_FULL or not forgets:
-                raise
-            # A rehearsal's last turn is a blank, and the one before it may be the one that the caller takes up.
-            candidates = items[:-1] if self._rehearsing else items
-            if not forget_oldest(candidates, retention.retention_ratio, line.hears_text):
+            if began or error.code != CONTEXT_FULL or not forgets or not self._make_room(items, leaving):
                 raise
             return False
+        if self._rehearsing:
+            _forget(leaving)
         return True
 
-    def _budget(self, retention: Retention) -> int | None:
-        """The longest prompt that leaves room for a reply."""
-        served, settings = self._line.served, self._settings
-        if not served.takes(self.task, "max_prompt_tokens") or not (context := served.facts.get("context_size")):
-            return None
-        reply = settings.max_output_tokens if isinstance(settings.max_output_tokens, int) else _REPLY_TOKENS
-        budget = context - min(reply, context // 4)
-        if limit := retention.token_limits.post_instructions:
-            preamble = Item("system", [settings.instructions, json.dumps(settings.tools)])
-            budget = min(budget, limit + preamble.estimate_tokens(transcribed=True))
-        return max(int(budget * (_HEADROOM if self._rehearsing else 1)), 1)
+    def _make_room(self, items: list[Item], leaving: list[Item]) -> bool:
+        """False if nothing more can go."""
+        kept_share = self._settings.retention.retention_ratio
+        if self._rehearsing:
+            # Its last turn is a blank, and the one before it may be the one that the caller takes up.
+            oldest = oldest_turns(items[:-1], kept_share, self._line.hears_text)
+            for item in oldest:
+                item.leaving = True
+        else:
+            # Some of the history without those that are leaving may have been read already.
+            oldest = leaving or oldest_turns(items, kept_share, self._line.hears_text)
+            _forget(oldest)
+        return bool(oldest)
+
+
+def _forget(items: list[Item]) -> None:
+    for item in items:
+        item.forgotten = True

@@ -1,22 +1,29 @@
 """The audio that a caller has sent and not yet committed."""
 
-import base64
+import asyncio
 from collections.abc import Iterator
+from typing import Any
 
 from ...audio import Audio
+from ...encoding import from_base64
 from ...errors import RequestError
 from ..audio_formats import rate_of, to_pcm16
+from ..sliced_json import give_way
 from ..vad import SpeechMeter
 
 MAX_APPEND_BYTES = 15 << 20
 _MAX_SECONDS = 600
+_DECODED_ON_THE_LOOP = 1 << 18
+_CONVERTED_ON_THE_LOOP = 2 << 20
 
 
-def decode_audio(encoded: str, param: str) -> bytes:
+async def decode_audio(encoded: str, param: str) -> bytes:
     if len(encoded) * 3 // 4 > MAX_APPEND_BYTES:
         raise RequestError(f"The audio is over the limit of {MAX_APPEND_BYTES >> 20} MiB for one event.", param)
     try:
-        return base64.b64decode(encoded, validate=True)
+        if len(encoded) <= _DECODED_ON_THE_LOOP:
+            return from_base64(encoded)
+        return await asyncio.to_thread(from_base64, encoded)
     except ValueError:
         raise RequestError("The audio is not valid base64.", param, "invalid_value") from None
 
@@ -49,15 +56,24 @@ class InputBuffer:
 
     def extend(self, data: bytes) -> Iterator[list[float]]:
         """A second at a time, each with the probability of speech in the frames that it completes."""
-        pcm = self._odd_byte + to_pcm16(self.format, data)
-        whole, second = len(pcm) // 2 * 2, 2 * self._rate
-        self._odd_byte = pcm[whole:]
-        for start in range(0, whole, second):
-            self._pcm += (piece := pcm[start : min(start + second, whole)])
-            yield self._meter.measure(Audio.from_pcm16(piece, self._rate))
+        second = self._rate * (2 if self.format == "pcm" else 1)
+        for start in range(0, len(data), second):
+            pcm = self._odd_byte + to_pcm16(self.format, data[start : start + second])
+            whole = len(pcm) // 2 * 2
+            self._odd_byte = pcm[whole:]
+            self._pcm += pcm[:whole]
+            yield self._meter.measure(Audio.from_pcm16(pcm[:whole], self._rate))
 
-    def between(self, start: int, end: int | None) -> Audio:
-        return Audio.from_pcm16(bytes(self._pcm[self._offset(start) : self._offset(end)]), self._rate)
+    async def between(self, start: int, end: int | None) -> Audio:
+        pcm: Any = bytearray()
+        last = self._offset(end)
+        for first in range(self._offset(start), last, _CONVERTED_ON_THE_LOOP):
+            if pcm:
+                await give_way()
+            pcm += self._pcm[first : min(first + _CONVERTED_ON_THE_LOOP, last)]
+        if len(pcm) <= _CONVERTED_ON_THE_LOOP:
+            return Audio.from_pcm16(pcm, self._rate)
+        return await asyncio.to_thread(Audio.from_pcm16, pcm, self._rate)
 
     def drop_until(self, time: int | None) -> None:
         offset = self._offset(time)

@@ -1,6 +1,7 @@
 """What a conversation is made of."""
 
 import asyncio
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,9 +28,10 @@ class Recording:
         self.audio, self.has_speech, self._start = audio, has_speech, start
         self._task: asyncio.Task[Transcript | StreamflowError] | None = None
 
-    @property
+    @functools.cached_property
     def is_silent(self) -> bool:
-        return not self.has_speech and float(np.abs(self.audio.samples).max(initial=0)) < _SILENT_PEAK
+        samples = self.audio.samples
+        return not self.has_speech and float(max(samples.max(initial=0), -samples.min(initial=0))) < _SILENT_PEAK
 
     @property
     def text(self) -> str | None:
@@ -92,6 +94,8 @@ class Item:
     status: str = "completed"
     forgotten: bool = False
     """Whether the model no longer sees it."""
+    leaving: bool = False
+    """Whether it is to be forgotten, once the model has read the conversation without it."""
 
     @property
     def recordings(self) -> dict[int, Recording]:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .. import sliced_json
 from ..served import new_id
 
 
@@ -18,7 +19,13 @@ class Outbox:
         self._added, self._sent = asyncio.Event(), asyncio.Event()
 
     def emit(self, event_type: str, owner: object = None, /, **fields: Any) -> None:
-        text = json.dumps({"type": event_type, "event_id": new_id("event"), **fields})
+        self._add(json.dumps({"type": event_type, "event_id": new_id("event"), **fields}), owner)
+
+    async def emit_large(self, event_type: str, /, **fields: Any) -> None:
+        """Each `memoryview` in it is sent as base64."""
+        self._add(await sliced_json.dump({"type": event_type, "event_id": new_id("event"), **fields}), None)
+
+    def _add(self, text: str, owner: object) -> None:
         self._events.append((text, owner))
         self._bytes += len(text)
         self._added.set()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...errors import RequestError
+from .context import trim_threshold
 from .generation import Generation
 from .items import Item
 from .line import Line
@@ -58,11 +59,15 @@ class Replies:
             self.latest, self._answer_owed = response, False
         self._start_those_due()
 
+    def in_progress(self, response_id: object) -> Response | None:
+        """With no id, that of the conversation."""
+        found = (each for each in self._active if (each.id == response_id if response_id else each.in_conversation))
+        return next(found, None)
+
     def cancel(self, response_id: str | None) -> None:
-        found = [each for each in self._active if (each.id == response_id if response_id else each.in_conversation)]
-        if not found:
+        if not (response := self.in_progress(response_id)):
             raise RequestError("There is no such response in progress.", code="response_cancel_not_active")
-        found[0].cancel("client_cancelled")
+        response.cancel("client_cancelled")
 
     def truncated(self, item: Item) -> None:
         """The client has stopped playing it, so more of it would not be heard either."""
@@ -91,6 +96,11 @@ class Replies:
             self.drop_work_ahead()
             self._ahead, self._ahead_of = Generation(line, line.settings, line.conversation.items), self._state()
             self._ahead.rehearse()
+
+    def resume_trimming(self) -> None:
+        """A draft has stopped the reading of a shorter history, and the caller has gone on talking."""
+        if any(item.leaving and not item.forgotten for item in self._line.conversation.items):
+            self.rehearse()
 
     def draft(self, turn: Item) -> None:
         """Begin the answer to a turn that may not be over."""
@@ -133,8 +143,19 @@ class Replies:
         self._start_those_due()
         if response.in_conversation and self._answer_owed:
             self.create(self._line.settings)
-        elif response.in_conversation and response.status in ("completed", "incomplete") and response.speech.seconds:
-            self.rehearse()
+        elif response.in_conversation:
+            is_being_heard = response.status in ("completed", "incomplete") and response.speech.seconds > 0
+            if is_being_heard or self._may_need_trimming(response):
+                self.rehearse()
+
+    def _may_need_trimming(self, response: Response) -> bool:
+        """A rough guess, which errs towards yes. The rehearsal finds out."""
+        line = self._line
+        threshold = trim_threshold(line.served, line.settings)
+        if threshold is None or line.settings.truncation == "disabled":
+            return False
+        estimate = sum(item.estimate_tokens(line.hears_text) for item in line.conversation.items if not item.forgotten)
+        return max(estimate, response.total_tokens) > threshold / 2
 
     def _start_those_due(self) -> None:
         """A client may send a whole page at once, sentence by sentence, and it is waiting for the first."""

@@ -56,6 +56,11 @@ class Response:
         return 0 if self.speech.cut_at is not None else max(self._runs_dry_at - time.monotonic(), 0)
 
     @property
+    def total_tokens(self) -> int:
+        """Those of its prompt and its reply, once the model has counted them."""
+        return int(self._counts.get("prompt_tokens", 0) + self._counts.get("completion_tokens", 0))
+
+    @property
     def started(self) -> bool:
         return self._task is not None
 

@@ -48,4 +48,5 @@ async def realtime(socket: WebSocket) -> None:
     except StreamflowError as error:
         return await socket.send_denial_response(error_response(error))
     await socket.accept("realtime" if "realtime" in offered else None)
-    await Connection(socket, Line(served, settings, timeline=query.get("timeline") == "true")).serve()
+    with socket.app.state.traffic.under_way():
+        await Connection(socket, Line(served, settings, timeline=query.get("timeline") == "true")).serve()

@@ -1,18 +1,19 @@
 """A session's settings: OpenAI's `session` object, checked against what the model can do."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import RequestError
-from ...model.validation import dotted, first_problem, require_portable
+from ...model.validation import dotted, fields_read_by, first_problem, require_portable, require_small
 from ..http import VoiceName
 from ..served import Served
 from ..tools import tool_params
 from ..transcripts import hint_params
 
 _BETA_FIELDS = ("modalities", "voice", "turn_detection", "input_audio_format", "output_audio_format")
+_MEDIA_KEYS = ("audio", "image_url")
 _REPLACED_WHOLE = ("tool_choice", "truncation")
 _SILENCE_BY_EAGERNESS = {"low": (800, 8000), "medium": (500, 4000), "auto": (500, 4000), "high": (300, 2000)}
 _WHERE_SET = {
@@ -24,8 +25,12 @@ _WHERE_SET = {
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def checked(schema: type[Schema], fields: Mapping[str, Any], under: str = "") -> Schema:
+def checked(
+    schema: type[Schema], fields: Mapping[str, Any], under: str = "", media_keys: Collection[str] = _MEDIA_KEYS
+) -> Schema:
     """An error's `param` is the whole path."""
+    fields = fields_read_by(schema, fields)
+    require_small(fields, media_keys)
     require_portable(fields)
     try:
         return schema.model_validate({name: value for name, value in fields.items() if value is not None})
@@ -155,7 +160,7 @@ class Settings(_Part):
         fields = _merged(self.model_dump(exclude_none=True), changes)
         if not fields.get("output_modalities"):
             fields["output_modalities"] = ["audio" if {"converse", "speak"} & set(served.tasks) else "text"]
-        settings = checked(type(self), fields, under)
+        settings = checked(type(self), fields, under, media_keys=())
         try:
             settings._check(served)
         except RequestError as error:
@@ -170,6 +175,10 @@ class Settings(_Part):
     @property
     def task(self) -> str:
         return "converse" if self.aloud else "chat"
+
+    @property
+    def retention(self) -> Retention:
+        return self.truncation if isinstance(self.truncation, Retention) else Retention()
 
     @property
     def transcription(self) -> Transcription | None:

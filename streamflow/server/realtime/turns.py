@@ -72,7 +72,10 @@ class Turns:
         if utterance.speech < vad.SHORTEST_SPEECH_MS:
             return self._forget_utterance() if utterance.silence >= min(soonest, _PAUSE_MS) else None
         if not utterance.silence:
+            was_paused = self._paused is not None
             self._discard_pause()
+            if was_paused:
+                self._replies.resume_trimming()
         is_new_pause = not self._paused and (utterance.silence >= min(_PAUSE_MS, soonest) or too_long)
         if is_new_pause:
             self._paused = await self._turn(self._start(detection), utterance.now)
@@ -148,7 +151,7 @@ class Turns:
             self._replies.answer(None)
 
     async def _turn(self, start: int, end: int | None) -> Item:
-        audio = self._buffer.between(start, end)
+        audio = await self._buffer.between(start, end)
         has_speech = self._utterance.speech >= vad.SHORTEST_SPEECH_MS
         recording = self._line.record(await self._line.denoised(audio), has_speech)
         return Item("user", [recording], id=self._item_id or new_id("item"))
