@@ -11,11 +11,13 @@ import typer
 from rich.console import Console
 
 from ..audio import Audio
+from ..encoding import decode_utf8
 from ..errors import StreamflowError
 from ..loadgen import report
 from ..loadgen.exchange import Route, Workload
 from ..loadgen.load import Level, Target
 from .display import console, require_writable
+from .text_input import require_utf8
 
 _SENTENCES = (
     "Your parcel left our depot this morning, and it should reach you before six o'clock.",
@@ -46,6 +48,8 @@ def bench(
     api_key: Annotated[str | None, typer.Option(help="It is sent to every one of the servers.")] = None,
 ) -> None:
     """Load servers, streamflow or not, and play what they say against a clock."""
+    for flag, argument in (("--model", model), ("--body", body), *(("A URL", url) for url in urls)):
+        require_utf8(flag, argument)
     levels = [Level(concurrency=count) for count in _numbers("--concurrency", concurrency, int)]
     levels += [Level(rate=each) for each in _numbers("--rate", rate, float)]
     workload = Workload(route, _read_prompts(prompts or (), route), _fields(body), sample_rate)
@@ -112,7 +116,8 @@ def _read_prompts(paths: Any, route: Route) -> list[str | bytes]:
         if not path.is_file():
             raise StreamflowError(f"--prompts: There is no file {path}.")
         if path.suffix.lower() == ".txt":
-            if not (lines := [line for line in path.read_text("utf-8-sig", "replace").splitlines() if line.strip()]):
+            text = decode_utf8(f"--prompts: {path}", path.read_bytes())
+            if not (lines := [line for line in text.splitlines() if line.strip()]):
                 raise StreamflowError(f"--prompts: {path} is blank.")
             prompts += lines
         elif route is Route.SPEECH:

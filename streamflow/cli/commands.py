@@ -18,6 +18,7 @@ from ..errors import RequestError, StreamflowError
 from . import sound
 from .bench import bench
 from .display import StartupProgress, console, play_reply, print_verdicts, require_writable
+from .text_input import require_utf8, standard_input
 
 app = typer.Typer(
     help="Serve composite multimodal models as streams.",
@@ -58,7 +59,7 @@ def up(
     deadlines: Annotated[
         bool, typer.Option(help="Schedule and admit speech by playback. Without, it is first come, first served.")
     ] = True,
-    drain_seconds: Annotated[float, typer.Option(min=0, help="How long SIGTERM waits for requests in flight.")] = 30,
+    drain_seconds: Annotated[float, typer.Option(min=0, help="How long SIGTERM waits for requests and calls.")] = 30,
     trace: Annotated[Path | None, typer.Option(help="Write a timeline of every step and edge, for Perfetto.")] = None,
     log_requests: Annotated[bool, typer.Option("--log-requests", help="Log each request's id and outcome.")] = False,
 ) -> None:
@@ -142,11 +143,13 @@ def say(
     api_key: ApiKey = None,
 ) -> None:
     """Speak a text."""
+    require_utf8("The text", text)
+    require_utf8("--voice", voice)
     if not text.strip():
         raise RequestError("The text is blank.")
     out, aloud = _destination(out, play, "speech.wav")
     with _requester(url, api_key, topology, "speak") as requester:
-        source = iter(sys.stdin.readline, "") if text == "-" else text
+        source = standard_input() if text == "-" else text
         play_reply(lambda: requester.stream("speak", {"text": source}, voice=voice, seed=seed), out, aloud)
 
 
@@ -160,9 +163,10 @@ def talk(
     seed: Seed = None,
     topology: TopologyOption = "voice",
     api_key: ApiKey = None,
-    barge_in: Annotated[bool, typer.Option(help="Listen during the answer too. It needs headphones.")] = True,
+    barge_in: Annotated[bool, typer.Option(help="Listen during the answer too, to be interrupted.")] = True,
 ) -> None:
     """Hold a spoken conversation until Ctrl-C, or answer one recording."""
+    require_utf8("--voice", voice)
     if question is None and (problem := sound.missing("input")):
         raise StreamflowError(f"There is no microphone ({problem}). Pass a recording with --in FILE.")
     recording = Audio.read(question) if question else None
@@ -170,9 +174,11 @@ def talk(
     if recording is None:
         from .dialogue import Dialogue, own_server
 
+        dialogue = Dialogue(voice, seed, out, aloud, barge_in)
+
         async def converse() -> None:
             async with contextlib.nullcontext((url, api_key)) if url else own_server(topology) as server:
-                await Dialogue(voice, seed, out, aloud, barge_in).hold(*server)
+                await dialogue.hold(*server)
 
         return _run_until_signalled(converse())
     with _requester(url, api_key, topology, "converse") as requester:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import contextlib
 import json
+import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,21 @@ from ..api.client import connection_error, socket_address
 from ..audio import Audio
 from ..errors import StreamflowError, UnavailableError, error_from_json
 from .display import StartupProgress, console, save
-from .sound import Speakers, microphone
+from .echo import EchoCanceller
+from .sound import CallSpeakers, microphone
 
 _RATE = 24000
+_ECHO_SECONDS = 0.5
 
 
 class Dialogue:
     def __init__(self, voice: str | None, seed: int | None, out: Path | None, aloud: bool, barge_in: bool) -> None:
         self._session = {"seed": seed, "audio": {"input": {"transcription": {}}, "output": {"voice": voice}}}
         self._out, self._aloud, self._barge_in = out, aloud, barge_in
-        self._speakers = Speakers()
-        self._item_id: str | None = None
+        self._canceller = EchoCanceller(_RATE) if aloud and barge_in else None
+        self._speakers = CallSpeakers(_RATE, self._canceller.to_play if self._canceller else lambda block: block)
+        self._deaf_until = 0.0
+        self._item_id = ""
         self._pieces: list[Audio] = []
 
     async def hold(self, url: str, api_key: str | None) -> None:
@@ -45,31 +50,39 @@ class Dialogue:
             finally:
                 for task in tasks:
                     task.cancel()
-                self._speakers.finish(at_once=True)
+                self._speakers.close()
 
     async def _send_microphone(self, socket: ClientConnection) -> None:
         await _send(socket, "session.update", session=self._session)
+        if self._aloud:
+            self._speakers.start()
         async with contextlib.aclosing(microphone(_RATE)) as blocks:
             async for block in blocks:
-                pcm = block.to_pcm16()
-                pcm = bytes(len(pcm)) if self._speakers.busy and not self._barge_in else pcm
-                await _send(socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
+                if pcm := self._without_echo(block).to_pcm16():
+                    await _send(socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
+
+    def _without_echo(self, block: Audio) -> Audio:
+        if self._canceller:
+            return self._canceller.clean(block)
+        if self._speakers.busy:
+            self._deaf_until = time.monotonic() + _ECHO_SECONDS
+        return Audio(block.samples * 0, _RATE) if time.monotonic() < self._deaf_until else block
 
     async def _listen(self, socket: ClientConnection) -> None:
         async for message in socket:
             match event := json.loads(message):
                 case {"type": "session.updated"}:
-                    advice = "Talk over the answer to interrupt it; without headphones, use --no-barge-in. "
-                    console.print(f"Listening. {advice * self._barge_in}Ctrl-C ends the conversation.")
+                    advice = "Talk over the answer to interrupt it. " if self._barge_in else ""
+                    console.print(f"Listening. {advice}Ctrl-C ends the conversation.")
                 case {"type": "input_audio_buffer.speech_started"} if self._speakers.busy:
-                    self._speakers.finish(at_once=True)
-                    heard = {"content_index": 0, "audio_end_ms": int(self._speakers.seconds_played * 1000)}
+                    seconds = self._speakers.silence(self._item_id)
+                    heard = {"content_index": 0, "audio_end_ms": int(seconds * 1000)}
                     await _send(socket, "conversation.item.truncate", item_id=self._item_id, **heard)
                     console.print("(interrupted)", style="dim")
                 case {"type": "conversation.item.input_audio_transcription.completed"} if event["transcript"]:
                     print(f"You: {event['transcript']}", flush=True)
                 case {"type": "response.output_audio.delta"}:
-                    await self._play(event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE))
+                    self._play(event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE))
                 case {"type": "response.output_audio_transcript.done"}:
                     print(f"Reply: {event['transcript']}", flush=True)
                     if self._out and self._pieces:
@@ -79,15 +92,15 @@ class Dialogue:
                 case {"type": "error"}:
                     raise error_from_json(event["error"])
 
-    async def _play(self, item_id: str, audio: Audio) -> None:
+    def _play(self, item_id: str, audio: Audio) -> None:
         if self._speakers.problem:
             raise StreamflowError(f"Cannot play: {self._speakers.problem}. Write a file with --out instead.")
         if item_id != self._item_id:
-            await asyncio.to_thread(self._speakers.finish)
-            self._speakers, self._item_id, self._pieces = Speakers(), item_id, []
+            self._item_id = item_id
+            self._pieces = []
         self._pieces.append(audio)
         if self._aloud:
-            self._speakers.play(audio)
+            self._speakers.play(item_id, audio)
 
 
 async def _send(socket: ClientConnection, event_type: str, **fields: Any) -> None:

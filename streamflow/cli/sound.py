@@ -3,15 +3,18 @@
 import asyncio
 import queue
 import threading
-from collections.abc import AsyncGenerator
+from collections import deque
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Literal
 
+import numpy as np
 import soxr
 
 from ..audio import Audio, Samples
 from ..errors import StreamflowError
 
 _BLOCK_SAMPLES = 1024
+_CALL_BLOCK_SAMPLES = 480
 
 
 def missing(kind: Literal["input", "output"]) -> str | None:
@@ -36,16 +39,9 @@ class Speakers:
         self._blocks: queue.SimpleQueue[Samples | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._silenced = False
-        self._samples_queued = self._samples_played = 0
-        self.seconds_played = 0.0
         self.problem: str | None = None
 
-    @property
-    def busy(self) -> bool:
-        return self._samples_played < self._samples_queued and not (self._silenced or self.problem)
-
     def play(self, audio: Audio) -> None:
-        self._samples_queued += len(audio.samples)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, args=(audio.rate,), daemon=True)
             self._thread.start()
@@ -65,8 +61,67 @@ class Speakers:
             with sounddevice.OutputStream(samplerate=rate, channels=1, dtype="float32") as stream:
                 while (block := self._blocks.get()) is not None and not self._silenced:
                     stream.write(block)
-                    self._samples_played += len(block)
-                    self.seconds_played = self._samples_played / rate
+        except sounddevice.PortAudioError as error:
+            self.problem = str(error)
+
+
+class CallSpeakers:
+    """Plays a conversation's replies on one stream, with silence between them, as an echo canceller needs.
+
+    Each block passes through `monitor` just before it goes to the device.
+    """
+
+    def __init__(self, rate: int, monitor: Callable[[Samples], Samples]) -> None:
+        self._rate = rate
+        self._monitor = monitor
+        self._blocks: deque[tuple[str, Samples]] = deque()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._closed = False
+        self._reply: str | None = None
+        self._samples_played = 0
+        self.problem: str | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._blocks)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def play(self, reply: str, audio: Audio) -> None:
+        for start in range(0, len(audio.samples), _CALL_BLOCK_SAMPLES):
+            self._blocks.append((reply, audio.samples[start : start + _CALL_BLOCK_SAMPLES]))
+
+    def silence(self, reply: str) -> float:
+        """Drops all that is unplayed. Returns the seconds of this reply that were played."""
+        with self._lock:
+            self._blocks.clear()
+            return self._samples_played / self._rate if reply == self._reply else 0
+
+    def close(self) -> None:
+        self._closed = True
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _next_block(self) -> Samples:
+        with self._lock:
+            if not self._blocks:
+                return np.zeros(_CALL_BLOCK_SAMPLES, np.float32)
+            reply, block = self._blocks.popleft()
+            if reply != self._reply:
+                self._reply = reply
+                self._samples_played = 0
+            self._samples_played += len(block)
+            return block
+
+    def _run(self) -> None:
+        import sounddevice
+
+        try:
+            with sounddevice.OutputStream(samplerate=self._rate, channels=1, dtype="float32") as stream:
+                while not self._closed:
+                    stream.write(self._monitor(self._next_block()))
         except sounddevice.PortAudioError as error:
             self.problem = str(error)
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import sys
-import threading
 import time
 import types
 
@@ -14,63 +13,151 @@ from typer.testing import CliRunner
 from streamflow import Audio
 from streamflow.cli import commands
 from streamflow.cli.dialogue import Dialogue
+from streamflow.cli.echo import EchoCanceller
 from streamflow.loadgen.meter import PlaybackMeter
-from tests.helpers import eventually
+from streamflow.server import vad
+from tests.helpers import eventually, run_command
 
-from .caller import RATE, pitch, silence
+from .caller import RATE, pitch
 from .clerk import ANSWER
+
+PARIS = "The capital of France is Paris. It lies on the river Seine, and millions of people visit it every year."
+OBJECTION = "Wait, I have another question."
+
+
+def samples_of(pcm):
+    return Audio.from_pcm16(pcm, RATE).samples
+
+
+class Room:
+    """What a microphone hears of the speakers: their sound, a little distorted, late, and with reverberation."""
+
+    def __init__(self, gain, delay):
+        self._random = np.random.default_rng(0)
+        moments = np.arange(int(0.3 * RATE)) / RATE
+        response = self._random.normal(size=len(moments)) * np.exp(-23 * moments)
+        response *= 0.5 / np.linalg.norm(response)
+        response[0] = 1
+        response = np.pad(gain * response / np.linalg.norm(response), (int(delay * RATE), 0))
+        self._spectrum = np.fft.rfft(response, 1 << 15)
+        self._to_come = np.zeros(1 << 15)
+
+    def hear(self, played):
+        self._to_come += np.fft.irfft(np.fft.rfft(np.tanh(played), 1 << 15) * self._spectrum)
+        heard = self._to_come[: len(played)] + self._random.normal(0, 0.001, len(played))
+        self._to_come = np.pad(self._to_come[len(played) :], (0, len(played)))
+        return heard.astype(np.float32)
 
 
 class Devices:
-    """Speakers that play in real time, and a microphone at 48 kHz that picks up what `say` is given."""
+    """Speakers that play in real time, and a microphone at 48 kHz that picks up both them and what `say` is given."""
 
     PortAudioError = OSError
 
     def __init__(self):
-        self.played, self.hearing = 0, threading.Event()
+        self.played = self.clock = 0
+        self._room = Room(gain=0.5, delay=0.1)
+        self._said = []
+        self._callback = None
 
     def InputStream(self, callback, **options):
         self._callback = callback
-        self.hearing.set()
         return contextlib.nullcontext(types.SimpleNamespace(samplerate=48000.0))
 
     def OutputStream(self, **options):
         return contextlib.nullcontext(types.SimpleNamespace(write=self._play))
 
     def say(self, pcm):
-        self.hearing.wait(60)
-        samples = Audio.from_pcm16(silence(0.3) + pcm + silence(1), RATE).samples.repeat(2)
-        for block in np.array_split(samples, len(samples) // 1024):
-            self._callback(block[:, None], len(block), None, None)
+        assert eventually(lambda: self._callback)
+        self._said = list(samples_of(pcm))
 
     def _play(self, block):
         time.sleep(len(block) / RATE)
-        self.played += len(block) / RATE
+        self.clock += len(block) / RATE
+        self.played += len(block) / RATE if block.any() else 0
+        heard = self._room.hear(block)
+        said = self._said[: len(block)]
+        del self._said[: len(said)]
+        heard[: len(said)] += np.array(said, np.float32)
+        if self._callback:
+            self._callback(heard.repeat(2)[:, None], 2 * len(heard), None, None)
 
 
-@pytest.mark.parametrize("barge_in", [True, False])
-def test_talk_is_a_conversation_that_can_be_interrupted(monkeypatch, office, speech, capsys, barge_in):
+@pytest.mark.parametrize(("barge_in", "objects"), [(True, True), (True, False), (False, True)])
+def test_talk_on_speakers_is_interrupted_by_a_person_only(monkeypatch, office, speech, capsys, barge_in, objects):
     monkeypatch.setitem(sys.modules, "sounddevice", devices := Devices())
+    interrupted = barge_in and objects
+    question, objection = speech("What is the capital?"), speech(OBJECTION)
+    words = iter(np.tile(samples_of(speech(PARIS)), 3) + 1e-6)
+
+    class Speaking(Dialogue):
+        def _play(self, item_id, tones):  # the clerk's tones would never be taken for speech
+            super()._play(item_id, Audio(np.fromiter(words, np.float32, len(tones.samples)), RATE))
 
     def caller():
-        devices.say(speech("What is the capital of France?"))
-        assert eventually(lambda: devices.played > 1)
-        devices.say(speech("Wait, I have another question."))
-        assert eventually(lambda: devices.played > (2.5 if barge_in else 4.99))
+        devices.say(question)
+        assert eventually(lambda: devices.played > 1, seconds=60)
+        if objects:
+            devices.say(objection)
+        printed = []
+        if interrupted:
+            assert eventually(lambda: printed.append(capsys.readouterr().out) or "".join(printed).count("Reply") == 2)
+        else:
+            assert eventually(lambda: devices.played > 4.99, seconds=60)
+            ended = devices.clock
+            assert eventually(lambda: devices.clock > ended + 1)
+        return "".join(printed) + capsys.readouterr().out
 
     async def converse():
-        holding = asyncio.create_task(Dialogue(None, None, None, True, barge_in).hold(office.url, None))
-        await asyncio.to_thread(caller)
+        holding = asyncio.create_task(Speaking(None, None, None, True, barge_in).hold(office.url, None))
+        printed = await asyncio.to_thread(caller)
         assert holding.cancel()
+        return printed
 
-    asyncio.run(converse())
-    printed = capsys.readouterr().out
-    assert printed.count("You: sound") == printed.count(f"Reply: {ANSWER}") == 1 + barge_in
+    printed = asyncio.run(converse())
+    assert printed.count("You: sound") == printed.count(f"Reply: {ANSWER}") == (2 if interrupted else 1)
     second_turns = [lines for lines in office.prompts() if lines[2:] and lines[2].startswith("user: sound")]
-    assert bool(second_turns) == barge_in
-    if barge_in:
+    assert bool(second_turns) == interrupted
+    if interrupted:
         assert second_turns[-1][1].startswith("assistant: word0 word1 word2 word3")
-        assert "word10" not in second_turns[-1][1]
+        assert "word16" not in second_turns[-1][1]
+
+
+@pytest.mark.parametrize(("gain", "delay"), [(0, 0), (0.1, 0.03), (0.5, 0.4), (1, 0.1)])
+def test_an_echo_is_not_speech_and_a_person_over_it_is(speech, gain, delay):
+    reply = np.pad(samples_of(speech(PARIS)), (2 * RATE, RATE))
+    reply = reply[: len(reply) // 480 * 480]
+
+    def converse(said):
+        """The milliseconds of speech that the server would find, and what the speakers played."""
+        canceller, room, cleaned, played = EchoCanceller(RATE), Room(gain, delay), [], []
+        for block, voice in zip(reply.reshape(-1, 480), said.reshape(-1, 480), strict=True):
+            played.append(canceller.to_play(block))
+            cleaned.append(canceller.clean(Audio(room.hear(played[-1]) + voice, RATE)))
+        probabilities = vad.SpeechMeter(RATE).measure(Audio.join(cleaned))
+        return vad.FRAME_MS * sum(each > 0.5 for each in probabilities), np.concatenate(played)
+
+    said = np.zeros_like(reply)
+    speech_ms, played = converse(said)
+    assert speech_ms < vad.SHORTEST_SPEECH_MS and np.array_equal(played, reply)
+    person = samples_of(speech(OBJECTION))
+    said[4 * RATE : 4 * RATE + len(person)] = person
+    assert converse(said)[0] > 640
+
+
+def test_commands_say_when_text_is_not_utf8(office, tmp_path):
+    def failure(*arguments):
+        return str(CliRunner().invoke(commands.app, list(map(str, arguments))).exception)
+
+    say = ["--url", office.url, "--out", tmp_path / "out.wav"]
+    assert failure("say", "caf\udce9", *say).startswith("The text is not UTF-8: it has the byte 0xe9 at position 3")
+    assert "--body is not UTF-8" in failure("bench", office.url, "--body", '{"a": "\udce9"}')
+    for encoding in ("latin-1", "utf-16", "utf-16-le"):
+        (path := tmp_path / "prompts.txt").write_text("Un café", encoding)
+        assert "prompts.txt is not UTF-8" in failure("bench", office.url, "--prompts", path)
+    piped = run_command("say", "-", *say, input="Good.\nUn café", encoding="latin-1")
+    assert piped.returncode == 1
+    assert "error: Standard input is not UTF-8: it has the byte 0xe9 at position 12" in piped.stderr
 
 
 def test_without_devices_say_writes_a_file_and_talk_asks_for_one(monkeypatch, office, tmp_path):
