@@ -9,6 +9,7 @@ from streamflow.graph import Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Model, Params, Request, Task, TextKind
 
 from ..common.conversation import Choices, read_aloud
+from ..common.reading import Pieces
 from .codec import Codec
 from .snac_decoder import RATE
 from .speaker import Speaker
@@ -23,7 +24,8 @@ def speak(text: Stream) -> dict[str, Stream]:
         state, code, stop = llm.write(state)
         return Turn(carry=state, emit=code, stop=stop)
 
-    prompt, limit = llm.read(text.flattened().chunked(Speaker.passages))
+    plain = llm.unmark(text.flattened().chunked(Pieces()))
+    prompt, limit = llm.read(plain.flattened().chunked(Speaker.passages))
     _, codes = Loop(token, limit=limit)(llm.begin(*llm.prefill(prompt)))
     return {"audio": snac.decode(codes.buffered(128).chunked(Codec.windows)), "utterances": limit}
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from streamflow import CheckpointError
 from streamflow.checkpoints import Weights
-from streamflow.chunk_policies import Clauses
+from streamflow.chunk_policies import Chunk
 from streamflow.engines import Extended, Job, KVContext, Later, Sampling, TokenStep, derive_seed, remember
 from streamflow.graph import Items, op
 from streamflow.layers import Linear, SwitchedLinear
@@ -18,7 +18,7 @@ from streamflow.model import OPENAI_VOICES, Call, Component, EngineSettings, Mem
 
 from ..common.causal_lm import UNUSED, Backbone, read_lm_config
 from ..common.chat_template import load_tokenizer
-from ..common.spoken import without_markup
+from ..common.reading import Passages, strip_markup
 from .snac_decoder import CODES, SLOTS
 
 _BEFORE_TEXT, _AFTER_TEXT = [128259, 128000], [128009, 128260, 128261, 128257]
@@ -94,13 +94,17 @@ class Speaker(Component):
         for rows in (24, 1):
             yield self._extend(_Passage(0, [0] * rows), self._usual_knobs())
 
-    def passages(self) -> Clauses:
-        return Clauses(shortest=200, uncut=self.settings.passage_characters)
+    def passages(self) -> Passages:
+        return Passages(shortest=200, uncut=self.settings.passage_characters)
+
+    @op()
+    def unmark(self, call: Call, piece: Chunk) -> Generator[Any, Any, Items]:
+        return (yield from strip_markup(call, piece))
 
     @op(outputs=2)
-    def read(self, call: Call, passage: str) -> tuple[Any, Any]:
+    def read(self, call: Call, passage: tuple[str, int]) -> tuple[Any, Any]:
         """The prompt, and the most codes that the passage may take."""
-        text = " ".join(without_markup(passage).split())
+        text = " ".join(passage[0].split())
         if not any(map(str.isalnum, text)):
             return Items(), Items()
         pieces = _INSIDE_AN_AUDIO_TOKEN.split(f"{self._voices.get(call.params.voice, self.settings.voices[0])}: {text}")

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from streamflow.checkpoints import TransformersFolder
-from streamflow.chunk_policies import Clauses, Fixed
+from streamflow.chunk_policies import Fixed
 from streamflow.graph import Keep, Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
 from ..common.conversation import WRITTEN, Choices, Message, gather, read_aloud, read_messages, write_reply
 from ..common.examples import BRIEFLY, PICTURE, QUESTION, WHISTLE
 from ..common.params import ChatParams, check_language, check_voice
+from ..common.reading import Passages, Pieces
 from .audio_encoder import AudioEncoder
 from .checkpoint import CHECKPOINT
 from .code2wav import OUTPUT_RATE, Code2Wav
@@ -78,7 +79,8 @@ def converse(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]
 
 @Walk
 def speak(text: Stream) -> dict[str, Stream]:
-    last, audio = _speech(talker.read(text.flattened().chunked(Clauses(shortest=200))), None)
+    plain = talker.unmark(text.flattened().chunked(Pieces()))
+    last, audio = _speech(talker.read(plain.flattened().chunked(Passages(shortest=200))), None)
     return {"audio": audio, "utterances": talker.tally(last)}
 
 

@@ -14,7 +14,7 @@ from streamflow.engines import Extended, Job, KVContext, Later, Sampling, rememb
 from streamflow.graph import Items, op
 from streamflow.model import OPENAI_VOICES, Call, Component, Dtype, EngineSettings, Memory, Setup
 
-from ..common.spoken import without_markup
+from ..common.reading import strip_markup
 from .checkpoint import CHECKPOINT, folder_of, load_part, load_template, omni_config
 from .positions import counting, following
 from .prompt import Prompt
@@ -88,13 +88,18 @@ class Talker(Component):
             yield self.engine.extend(None, rows, sampling=self._sampling(0, greedy=False, penalised=()))
 
     @op()
-    def read(self, call: Call, passage: str) -> dict[str, Any] | Items:
+    def unmark(self, call: Call, piece: Chunk) -> Generator[Any, Any, Items]:
+        return (yield from strip_markup(call, piece))
+
+    @op()
+    def read(self, call: Call, passage: tuple[str, int]) -> dict[str, Any] | Items:
         """A brief for a given text. The Talker sees only a text's embeddings, so no Thinker has to repeat it."""
-        if not any(map(str.isalnum, passage := without_markup(passage))):
+        text = passage[0].strip()
+        if not any(map(str.isalnum, text)):
             return Items()
         messages = [{"role": "user", "content": [call.params.instructions or _READ_ALOUD]}]
         turns = Prompt(self._config, self._template.encode(messages), {}, {}).user_turns()
-        return turns | {"text": self._template.plain(passage.strip())}
+        return turns | {"text": self._template.plain(text)}
 
     @op()
     def begin(self, call: Call, brief: dict[str, Any]) -> _Utterance:

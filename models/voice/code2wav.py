@@ -13,6 +13,7 @@ from streamflow.engines import Buckets, Job
 from streamflow.graph import Items, op
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
+from .loudness import Leveller
 from .piper_voice import VoiceConfig, VoiceWeights
 from .vits_audio import Vocoder
 
@@ -51,12 +52,13 @@ class Code2Wav(Component):
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
     @op()
-    def decode(self, call: Call, window: Chunk) -> Generator[Any, Tensor, Tensor | Items]:
+    def decode(self, call: Call, window: Chunk, peak: float) -> Generator[Any, Tensor, Tensor | Items]:
         padded = self._buckets.pad(torch.stack(window.items))
         samples = yield self.engine.run(*padded, self._voice.speaker(call.params.voice))
         hop = self._vocoder.hop
         samples = yield self.engine.fetch(samples[window.left * hop : (len(window.items) - window.right) * hop])
         if not window.left:  # an utterance's first window, as one with no look-ahead is its last
             call.state["resampler"] = soxr.ResampleStream(self._voice.rate, OUTPUT_RATE, 1)
+            call.state["leveller"] = Leveller(peak)
         resampled = call.state["resampler"].resample_chunk(samples.numpy(), last=not window.right)
-        return torch.from_numpy(resampled) if len(resampled) else Items()
+        return torch.from_numpy(call.state["leveller"](resampled)) if len(resampled) else Items()

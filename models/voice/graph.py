@@ -1,5 +1,7 @@
 """The voice model's nodes, Walks and tasks."""
 
+from collections.abc import Callable
+
 from streamflow.checkpoints import TransformersFolder
 from streamflow.graph import Node, Stream, Walk
 from streamflow.model import AudioKind, Kind, Model, Request, Task, TextKind
@@ -7,6 +9,7 @@ from streamflow.model import AudioKind, Kind, Model, Request, Task, TextKind
 from ..common.conversation import WRITTEN, Choices, read_aloud, write_reply
 from ..common.examples import BRIEFLY, QUESTION
 from ..common.params import check_voice
+from ..common.reading import Passages, Pieces
 from .code2wav import OUTPUT_RATE, Code2Wav
 from .params import ConverseParams, ReplyParams, SpeakParams
 from .piper_voice import PiperVoices
@@ -23,12 +26,14 @@ def _reply(messages: Stream) -> dict[str, Stream]:
     return write_reply(thinker, *thinker.prompt(messages)).outputs
 
 
-def _speech(clauses: Stream) -> tuple[Stream, Stream]:
+def _speech(text: Stream, clauses: Callable[[Talker], Passages]) -> tuple[Stream, Stream]:
     """The audio, and a mark at the end of each utterance."""
-    phonemes, ends = talker.pronounce(clauses)
+    plain = talker.unmark(text.flattened().chunked(Pieces()))
+    phonemes, ends = talker.pronounce(plain.flattened().chunked(clauses))
     utterances = talker.pace(phonemes)
     frames = talker.flow(utterances.buffered(2).split().chunked(Talker.windows)).buffered(2)
-    return code2wav.decode(frames.flattened().chunked(Code2Wav.windows)), talker.time(ends, utterances)
+    audio = code2wav.decode(frames.flattened().chunked(Code2Wav.windows), talker.peak(phonemes).repeated())
+    return audio, talker.time(ends, utterances)
 
 
 @Walk
@@ -38,14 +43,14 @@ def chat(messages: Stream) -> dict[str, Stream]:
 
 @Walk
 def speak(text: Stream) -> dict[str, Stream]:
-    audio, marks = _speech(text.flattened().chunked(Talker.clauses))
+    audio, marks = _speech(text, Talker.clauses)
     return {"audio": audio, "utterances": marks}
 
 
 @Walk
 def converse(messages: Stream) -> dict[str, Stream]:
     reply = _reply(messages)
-    audio, marks = _speech(reply["text"].flattened().chunked(Talker.hurried_clauses))
+    audio, marks = _speech(reply["text"], Talker.hurried_clauses)
     return reply | {"audio": audio, "marks": marks}
 
 

@@ -19,6 +19,13 @@ _REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(
     r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>[^-/]+)-(?P<quality>x_low|low|medium|high)"
 )
+# By phoneme type: the voice's language, and the extra and modules that its phonemiser needs.
+_OWN_PHONEMISERS = {
+    "pinyin": ("zh", "chinese", ("g2pw", "sentence_stream", "unicode_rbnf")),
+    "japanese": ("ja", "japanese", ("pyopenjtalk",)),
+    "thai": ("th", "thai", ("tltk", "pandas", "unicode_rbnf")),
+    "hebrew": ("he", "voice", ()),
+}
 
 
 class PiperVoices(CheckpointFormat):
@@ -54,10 +61,21 @@ class VoiceConfig:
             self.rate: int = self.json["audio"]["sample_rate"]
         except (OSError, ValueError, KeyError) as error:
             raise CheckpointError(f"{path}.json is not a Piper voice's configuration: {error!r}") from error
+        self.path = path
+        espeak_voice = self.json.get("espeak", {}).get("voice", "")
+        by_espeak = (re.split("[-_]", espeak_voice)[0], "voice", ())
+        self.language, self._extra, self._modules = _OWN_PHONEMISERS.get(self.json.get("phoneme_type", ""), by_espeak)
         self.quality: str | None = self.json["audio"].get("quality")
         self._default_speaker: int = self.json.get("default_speaker_id", 0)
         self.speakers: dict[str, int] = dict.fromkeys([path.stem, *OPENAI_VOICES], self._default_speaker)
         self.speakers |= self.json.get("speaker_id_map", {})
+
+    def check_phonemiser(self) -> None:
+        if not all(importlib.util.find_spec(module) for module in self._modules):
+            raise CheckpointError(
+                f"The voice {self.path.stem} needs the `{self._extra}` extra, which brings its phonemiser. "
+                f"Install streamflow again with [{self._extra}] after its path or name."
+            )
 
     def speaker(self, voice: str | None) -> Tensor:
         return torch.tensor(self._default_speaker if voice is None else self.speakers[voice])

@@ -1,7 +1,6 @@
 """The node that turns text into the frames of speech."""
 
 import itertools
-import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -9,19 +8,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from streamflow.chunk_policies import Chunk, Clauses, Ramp
-from streamflow.engines import Buckets, Job, derive_seed
+from streamflow.chunk_policies import Chunk, Ramp
+from streamflow.engines import Buckets, Job, derive_seed, offload
 from streamflow.graph import Items, op
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
-from ..common.spoken import in_english_words, without_markup
+from ..common.reading import Passages, strip_markup
+from .loudness import SAMPLE_TEXT, PeakMeter
+from .phonemes import Phonemiser
 from .piper_voice import VoiceConfig, VoiceWeights
 from .vits_audio import Flow
 from .vits_text import TextModel
 
-_MOST_PHONEMES = 400  # attention is quadratic, and digits or emoji can swell a short clause to thousands
 _MOST_FRAMES_PER_PHONEME = 400
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class TalkerSettings(NodeSettings):
@@ -35,12 +34,9 @@ class Talker(Component):
     checkpoints = ("piper",)
 
     def __init__(self, setup: Setup) -> None:
-        from piper import PiperConfig, PiperVoice
-
         super().__init__(setup)
         self._voice = VoiceConfig(setup.checkpoints["piper"])
-        self._piper = PiperVoice(session=None, config=PiperConfig.from_dict(self._voice.json))  # only to phonemise
-        self._piper.phonemize("a")
+        self._phonemiser = Phonemiser(self._voice)
         # Durations are rounded up, so low precision would change the rhythm.
         weights = VoiceWeights(setup.checkpoints["piper"], torch.float32, setup.device)
         self._channels = weights.tensor("enc_p.proj.bias").numel() // 2
@@ -49,6 +45,13 @@ class Talker(Component):
         self.flow_engine = setup.batched_engine(self._flow)
         self._text_buckets = Buckets.up_to(448, step=32)
         self._flow_buckets = Buckets.up_to(self.windows().size + 2 * self._flow.reach, step=32)
+        meter = PeakMeter(self._voice.path, self._phonemiser.utterances(SAMPLE_TEXT)[0])
+        default = int(self._voice.speaker(None))
+        if self._phonemiser.config.num_speakers > 1:
+            self._meter = meter  # kept for the other speakers, since loading it holds the GIL
+            self._peaks = {default: meter.measure(default)}
+        else:
+            self._peaks = dict.fromkeys(self._voice.speakers.values(), meter.measure(None))
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -65,46 +68,50 @@ class Talker(Component):
         for size in self._flow_buckets:
             yield self.flow_engine.run(*self._flow_buckets.pad(torch.zeros(size, self._channels)), speaker)
 
-    def clauses(self) -> Clauses:
+    def clauses(self) -> Passages:
         """A pause in mid-phrase costs some prosody, and here the text is seldom what speech is waiting for."""
-        return Clauses(shortest=80)
+        return Passages(shortest=80)
 
-    def hurried_clauses(self) -> Clauses:
-        return Clauses(longest=120, first_longest=self.settings.first_clause_characters)
+    def hurried_clauses(self) -> Passages:
+        return Passages(longest=120, first_longest=self.settings.first_clause_characters)
 
     def windows(self) -> Ramp:
         first, reach = self.settings.first_frames, self._flow.reach
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
+    @op()
+    def unmark(self, call: Call, piece: Chunk) -> Generator[Any, Any, Items]:
+        return (yield from strip_markup(call, piece, self._phonemiser.scripts))
+
     @op(outputs=2)
-    def pronounce(self, call: Call, clause: str) -> tuple[Items, Items]:
-        """For each utterance in the clause, its phoneme ids, and about where in the whole text it ends."""
-        text = _CONTROL_CHARACTERS.sub(" ", without_markup(clause)).strip()
-        if self._piper.config.espeak_voice.startswith("en"):
-            text = in_english_words(text)
-        if clause.endswith(" ") and text[-1:].isalnum():
-            text += ","  # cut in mid-sentence, so the voice should not fall
-        utterances = []
-        for phonemes in self._piper.phonemize(text):
-            while any(map(str.isalpha, "".join(phonemes))):
-                spaces = [index for index, phoneme in enumerate(phonemes[:_MOST_PHONEMES]) if phoneme == " "]
-                cut = spaces[-1] + 1 if spaces and len(phonemes) > _MOST_PHONEMES else _MOST_PHONEMES
-                utterances.append(self._piper.phonemes_to_ids(phonemes[:cut]))
-                phonemes = phonemes[cut:]
-        start, ends = call.state.get("characters", 0), list(itertools.accumulate(map(len, utterances)))
-        call.state["characters"] = start + len(clause)
-        return Items(utterances), Items(start + len(clause) * end // ends[-1] for end in ends)
+    def pronounce(self, call: Call, passage: tuple[str, int]) -> Generator[Any, Any, tuple[Items, Items]]:
+        """For each utterance in the passage, its phoneme ids, and about where in the whole text it ends."""
+        clause, end = passage
+        utterances = yield offload(self._phonemiser.utterances, clause)
+        start = call.state.get("characters", 0)
+        call.state["characters"] = end
+        lengths = list(itertools.accumulate(map(len, utterances)))
+        return Items(utterances), Items(start + (end - start) * length // lengths[-1] for length in lengths)
+
+    @op()
+    def peak(self, call: Call, first_utterance: list[int]) -> Generator[Any, float, float]:
+        """How loud the request's speaker usually gets. It fires once."""
+        speaker = int(self._voice.speaker(call.params.voice))
+        if speaker not in self._peaks:
+            self._peaks[speaker] = yield offload(self._meter.measure, speaker)
+        call.finish()
+        return self._peaks[speaker]
 
     @op()
     def time(self, call: Call, characters: int, frames: Tensor) -> dict[str, float]:
         """By when the speech will have got through so many characters."""
         call.state["frames"] = count = call.state.get("frames", 0) + len(frames)
-        return {"characters": characters, "seconds": count * self._piper.config.hop_length / self._voice.rate}
+        return {"characters": characters, "seconds": count * self._phonemiser.config.hop_length / self._voice.rate}
 
     @op()
     def pace(self, call: Call, ids: list[int]) -> Generator[Any, Any, Tensor]:
         """An utterance's frames, [frames, channels], drawn from the prior that its phonemes give."""
-        config, noisy = self._piper.config, call.params.temperature != 0
+        config, noisy = self._phonemiser.config, call.params.temperature != 0
         generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
         noise = torch.randn(len(ids), 2, generator=generator) * config.noise_w_scale * noisy
         padded_ids, real = self._text_buckets.pad(torch.tensor(ids))

@@ -93,7 +93,7 @@ def test_less_look_ahead_decodes_the_shorter_window(orpheus):
 def test_long_text_is_spoken_in_full_a_passage_at_a_time(orpheus):
     passages = ["Go on. " * 4 + "**Stop.**", "Now for the second of them, here.", "End"]
     choir = Choir(orpheus.folders, llm={"passage_characters": 30})
-    ((_, samples),) = choir.say(" ".join(passages))
+    ((_, samples),) = choir.say("<think>Not this. Nor this.</think>" + " ".join(passages).replace(" the ", "\nthe "))
     expected = [orpheus.samples(orpheus.codes(passage.replace("*", ""))) for passage in passages]
     np.testing.assert_allclose(samples, np.concatenate(expected), atol=1e-4, rtol=0)
     with pytest.raises(RequestError, match="nothing that can be pronounced"):

@@ -1,6 +1,9 @@
 """The Talker and Code2Wav against the voices' own ONNX graphs in onnxruntime."""
 
+import functools
 import json
+import sys
+import threading
 import warnings
 
 import numpy as np
@@ -14,6 +17,8 @@ from piper import PiperVoice, SynthesisConfig
 from streamflow import Audio, CheckpointError, RequestError
 from streamflow.chunk_policies.chunker import END
 from streamflow.kernels.cpu import has_native_bfloat16
+from streamflow_models.common.reading.markup import MarkupFilter
+from streamflow_models.voice.loudness import SAMPLE_TEXT
 from streamflow_models.voice.piper_voice import VoiceWeights
 from streamflow_models.voice.vits_audio import Flow, Vocoder
 from streamflow_models.voice.vits_text import TextModel
@@ -33,10 +38,27 @@ def say(cluster, *pieces, **params):
     return Audio.join(cluster.run("speak", {"text": list(pieces)}, **params)["audio"]).samples
 
 
-def piper_says(path, text, speaker=None):
+@functools.cache
+def piper_voice(path):
+    return PiperVoice.load(path)
+
+
+def unscaled_sentences(path, text, speaker=None):
     quiet = SynthesisConfig(speaker_id=speaker, noise_scale=0, noise_w_scale=0, normalize_audio=False)
-    sentences = PiperVoice.load(path).synthesize(text, quiet)
-    return np.concatenate([soxr.resample(s.audio_float_array, s.sample_rate, 24000) for s in sentences])
+    return list(piper_voice(path).synthesize(text, quiet))
+
+
+def divisors(samples, path, speaker=None):
+    """For each sample of a sentence: the loudest so far, or the speaker's usual peak if that is more."""
+    usual = np.abs(unscaled_sentences(path, SAMPLE_TEXT, speaker)[0].audio_float_array).max()
+    return np.maximum.accumulate(np.maximum(np.abs(samples), usual))
+
+
+def piper_says(path, text, speaker=None):
+    sentences = [
+        soxr.resample(s.audio_float_array, s.sample_rate, 24000) for s in unscaled_sentences(path, text, speaker)
+    ]
+    return np.concatenate([samples / divisors(samples, path, speaker) for samples in sentences])
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +124,8 @@ def test_chunked_decoding_equals_whole_decoding(first, largest):
     real = torch.ones(1, len(z), dtype=torch.bool)
     whole = vocoder(talker.flow_engine.forward(z[None], real, speaker), real, speaker)[0].numpy()
     assert whole.std() > 0.02
-    np.testing.assert_allclose(chunked, soxr.resample(whole, 22050, 24000), atol=1e-5, rtol=0)
+    whole = soxr.resample(whole, 22050, 24000)
+    np.testing.assert_allclose(chunked * divisors(whole, fetch("piper")), whole, atol=1e-5, rtol=0)
 
 
 def test_a_seed_fixes_the_audio_however_the_text_is_split_or_batched(cluster):
@@ -138,6 +161,71 @@ def test_speed_and_awkward_text(cluster):
         say(cluster, "...")
     with pytest.raises(RequestError, match=r"no voice 'aloy'\. Did you mean 'alloy'"):
         say(cluster, "Hello", voice="aloy")
+
+
+def test_speech_is_about_as_loud_as_pipers_and_never_clips(cluster):
+    for text in SENTENCES[:3]:
+        ours = say(cluster, text, temperature=0)
+        (theirs,) = piper_voice(fetch("piper")).synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0))
+        assert abs(20 * np.log10(ours.std() / theirs.audio_float_array.std())) < 3
+        assert np.abs(ours).max() <= 1
+
+
+def test_markup_wrapping_and_accents_do_not_change_the_audio(cluster):
+    marked = "<think>Hm.</think>\nThe **cafe\u0301** is\r\n<!-- not. yet -->\x1b[1mopen\x1b[0m.\n"
+    assert np.array_equal(say(cluster, *marked, seed=1), say(cluster, "The caf\u00e9 is open.", seed=1))
+
+
+def test_a_script_that_the_voice_cannot_read_is_refused_by_name_or_skipped(cluster):
+    for text, name in [("你好。", "Chinese"), ("Привет, как дела? " * 100, "Cyrillic"), ("OK 안녕하세요", "Korean")]:
+        with pytest.raises(RequestError, match=f"mostly in {name} script"):
+            say(cluster, text)
+    assert np.array_equal(say(cluster, "They say 你好 there.", seed=1), say(cluster, "They say there.", seed=1))
+
+
+@pytest.mark.parametrize("junk", [".", ". ", "?!", "*", "\n", "<", "[", "` ", "<!--"])
+def test_a_flood_of_marks_is_read_in_bounded_pieces_off_the_step_thread(cluster, monkeypatch, junk):
+    pieces = []
+
+    def record(owner, name):
+        original = getattr(owner, name)
+
+        def recorded(self, text):
+            pieces.append((name, len(text), threading.current_thread()))
+            return original(self, text)
+
+        monkeypatch.setattr(owner, name, recorded)
+
+    record(MarkupFilter, "add")
+    record(PiperVoice, "phonemize")
+    assert len(say(cluster, "Hi " + junk * (5120 // len(junk)), speed=4)) < 3 * 24000
+    assert sum(length for name, length, _ in pieces if name == "phonemize") < 50
+    assert max(length for _, length, _ in pieces) <= 256
+    assert sum(length for _, length, thread in pieces if thread is threading.current_thread()) <= 16
+
+
+def test_a_long_tag_that_comes_in_tokens_is_read_off_the_step_thread(cluster, monkeypatch):
+    held = []
+    add = MarkupFilter.add
+
+    def recorded(self, text):
+        if threading.current_thread() is threading.main_thread():
+            held.append(len(self._held))
+        return add(self, text)
+
+    monkeypatch.setattr(MarkupFilter, "add", recorded)
+    assert np.array_equal(say(cluster, '<a title="', *["word "] * 40, '">Hi.', seed=1), say(cluster, "Hi.", seed=1))
+    assert max(held) <= 32
+
+
+@pytest.mark.parametrize(("kind", "extra"), [("pinyin", "chinese"), ("japanese", "japanese"), ("thai", "thai")])
+def test_a_voice_whose_phonemiser_is_missing_names_the_extra(tmp_path, monkeypatch, kind, extra):
+    config = json.loads(fetch("piper").with_suffix(".onnx.json").read_text())
+    (tmp_path / "other.onnx.json").write_text(json.dumps(config | {"phoneme_type": kind}))
+    for module in ("g2pw", "pyopenjtalk", "tltk"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(CheckpointError, match=f"needs the `{extra}` extra"):
+        component("talker", tmp_path / "other.onnx")
 
 
 def test_a_voice_with_several_speakers(tmp_path):

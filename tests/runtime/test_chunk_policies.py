@@ -130,6 +130,11 @@ def test_split_makes_each_item_a_segment_and_a_ramp_keeps_growing_across_them():
         (Clauses(), ["Well, ", "yes, it is. ", "Is it? ", "Yes"]),
         (Clauses(), ["Dr. J. Smith paid $1,000.50 at 10:30 in the U.S. today. ", '"Really?" ', "Yes."]),
         (Clauses(), ["Steps:\n", "1. Boil water\n", "2. Wait"]),
+        (Clauses(), ["Jan. 5 is No. 1. ", "No. ", "Pens etc. are not."]),
+        (Clauses(first_longest=20), ["You should always ", "call 911 first."]),
+        (Clauses(first_longest=20), ["They then crowned ", "Henry VIII there."]),
+        (Clauses(first_longest=20), ["They all lived near ", "Oak St. once."]),
+        (Clauses(first_longest=20), ["A TITLE WITH MANY WORDS ", "IS CUT AS EARLY"]),
         (Clauses(), ["你好。", "再见"]),
         (Clauses(first_longest=12), ["The capital of France ", "is a city that many people visit."]),
         (Clauses(longest=4), ["xxxxxxxx", "xxx"]),
@@ -141,7 +146,27 @@ def test_clauses(policy, clauses):
 
 def test_clauses_keep_every_character_and_ignore_how_the_text_was_split():
     rng = random.Random(0)
-    words = ["Mr.", "a", "word", "3.14", "end.", "so,", "why?", '"no."', "\n", "x" * 40, "e.g.", "...", "你。", ""]
+    words = [
+        "Mr.",
+        "a",
+        "word",
+        "3.14",
+        "end.",
+        "so,",
+        "why?",
+        '"no."',
+        "\n",
+        "x" * 40,
+        "e.g.",
+        "No.",
+        "Al",
+        "VIII",
+        "St",
+        "Stop",
+        "...",
+        "你。",
+        "",
+    ]
     for _ in range(300):
         text = " ".join(rng.choices(words, k=rng.randint(0, 40)))
         policy = Clauses(shortest=rng.randint(0, 30), longest=rng.randint(1, 40), first_longest=rng.randint(1, 40))

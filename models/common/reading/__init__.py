@@ -1,0 +1,7 @@
+"""Text as a person would read it out."""
+
+from .english import in_english_words
+from .passages import Passages, Pieces, strip_markup
+from .scripts import without_other_scripts
+
+__all__ = ["Passages", "Pieces", "in_english_words", "strip_markup", "without_other_scripts"]

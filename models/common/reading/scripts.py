@@ -1,0 +1,64 @@
+"""Letters that a voice cannot read."""
+
+import functools
+import itertools
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+
+from streamflow import RequestError
+
+_ALIASES = {"CJK": "Chinese", "IDEOGRAPHIC": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese"}
+_ALIASES |= {"KATAKANA-HIRAGANA": "Japanese", "HALFWIDTH": "Japanese", "HANGUL": "Korean"}
+_ENOUGH_TO_JUDGE = 200
+
+
+@functools.lru_cache(maxsize=4096)
+def _script_of(character: str) -> str | None:
+    """None for what all scripts share: digits, punctuation, accents and letters that serve as symbols."""
+    if character < "\u0370" or "\u1d00" <= character < "\u1f00" or "\u2000" <= character < "\u2c00":
+        return None
+    if unicodedata.category(character)[0] not in "LM":
+        return None
+    first_word = unicodedata.name(character, "UNKNOWN").split()[0]
+    if first_word in ("LATIN", "MODIFIER", "COMBINING"):
+        return None
+    return _ALIASES.get(first_word, first_word.title())
+
+
+def without_other_scripts(text: str, scripts: Collection[str]) -> str:
+    """Latin letters always stay. So does a Greek letter on its own, which is a symbol."""
+    kept = []
+    for script, characters in itertools.groupby(text, _script_of):
+        run = "".join(characters)
+        is_symbol = script == "Greek" and len(run) == 1
+        kept.append(run if script is None or script in scripts or is_symbol else " ")
+    return "".join(kept)
+
+
+class ScriptCheck:
+    """Refuses a text of which the voice would skip more than it would read."""
+
+    def __init__(self, scripts: Collection[str]) -> None:
+        self._scripts = scripts
+        self._readable = 0
+        self._skipped: Counter[str] = Counter()
+        self._last_script: str | None = None
+
+    def add(self, character: str) -> None:
+        if not character.isalnum() or "\u1160" <= character <= "\u11ff":  # a Korean syllable counts once
+            return
+        script = _script_of(character)
+        may_be_symbol = script == "Greek" and self._last_script != "Greek"
+        self._last_script = script
+        if script is None or script in self._scripts or may_be_symbol:
+            self._readable += 1
+            return
+        self._skipped[script] += 1
+        if self._skipped.total() >= _ENOUGH_TO_JUDGE:
+            self.judge()
+
+    def judge(self) -> None:
+        if self._skipped.total() > self._readable:
+            names = " and ".join(name for name, _ in self._skipped.most_common(2))
+            raise RequestError(f"The text is mostly in {names} script, which this voice cannot read.", "text")
