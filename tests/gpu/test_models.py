@@ -157,7 +157,8 @@ def test_bagel_has_no_race_between_its_streams(stand_in, tmp_path):
 
 def test_pi05_matches_its_golden_case(gpu, tmp_path):
     pi05_fixtures.as_openpi(tmp_path / "model", "droid", 8, 8)
-    stage = Stage(topology_with("pi05", tmp_path, tmp_path / "model", every={"max_batch": 2}), gpu).warmed()
+    path = topology_with("pi05", tmp_path, tmp_path / "model", every={"max_batch": 2}, robot={"relative_actions": []})
+    stage = Stage(path, gpu).warmed()
     outputs = stage.ask(*map(pi05_fixtures.golden_request, (0, 1, 0)))
     pi05_fixtures.close([each["actions"][0] for each in outputs], pi05_fixtures.CASE["actions"][[0, 1, 0]])
     assert (runner_of(stage, "vision").replays > 0, runner_of(stage, "vision").eager_steps) == (True, 0)

@@ -82,9 +82,8 @@ def test_bagel_whose_partitions_share_sharded_weights_and_each_rank_loads_about_
 
 def test_pi05_whose_one_kv_head_is_on_both_ranks(follower, tmp_path):
     pi05_fixtures.as_openpi(tmp_path / "model", "droid", 8, 8)
-    path = topology_with(
-        "pi05", tmp_path, tmp_path / "model", {"prefix": TWO, "expert": TWO}, robot={"tokenizer": None}
-    )
+    robot = {"tokenizer": None, "relative_actions": []}
+    path = topology_with("pi05", tmp_path, tmp_path / "model", {"prefix": TWO, "expert": TWO}, robot=robot)
     outputs = Stage(path, follower=follower).ask(*map(pi05_fixtures.golden_request, (0, 1)))
     pi05_fixtures.close([each["actions"][0] for each in outputs], pi05_fixtures.CASE["actions"])
 

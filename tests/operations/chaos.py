@@ -63,13 +63,19 @@ class Chaos:
                     with contextlib.suppress(ProcessLookupError, IndexError):
                         ready = [worker for worker in self._server.supervisor.health() if worker["state"] == "ready"]
                         os.kill(rng.choice(ready)["pid"], moments[number])
-                outcome = await asyncio.wait_for(self._request(http, random.Random(f"{self._seed}.{number}")), 120)
+                outcome = await asyncio.wait_for(self._until_admitted(http, number), 120)
                 self.outcomes[outcome] += 1
                 while outcome == "unavailable" and not self._server.supervisor.ready:  # as a client would back off
                     await asyncio.sleep(0.1)
 
         async with httpx.AsyncClient(base_url=self._server.url, timeout=120) as http:
             await asyncio.gather(*(client() for _ in range(CLIENTS)))
+
+    async def _until_admitted(self, http, number):
+        """How many are refused depends on the machine's speed, so those ask again."""
+        while (outcome := await self._request(http, random.Random(f"{self._seed}.{number}"))) == "refused":
+            await asyncio.sleep(0.1)
+        return outcome
 
     async def _request(self, http, rng):
         (habit,) = rng.choices(list(_HABITS), list(_HABITS.values()))
