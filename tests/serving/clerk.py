@@ -1,5 +1,6 @@
 """A model with every ability and nothing to load, which does what the last message tells it to."""
 
+import asyncio
 import json
 import os
 import time
@@ -9,6 +10,7 @@ import torch
 
 from streamflow import Client, RequestError
 from streamflow.chunk_policies import Clauses, Gather
+from streamflow.engines import offload
 from streamflow.graph import Items, Loop, Node, Turn, Walk, op
 from streamflow.model import CONTEXT_FULL, AudioKind, Component, Kind, MessagesKind, Model, TextKind
 from streamflow_models.common.params import ChatParams, TranscriptParams
@@ -60,6 +62,8 @@ class Desk(Counted):
         if size > (call.params.max_prompt_tokens or CONTEXT_WORDS):
             raise RequestError("The prompt is too long.", "messages", CONTEXT_FULL)
         self.log.append(lines)
+        if order == "." and lines[0] == "system: Read slowly.":
+            yield offload(asyncio.sleep, 600)
         reply = {"recite": " | ".join(lines[:-1]), "dial": "Checking.", "ramble": "on " * 10**4, "fail": "a b fail"}
         words = reply.get(order, "die" if order == "die" else ANSWER).split()
         usage = {"prompt_tokens": size, "completion_tokens": len(kept := words[: call.params.max_tokens])}
