@@ -10,6 +10,8 @@ from ..common.params import ChatParams, TranscriptParams
 class TranscribeParams(TranscriptParams):
     hurried: bool = False
     """Whether to use a conversation's short windows."""
+    likely_language: str | None = Field(None, max_length=16)
+    """Without a `language`, the one to take unless the speech is clearly in another."""
 
 
 class ReplyParams(ChatParams):

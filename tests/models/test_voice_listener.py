@@ -1,14 +1,25 @@
 """The Listener against transformers, on speech from our own Talker."""
 
+import json
+import threading
+
 import jiwer
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from streamflow import Audio, RequestError
+from streamflow import Audio, CheckpointError, RequestError
+from streamflow_models.voice import MODEL
+from streamflow_models.voice.doubts import length_before_loop
+from streamflow_models.voice.languages import join_by_language
+from streamflow_models.voice.passages import Passage, find_passages
+from streamflow_models.voice.whisper_prompt import WhisperTokens
+from tests.helpers import ROOT
 
 from .voice_fixtures import SENTENCES, at_16k, cluster_of, component, fetch
 
+GERMAN = at_16k(Audio.read(ROOT / "tests/data/german.flac"))
 WORDS = jiwer.Compose(
     [jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.Strip(), jiwer.ReduceToListOfListOfWords()]
 )
@@ -50,15 +61,8 @@ def reference():
 
 
 def tokens_of(cluster, clips, **params):
-    listener, tokens = cluster.components["listener"], {}
-    listener.spell = lambda call, words, limit: (tokens.setdefault(call.params.seed, words) and "", [], False)
-    try:
-        cluster.finish(
-            *(cluster.open("transcribe", {"audio": [clip]}, seed=n, **params) for n, clip in enumerate(clips))
-        )
-    finally:
-        del listener.spell
-    return [[token for token, _ in tokens[n]] for n in range(len(clips))]
+    sessions = [cluster.open("transcribe", {"audio": [clip]}, logprobs=0, **params) for clip in clips]
+    return [[odds["id"] for odds in heard["logprobs"][0]] for heard in cluster.finish(*sessions)]
 
 
 def test_greedy_tokens_alone_batched_and_preempted(clips, listener, reference):
@@ -78,7 +82,7 @@ def test_another_size_and_a_given_language(clips):
     cluster = cluster_of("transcribe", listener=component("listener", "openai/whisper-tiny"))
     reference = Reference("openai/whisper-tiny")
     assert tokens_of(cluster, clips[:1]) == [reference.tokens(clips[0])]
-    assert tokens_of(cluster, clips[:1], language="de") == [reference.tokens(clips[0], language="de")]
+    assert tokens_of(cluster, [GERMAN], language="en") == [reference.tokens(GERMAN, language="en")]
     with pytest.raises(RequestError, match="no language 'klingon'"):
         cluster.run("transcribe", {"audio": clips[:1]}, language="klingon")
 
@@ -118,6 +122,96 @@ def test_audio_longer_than_the_window_and_silence(clips, listener):
     assert word_errors(" ".join(SENTENCES), cluster.run("transcribe", {"audio": clips})["transcript"][0]) <= 0.06
     assert cluster.run("transcribe", {"audio": [torch.zeros(16000)]}) == {"transcript": [""]}
     assert cluster.held() == {}
+
+
+def fine_tune(folder, **changes):
+    """whisper-tiny with another generation_config.json."""
+    for file in fetch("whisper", "openai/whisper-tiny").iterdir():
+        if file.name == "generation_config.json":
+            (folder / file.name).write_text(json.dumps(json.loads(file.read_text()) | changes))
+        else:
+            (folder / file.name).symlink_to(file)
+    return folder
+
+
+def test_a_fine_tune_has_its_own_language_and_task_and_a_list_of_end_tokens(clips, tmp_path):
+    folder = fine_tune(tmp_path, language="german", task="translate", eos_token_id=[50257, 50256])
+    cluster = cluster_of("transcribe", guarded=False, listener=component("listener", folder))
+    heard = cluster.run("transcribe", {"audio": clips[1:2]}, logprobs=0)
+    assert heard["language"] == ["de"]
+    assert [odds["id"] for odds in heard["logprobs"][0]] == Reference(folder).tokens(clips[1])
+    assert word_errors(SENTENCES[1], heard["transcript"][0]) <= 0.2  # transcribing as German would not give English
+    assert cluster.run("transcribe", {"audio": clips[1:2]}, language="en", hurried=True)["language"] == ["en"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "language", "task"),
+    [
+        ({}, None, 50359),
+        ({"language": "<|de|>"}, "de", 50359),
+        ({"language": "Castilian", "task": "transcribe"}, "es", 50359),
+        ({"task": "translate"}, None, 50358),
+        ({"forced_decoder_ids": [[1, 50261], [2, 50358], [3, 50363]]}, "de", 50358),
+        ({"forced_decoder_ids": [[1, 50261], [2, 50358]], "language": "fr"}, "fr", 50359),
+    ],
+)
+def test_each_way_to_name_a_language_and_a_task(tmp_path, changes, language, task):
+    tokens = WhisperTokens(fine_tune(tmp_path, **changes))
+    assert (tokens.own_language, tokens.prompt("en")[2]) == (language, task)
+
+
+@pytest.mark.parametrize("changes", [{"language": "klingon"}, {"task": "klingon"}])
+def test_an_unknown_language_or_task_is_refused_at_loading(tmp_path, changes):
+    with pytest.raises(CheckpointError, match=r"generation_config\.json .* 'klingon'"):
+        WhisperTokens(fine_tune(tmp_path, **changes))
+
+
+def test_a_decoder_that_never_stops_is_retried_and_then_cut_at_its_loop(clips):
+    listener = component("listener", "openai/whisper-tiny")
+    listener._bias[:, listener._tokenizer.encode(" again", add_special_tokens=False)] = 1e4
+    temperatures, extend = set(), listener.decoder.extend
+
+    def spy(*arguments, **options):
+        temperatures.add(getattr(options.get("sampling"), "temperature", 0))
+        return extend(*arguments, **options)
+
+    listener.decoder.extend = spy
+    cluster = cluster_of("transcribe", guarded=False, listener=listener)
+    assert cluster.run("transcribe", {"audio": [clips[1][:12000]]})["transcript"] == ["again"]
+    assert temperatures == {0, 0.4, 0.8}
+    assert [length_before_loop(tokens) for tokens in ([9, 1, 2, 1, 2, 1, 2, 1], [1, 2, 3, 1])] == [3, 4]
+
+
+def test_mel_features_and_speech_detection_stay_off_the_step_thread(clips, listener, monkeypatch):
+    threads = []
+
+    def watch(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: threads.append(threading.current_thread()) or function(*args))
+
+    watch(listener, "_mel")
+    watch(Audio, "speech_probabilities")
+    assert word_errors(SENTENCES[1], heard_in_a_hurry(listener, clips[1:2])[0]) == 0
+    assert len(threads) == 2 and threading.current_thread() not in threads
+
+
+def test_one_speaker_is_not_levelled():
+    samples = Audio.read(ROOT / "tests/data/librivox.flac", rate=16000).samples
+    softer_end = samples * np.linspace(1, 0.5, len(samples), dtype=np.float32)
+    (passage,) = find_passages(softer_end, None)
+    assert np.array_equal(passage.samples, softer_end)
+
+
+def test_an_unclear_part_goes_with_the_neighbour_that_it_is_more_like():
+    part = Passage(np.zeros(32768, np.float32), np.ones(64, np.float32))
+    odds = [(1, 0, 0), (0.3, 0.3, 0.4), (0.05, 0.85, 0.1), (0, 1, 0), (0.98, 0.01, 0.01)]
+    joined = join_by_language([part] * 5, [dict(zip(("en", "de", "th"), each, strict=True)) for each in odds], "en")
+    assert [(len(each.speech) // 64, each.likely_language) for each in joined] == [(1, "en"), (3, "de"), (1, "en")]
+
+
+def test_the_example_request_reaches_whisper():
+    ((inputs, _),) = MODEL.tasks["transcribe"].examples
+    assert min(inputs({})["audio"].speech_probabilities()[5:30]) > 0.5
 
 
 def test_steps_are_device_neutral():
