@@ -1,6 +1,5 @@
 """The application: its routes, its guard and its error bodies."""
 
-import asyncio
 import time
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from .chat_reply import SpokenReplies
 from .http import error_response
 from .realtime import routes as realtime
 from .served import Served
+from .uploads import UploadTurns
 
 _PAGE = Path(__file__).parent / "page"
 _PAGE_FILES = {"/": _PAGE / "index.html"} | {f"/page/{file.name}": file for file in _PAGE.iterdir()}
@@ -28,7 +28,6 @@ _PAGE_HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-_FILES_DECODED_AT_ONCE = 2  # the threads are shared with work that a listener is waiting for
 
 
 def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGIApp:
@@ -37,7 +36,7 @@ def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGI
     state.served = served = Served(supervisor)
     state.access, state.secrets, state.spoken_replies = access, ClientSecrets(), SpokenReplies()
     state.traffic = traffic
-    state.decoders = asyncio.Semaphore(_FILES_DECODED_AT_ONCE)
+    state.upload_turns = UploadTurns(served)
     for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
         app.include_router(routes.router)
 

@@ -7,7 +7,7 @@ import math
 import re
 import statistics
 import zlib
-from collections import deque
+from collections import Counter
 from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
@@ -18,16 +18,15 @@ from starlette.datastructures import UploadFile
 from ..audio import Audio
 from ..errors import RequestError
 from ..model.validation import validate_request
-from . import vad
+from . import subtitles, vad
 from .http import Body, StreamedResponse, read_form, refuse_unless_neutral, sse_event
 from .served import Served
 from .transcripts import Transcript, hint_params, transcribe
+from .uploads import PASSAGES_AT_ONCE, Speech, Upload, UploadTurns
 
 router = APIRouter()
 
 _MAX_BODY_BYTES = 128 << 20
-_MAX_SECONDS = 3600
-_PASSAGES_AT_ONCE = 4
 _LISTS = ("include", "keywords", "languages", "timestamp_granularities")
 # A model hears best with much context, but a passage is also what gets a timestamp.
 _FOR_TEXT = vad.Division(threshold=0.35, padding=400, silence=2000, longest=28_000)
@@ -63,14 +62,22 @@ class _Form(BaseModel):
         return self.response_format not in ("json", "text")
 
 
+_Running = tuple[Speech, Audio, asyncio.Task[Transcript]]
+
+
 class _Transcription:
-    def __init__(self, served: Served, form: _Form, file: UploadFile, decoders: asyncio.Semaphore) -> None:
-        self._served, self._form, self._file, self._decoders = served, form, file, decoders
+    def __init__(self, served: Served, form: _Form, file: UploadFile, turns: UploadTurns) -> None:
+        self._served, self._form, self._turns = served, form, turns
+        self._has_begun = False
         scored = form.include or form.response_format == "verbose_json"
         self._params = hint_params(served, form) | form.model_dump(include={"temperature", "seed"})
         self._params["logprobs"] = 0 if scored else None
         served.check("transcribe", self._params)
+        chosen = form.chunking_strategy.model_dump(exclude={"type"}, exclude_none=True)
+        division = _FOR_CUES if form.has_cues else _FOR_TEXT
+        self._upload = Upload(file.file, division._replace(**chosen), turns.decoding)
         self._whole = Transcript(language=self._params["language"])
+        """Its language is that of the latest passage."""
 
     async def events(self) -> Body:
         async with contextlib.aclosing(self._passages()) as passages:
@@ -79,85 +86,112 @@ class _Transcription:
         yield sse_event({"type": "transcript.text.done", "text": self._whole.text, **self._logprobs(self._whole)})
 
     async def whole(self) -> Body:
-        cues = [(passage, transcript) async for passage, transcript, _ in self._passages()]
+        heard = [(speech, transcript) async for speech, transcript, _ in self._passages()]
         reply: dict[str, Any] = {"text": self._whole.text, **self._logprobs(self._whole)}
-        reply["usage"] = {"type": "duration", "seconds": math.ceil(self._audio.seconds)}
+        reply["usage"] = {"type": "duration", "seconds": math.ceil(self._upload.seconds)}
         match self._form.response_format:
             case "text":
                 yield f"{self._whole.text}\n".encode()
-            case "srt":
-                yield "".join(f"{number}\n{_cue(*cue, ',')}" for number, cue in enumerate(cues, 1)).encode()
-            case "vtt":
-                yield "".join(["WEBVTT\n\n", *(_cue(*cue, ".") for cue in cues)]).encode()
+            case "srt" | "vtt":
+                yield (await asyncio.to_thread(self._subtitles, heard)).encode()
             case "json":
                 yield json.dumps(reply).encode()
             case "verbose_json":
-                language = self._served.facts.get("languages", {}).get(self._whole.language, "unknown")
-                segments = [self._segment(number, *cue) for number, cue in enumerate(cues)]
-                reply |= {"task": "transcribe", "language": language, "duration": self._audio.seconds}
-                yield json.dumps(reply | {"segments": segments}).encode()
+                segments = await asyncio.to_thread(self._segments, heard)
+                reply |= {"task": "transcribe", "language": self._main_language(heard)}
+                yield json.dumps(reply | {"duration": self._upload.seconds, "segments": segments}).encode()
 
-    async def _passages(self) -> AsyncGenerator[tuple[vad.Passage, Transcript, str], None]:
+    async def _passages(self) -> AsyncGenerator[tuple[Speech, Transcript, str], None]:
         """Those that have words, in order, each with what it adds to the whole text."""
-        async with self._decoders:
-            waiting = deque(await asyncio.to_thread(self._decode))
-        running: deque[tuple[vad.Passage, asyncio.Task[Transcript]]] = deque()
-        whole, at_once = self._whole, 1  # the first finds the language for the rest
+        running: asyncio.Queue[_Running | None] = asyncio.Queue()
+        room = asyncio.Semaphore(1)  # the first passage runs alone, so that its text comes early
+        starter = asyncio.create_task(self._start_passages(running, room))
+        freed = PASSAGES_AT_ONCE
         try:
-            while waiting or running:
-                while waiting and len(running) < at_once:
-                    running.append((waiting[0], asyncio.create_task(self._transcribe(waiting.popleft()))))
-                transcript, at_once = await running[0][1], _PASSAGES_AT_ONCE
-                passage, _ = running.popleft()
+            while passage := await running.get():
+                speech, audio, task = passage
+                transcript = await self._checked_language(await task, audio)
+                for _ in range(freed):
+                    room.release()
+                freed = 1
                 if transcript.text:
-                    spaced = whole.text and not _UNSPACED.search(whole.text[-1] + transcript.text[0])
-                    delta = f" {transcript.text}" if spaced else transcript.text
-                    whole.text, whole.language = whole.text + delta, whole.language or transcript.language
-                    whole.logprobs += transcript.logprobs
-                    yield passage, transcript, delta
+                    yield speech, transcript, self._append(transcript)
+            await starter  # raises what was wrong with the file
         finally:
-            for _, task in running:
-                task.cancel()
-            await asyncio.gather(*(task for _, task in running), return_exceptions=True)
+            tasks: list[asyncio.Task[Any]] = [starter]
+            while not running.empty():
+                if passage := running.get_nowait():
+                    tasks.append(passage[2])
+            for each in tasks:
+                each.cancel()
+            self._upload.close()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _decode(self) -> list[vad.Passage]:
+    async def _start_passages(self, running: asyncio.Queue[_Running | None], room: asyncio.Semaphore) -> None:
+        """The file is decoded only when there is `room` for another passage. None marks the end."""
         try:
-            with self._file.file as file:
-                self._audio = Audio.read(file.read(), max_seconds=_MAX_SECONDS, rate=vad.RATE)
-        except RequestError as error:
-            raise RequestError(str(error), "file") from None
-        self._speech = vad.SpeechMeter(vad.RATE).measure(self._audio)
-        chosen = self._form.chunking_strategy.model_dump(exclude={"type"}, exclude_none=True)
-        passages = vad.find_passages(self._speech, (_FOR_CUES if self._form.has_cues else _FOR_TEXT)._replace(**chosen))
-        return [vad.Passage(start, min(end, int(self._audio.seconds * 1000))) for start, end in passages]
+            while await room.acquire() and (passage := await self._upload.next_passage()):
+                speech, audio = passage
+                running.put_nowait((speech, audio, asyncio.create_task(self._transcribe(audio))))
+        finally:
+            running.put_nowait(None)
 
-    async def _transcribe(self, passage: vad.Passage) -> Transcript:
-        start, end = (vad.RATE // 1000 * time for time in passage)
-        audio, params = Audio(self._audio.samples[start:end], vad.RATE), {"language": self._whole.language}
-        return await transcribe(self._served, audio, self._params | params, hurried=self._form.has_cues)
+    async def _transcribe(self, audio: Audio, **params: Any) -> Transcript:
+        # A first passage waits for no turn, so a short file does not queue behind long ones.
+        turn = self._turns.transcribing if self._has_begun else contextlib.nullcontext()
+        self._has_begun = True
+        async with turn:
+            return await transcribe(self._served, audio, self._params | params, hurried=self._form.has_cues)
+
+    async def _checked_language(self, transcript: Transcript, audio: Audio) -> Transcript:
+        """A few words are easily taken for another language, so a change is put to the model again, with a hint."""
+        previous = self._whole.language
+        changed = transcript.text and previous and transcript.language != previous
+        if changed and self._served.takes("transcribe", "likely_language"):
+            return await self._transcribe(audio, likely_language=previous)
+        return transcript
+
+    def _append(self, transcript: Transcript) -> str:
+        whole = self._whole
+        spaced = whole.text and not _UNSPACED.search(whole.text[-1] + transcript.text[0])
+        delta = f" {transcript.text}" if spaced else transcript.text
+        whole.text += delta
+        whole.language = transcript.language
+        whole.logprobs += transcript.logprobs
+        return delta
+
+    def _main_language(self, heard: list[tuple[Speech, Transcript]]) -> str:
+        """The name of the one that is spoken longest."""
+        spoken: Counter[str | None] = Counter()
+        for speech, transcript in heard:
+            spoken[transcript.language] += speech.end - speech.start
+        code = max(spoken, key=spoken.__getitem__, default=self._params["language"])
+        return str(self._served.facts.get("languages", {}).get(code, "unknown"))
+
+    def _subtitles(self, heard: list[tuple[Speech, Transcript]]) -> str:
+        cues = [cue for speech, transcript in heard for cue in subtitles.cues_of(speech, transcript.text)]
+        return subtitles.to_srt(cues) if self._form.response_format == "srt" else subtitles.to_vtt(cues)
+
+    def _segments(self, heard: list[tuple[Speech, Transcript]]) -> list[dict[str, Any]]:
+        return [self._segment(number, speech, transcript) for number, (speech, transcript) in enumerate(heard)]
 
     def _logprobs(self, transcript: Transcript) -> dict[str, Any]:
         return {"logprobs": transcript.token_logprobs()} if self._form.include else {}
 
-    def _segment(self, number: int, passage: vad.Passage, transcript: Transcript) -> dict[str, Any]:
+    def _segment(self, number: int, speech: Speech, transcript: Transcript) -> dict[str, Any]:
         spelt = transcript.text.encode()
         return {
             "id": number,
-            "seek": passage.start // 10,
-            "start": passage.start / 1000,
-            "end": passage.end / 1000,
+            "seek": speech.start // 10,
+            "start": speech.start / 1000,
+            "end": speech.end / 1000,
             "text": f" {transcript.text}",
             "tokens": [each["id"] for each in transcript.logprobs],
             "temperature": self._form.temperature or 0.0,
             "avg_logprob": statistics.fmean([each["logprob"] for each in transcript.logprobs] or [0]),
             "compression_ratio": len(spelt) / len(zlib.compress(spelt)),
-            "no_speech_prob": 1 - max(self._speech[passage.start // vad.FRAME_MS : -(-passage.end // vad.FRAME_MS)]),
+            "no_speech_prob": 1 - max(speech.probabilities),
         }
-
-
-def _cue(passage: vad.Passage, transcript: Transcript, point: str) -> str:
-    start, end = (f"{t // 3600_000:02}:{t // 60_000 % 60:02}:{t // 1000 % 60:02}{point}{t % 1000:03}" for t in passage)
-    return f"{start} --> {end}\n{' '.join(transcript.text.replace('-->', '->').split())}\n\n"
 
 
 @router.post("/v1/audio/transcriptions")
@@ -177,7 +211,7 @@ async def transcriptions(request: Request) -> StreamedResponse:
         raise RequestError("Timestamps need the format verbose_json, srt or vtt.", "timestamp_granularities")
     if form.include and not (form.stream or form.response_format.endswith("json")):
         raise RequestError("Logprobs need the format json or verbose_json.", "include")
-    transcription = _Transcription(served, form, file, request.app.state.decoders)
+    transcription = _Transcription(served, form, file, request.app.state.upload_turns)
     if form.stream:
         return StreamedResponse(transcription.events(), "text/event-stream", {"audio": "file"})
     media_type = _MEDIA_TYPES.get(form.response_format, "text/plain; charset=utf-8")

@@ -1,57 +1,29 @@
-"""Finding speech in audio, with the Silero model."""
+"""Finding turns and passages of speech in a stream of audio."""
 
-import functools
-import importlib.metadata
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from ..audio import Audio
+from ..silero import FRAME_MS, RATE, Silero
+from ..silero import load_model as load_model
 from .audio_filters import FilterChain
 
-RATE = 16000
-FRAME_MS = 32
 SHORTEST_SPEECH_MS = 128
 """Anything briefer is a click or a knock."""
 
-_FRAME, _CONTEXT = 512, 64
-_FRAMES_AT_ONCE = 512
 _HYSTERESIS = 0.15
-
-
-@functools.cache
-def load_model() -> Any:
-    import onnxruntime
-
-    # Importing the package would change the number of threads that torch uses.
-    path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = 3
-    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+_PAUSE_FRAMES = 8
 
 
 class SpeechMeter:
-    """The probability of speech in each frame of a stream, however that is split."""
+    """The probability of speech in each frame of a microphone's stream, however that is split."""
 
     def __init__(self, rate: int) -> None:
         self._resampler = FilterChain(rate, RATE)
-        self._samples = np.zeros(_CONTEXT, np.float32)
-        self._state = [np.zeros((1, 1, 128), np.float32)] * 2
+        self._silero = Silero(amplify=False)  # voices in the background should not take a turn
 
     def measure(self, audio: Audio) -> list[float]:
-        samples = np.concatenate([self._samples, self._resampler.process(audio).samples])
-        probabilities: list[float] = []
-        while count := min((len(samples) - _CONTEXT) // _FRAME, _FRAMES_AT_ONCE):
-            frames = np.lib.stride_tricks.sliding_window_view(samples, _CONTEXT + _FRAME)[: count * _FRAME : _FRAME]
-            inputs = {"input": np.ascontiguousarray(frames), "h": self._state[0], "c": self._state[1]}
-            measured, *self._state = load_model().run(None, inputs)
-            probabilities += measured.ravel().tolist()
-            samples = samples[count * _FRAME :]
-        self._samples = samples
-        return probabilities
+        return self._silero.measure(self._resampler.process(audio).samples)
 
 
 class Utterance:
@@ -94,28 +66,67 @@ class Division(NamedTuple):
     longest: int
 
 
-def find_passages(probabilities: Sequence[float], division: Division) -> list[Passage]:
-    """They hold all the speech, with padding, and do not overlap."""
-    utterance, found = Utterance(), []
-    for left, probability in zip(range(len(probabilities) - 1, -1, -1), probabilities, strict=True):
-        utterance.advance(probability, division.threshold)
-        if utterance.speech and (utterance.silence >= max(division.silence, 1) or not left):
-            if utterance.speech >= SHORTEST_SPEECH_MS:
-                found += _divided(utterance.start, utterance.end, probabilities, division.longest)
-            utterance.forget()
-    before = [0, *((earlier.end + later.start) // 2 for earlier, later in zip(found, found[1:], strict=False))]  # noqa: RUF007
-    return [
-        Passage(max(start - division.padding, earliest), int(min(end + division.padding, latest)))
-        for (start, end), earliest, latest in zip(found, before, [*before[1:], math.inf], strict=False)
-    ]
+class PassageFinder:
+    """Gives each passage as soon as its end is known. They hold all the speech, with padding, and do not overlap."""
 
+    def __init__(self, division: Division) -> None:
+        self._division = division
+        self._silence = min(max(division.silence, 1), division.longest)
+        self._utterance = Utterance()
+        self._probabilities: list[float] = []
+        """Since the utterance's start."""
+        self._last_end = 0
 
-def _divided(start: int, end: int, probabilities: Sequence[float], longest: int) -> list[Passage]:
-    """Cut where a quarter of a second is least like speech."""
-    passages, reach = [], 4
-    while end - start > longest:
-        first, last = (start + longest // 3) // FRAME_MS, min(start + longest, end - longest // 6) // FRAME_MS
-        cut = FRAME_MS * min(range(first, last), key=lambda frame: sum(probabilities[frame - reach : frame + reach]))
-        passages.append(Passage(start, cut))
-        start = cut
-    return [*passages, Passage(start, end)]
+    @property
+    def earliest_start(self) -> int:
+        """No passage that is still to come starts before it."""
+        start = self._utterance.start if self._utterance.speech else self._utterance.now
+        return max(start - self._division.padding, self._last_end)
+
+    def extend(self, probabilities: Iterable[float]) -> list[Passage]:
+        utterance, longest = self._utterance, self._division.longest
+        passages = []
+        for probability in probabilities:
+            utterance.advance(probability, self._division.threshold)
+            if not utterance.speech:
+                continue
+            self._probabilities.append(probability)
+            if utterance.silence >= self._silence:
+                # The rest of the pause is for the next passage's padding.
+                passages += self._end_utterance(min(self._division.padding, utterance.silence // 2))
+            elif utterance.end - utterance.start > longest + longest // 6:  # so that what is left is not too short
+                passages.append(self._cut())
+        return passages
+
+    def finish(self) -> list[Passage]:
+        return self._end_utterance(self._division.padding)
+
+    def _end_utterance(self, padding: int) -> list[Passage]:
+        utterance = self._utterance
+        passages = []
+        if utterance.speech >= SHORTEST_SPEECH_MS:
+            while utterance.end - utterance.start > self._division.longest:
+                passages.append(self._cut())
+            passages.append(self._passage_until(utterance.end + padding))
+        utterance.forget()
+        self._probabilities.clear()
+        return passages
+
+    def _cut(self) -> Passage:
+        """The start of an utterance that is too long, up to where a quarter of a second is least like speech."""
+        utterance, longest = self._utterance, self._division.longest
+        earliest = longest // 3
+        latest = min(longest, utterance.end - utterance.start - longest // 6)
+        frame = min(range(earliest // FRAME_MS, latest // FRAME_MS), key=self._speech_around)
+        passage = self._passage_until(utterance.start + frame * FRAME_MS)
+        utterance.start = passage.end
+        del self._probabilities[:frame]
+        return passage
+
+    def _speech_around(self, frame: int) -> float:
+        return sum(self._probabilities[frame - _PAUSE_FRAMES // 2 : frame + _PAUSE_FRAMES // 2])
+
+    def _passage_until(self, end: int) -> Passage:
+        passage = Passage(self.earliest_start, end)
+        self._last_end = end
+        return passage

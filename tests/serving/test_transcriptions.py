@@ -1,8 +1,12 @@
 """The transcriptions route: what the words are on the voice model, and the rest on the clerk."""
 
+import asyncio
 import functools
 import io
 import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import httpx
@@ -13,12 +17,28 @@ import pytest
 import soxr
 from openai.types.audio import Transcription, TranscriptionStreamEvent, TranscriptionVerbose
 
-from streamflow import Audio
+from streamflow import Audio, Client
+from streamflow.audio_files import AudioDecoder
+from streamflow.server import transcriptions
+from streamflow.server.uploads import PASSAGES_AT_ONCE
+from tests.helpers import ROOT, eventually
 
-from .caller import RATE, cough, sdk_for, silence
-from .recordings import encoded
+from .caller import RATE, TRANSCRIBED, Caller, cough, sdk_for, silence
+from .recordings import encoded, recording, tune
 
 FIRST, SECOND = "What is the capital of France?", "Please remind me to call my sister tomorrow morning."
+
+
+READER, GERMAN = (Audio.read(ROOT / f"tests/data/{name}.flac", rate=RATE).samples for name in ("librivox", "german"))
+
+
+def joined(*pieces, pause=0.3):
+    gap = np.zeros(int(pause * RATE), np.float32)
+    return Audio(np.concatenate([each for piece in pieces for each in (piece, gap)]), RATE).to_wav()
+
+
+def samples_of(pcm):
+    return Audio.from_pcm16(pcm, RATE).samples
 
 
 def wav(pcm):
@@ -75,6 +95,134 @@ def test_audio_without_speech_gives_empty_text(transcribe):
     hiss = Audio(np.random.default_rng(0).normal(0, 0.05, 3 * RATE), RATE).to_pcm16()
     assert [transcribe(file=wav(pcm)).text for pcm in (silence(5), hiss, cough(), silence(0.01))] == [""] * 4
     assert transcribe(file=wav(hiss), response_format="verbose_json").segments == []
+
+
+def test_an_inverted_channel_a_latin_1_tag_and_a_torn_end_lose_no_words(transcribe, speech):
+    samples = samples_of(speech(FIRST) + silence(1))
+    file = recording([(0, np.stack([samples, -samples]))], RATE, "flac", "flac", title="Caf?")
+    assert transcribe(file=file.replace(b"Caf?", b"Caf\xe9")[:-7]).text == FIRST
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 0.15), (0.1, 0.015)])
+def test_a_faint_second_speaker_is_heard(transcribe, speech, first, second):
+    file = joined(samples_of(speech(SECOND)) * first, READER / np.abs(READER).max() * second)
+    assert re.fullmatch(f"{SECOND} He was not .* young man.", transcribe(file=file).text)
+
+
+@pytest.mark.parametrize("pause", [0.3, 3], ids=["in one passage", "in two"])
+def test_each_language_is_written_as_spoken(transcribe, speech, pause):
+    file = joined(samples_of(speech(SECOND)), GERMAN, pause=pause)
+    assert transcribe(file=file).text.startswith(f"{SECOND} Ich möchte bitte eine Tasse")
+
+
+def test_the_language_may_change_in_noise_with_no_pause(transcribe):
+    samples = np.concatenate([READER[: -RATE // 5] / np.abs(READER).max() / 2, GERMAN / np.abs(GERMAN).max() / 2])
+    hiss = np.random.default_rng(0).normal(0, 0.01, len(samples))
+    assert re.match(r"He was not .* young man\. Ich möchte", transcribe(file=joined(samples + hiss)).text)
+
+
+def test_a_given_language_holds_for_all_of_the_file(transcribe, speech):
+    reply = transcribe(file=joined(GERMAN), language="en", response_format="verbose_json")
+    assert reply.language == "english"
+    assert "möchte" not in reply.text
+
+
+def test_a_sentence_said_ten_times_is_written_ten_times(transcribe, speech):
+    heard = transcribe(file=joined(*[samples_of(speech(FIRST))] * 10), language="en").text
+    assert heard.lower().count("capital of france") == 10
+
+
+def test_music_and_noises_give_no_text_and_no_reply(transcribe, voice):
+    time = np.arange(2 * RATE) / RATE
+    noises = [tune(6, RATE), np.sin(2 * np.pi * 440 * time) / 2, np.random.default_rng(0).normal(0, 0.1, len(time))]
+    for noise in noises:
+        assert transcribe(file=joined(noise)).text == ""
+        reply = Client(voice.url).run("chat", {"audio": joined(noise)})
+        assert not reply["transcript"] and not reply.get("text")
+
+
+def test_music_in_a_realtime_call_gives_no_text(voice):
+    with Caller(voice, audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}) as caller:
+        caller.append(Audio(tune(4, RATE), RATE).to_pcm16())
+        caller.send("input_audio_buffer.commit")
+        assert caller.expect(TRANSCRIBED)["transcript"] == ""
+
+
+def test_joined_files_of_unlike_formats_are_heard_in_full(transcribe, speech):
+    first = recording([(0, samples_of(speech(FIRST))[None])], RATE, "mp3", "libmp3lame", title="One")
+    second = encoded(soxr.resample(samples_of(speech(SECOND)), RATE, 44100), 44100, "mp3", "libmp3lame")
+    assert transcribe(file=first + second[:-100]).text.lower() == f"{FIRST} {SECOND}".lower()
+
+
+def test_times_follow_the_clock_of_a_recording_with_a_gap(digest):
+    reader = soxr.resample(READER, RATE, 48000)[None]
+    file = recording([(0, reader), (60, reader)], 48000, "webm", "libopus")
+    starts = re.findall(r"(\d\d:\d\d),\d+ -->", digest(file=file, response_format="srt"))
+    assert starts == ["00:00", "01:00"]
+
+
+@pytest.mark.parametrize("text", [f"{FIRST} {SECOND} " * 2, "请提醒我明天早上给我姐姐打电话" * 8, "x" * 85])
+def test_a_cue_has_at_most_two_lines_of_42_characters(digest, speech, text):
+    subtitles = digest(file=wav(speech(SECOND)), response_format="srt", prompt=text)
+    cues = [block.split("\n") for block in subtitles.strip().split("\n\n")]
+    lines = [line for cue in cues for line in cue[2:]]
+    assert max(len(cue[2:]) for cue in cues) == 2
+    assert max(map(len, lines)) <= 42
+    assert "".join(lines).replace(" ", "") == text.replace(" ", "")
+    times = [time for cue in cues for time in cue[1].split(" --> ")]
+    assert times == sorted(times) and len(set(times)) == len(cues) + 1
+
+
+def test_long_uploads_give_text_early_and_stop_decoding_when_abandoned(office, monkeypatch):
+    pieces, decoded, abandoned = AudioDecoder.pieces, [], threading.Event()
+
+    def watched(decoder):
+        """After two minutes of sound it crawls, so that a server which read all of it first would never answer."""
+        seconds = 0
+        try:
+            for piece in pieces(decoder):
+                seconds += len(piece) / decoder.rate
+                if seconds > 120 and not abandoned.is_set():
+                    time.sleep(0.2)
+                yield piece
+        finally:
+            decoded.append(seconds)
+
+    monkeypatch.setattr(AudioDecoder, "pieces", watched)
+    ten_seconds = np.pad(READER, (0, 10 * RATE - len(READER)))
+    file = recording([(0, ten_seconds[None])], RATE, "mp3", "libmp3lame") * 300
+    with sdk_for(office) as sdk:
+        create = functools.partial(sdk.audio.transcriptions.create, model="whisper-1", file=file, stream=True)
+        streams = [create(prompt="Hi.", timeout=60) for _ in range(4)]
+        assert [next(stream).delta for stream in streams] == ["Hi."] * 4
+        for stream in streams:
+            stream.close()
+    abandoned.set()
+    assert eventually(lambda: len(decoded) == 4)
+    assert max(decoded) < 1000
+
+
+def test_long_uploads_share_a_few_turns_and_a_short_one_needs_none(office, digest, monkeypatch):
+    real, begun, held, release = transcriptions.transcribe, set(), [], threading.Event()
+
+    async def hold_later_passages(served, audio, params, hurried):
+        if params["prompt"] in begun:
+            held.append(params["prompt"])
+            while not release.is_set():
+                await asyncio.sleep(0.01)
+        begun.add(params["prompt"])
+        return await real(served, audio, params, hurried)
+
+    monkeypatch.setattr(transcriptions, "transcribe", hold_later_passages)
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(digest, file=joined(*[READER] * 5, pause=3), prompt=name) for name in "ABC"]
+        try:
+            assert eventually(lambda: len(begun) == 3 and len(held) >= PASSAGES_AT_ONCE)
+            assert digest(file=joined(READER), prompt="Short.").text == "Short."
+            assert len(held) == PASSAGES_AT_ONCE
+        finally:
+            release.set()
+    assert [reply.result().text for reply in replies] == [" ".join(name * 5) for name in "ABC"]
 
 
 @pytest.mark.parametrize("subtitles", ["srt", "vtt"])
