@@ -13,6 +13,7 @@ SHORTEST_SPEECH_MS = 128
 
 _HYSTERESIS = 0.15
 _PAUSE_FRAMES = 8
+_FIRST_CUT_FROM_MS, _FIRST_CUT_BY_MS = 4000, 12_000
 
 
 class SpeechMeter:
@@ -117,6 +118,9 @@ class PassageFinder:
         utterance, longest = self._utterance, self._division.longest
         earliest = longest // 3
         latest = min(longest, utterance.end - utterance.start - longest // 6)
+        if not self._last_end:  # a short first passage brings the first text sooner
+            earliest = min(earliest, _FIRST_CUT_FROM_MS)
+            latest = min(latest, _FIRST_CUT_BY_MS)
         frame = min(range(earliest // FRAME_MS, latest // FRAME_MS), key=self._speech_around)
         passage = self._passage_until(utterance.start + frame * FRAME_MS)
         utterance.start = passage.end

@@ -245,6 +245,20 @@ def test_a_long_recording_is_heard_in_full_and_in_order(digest, speech):
     assert digest(file=wav(speech(SECOND) * 30), prompt="Hi.").text.count("Hi.") >= 3  # with no pause to cut at
 
 
+def test_only_speech_too_long_for_one_passage_gets_a_short_first_one(digest, monkeypatch):
+    real, lengths = transcriptions.transcribe, []
+
+    async def measure(served, audio, params, hurried):
+        lengths.append(audio.seconds)
+        return await real(served, audio, params, hurried)
+
+    monkeypatch.setattr(transcriptions, "transcribe", measure)
+    digest(file=joined(*[READER] * 6, pause=0))
+    digest(file=joined(*[READER] * 12, pause=0))
+    whole, first, *_ = lengths
+    assert whole > 17 and first < 12.5
+
+
 def test_a_recording_over_the_limit_is_refused(digest):
     with av.open(file := io.BytesIO(), "w", "flac") as container:
         stream = container.add_stream("flac", 1000, layout="mono")
