@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.engines import TokenStep
-from streamflow.layers import MLP, Decoder, Embedding, Linear, LocalAttention, Rotary, rope_frequencies
+from streamflow.layers import MLP, Decoder, Embedding, Linear, LocalAttention, Rotary, rope_frequencies, silu
 
 from ..common.decoders import decoder_config
 from .checkpoint import sparse_decoder
@@ -52,7 +52,7 @@ class SpeechModel:
         self.kv_shape, self.width = shape.kv_shape, shape.width
         sizes = (talker.thinker_hidden_size, text.intermediate_size, shape.width)
         project_text, self.project_hidden = (
-            MLP(own.under(f"{name}_projection"), ("linear_fc1", "linear_fc2"), sizes, F.silu)
+            MLP(own.under(f"{name}_projection"), ("linear_fc1", "linear_fc2"), sizes, silu)
             for name in ("text", "hidden")
         )
         # A word's term depends on its id alone. So all are worked out now, and the Thinker need send only ids.

@@ -1,6 +1,5 @@
 """The node that turns images and video frames into rows for the Thinker."""
 
-import functools
 import math
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights, read_json
 from streamflow.engines import Job
-from streamflow.layers import MLP, EncoderBlock, EncoderNames, LayerNorm, Linear, Rotary, rope_frequencies
+from streamflow.layers import MLP, EncoderBlock, EncoderNames, LayerNorm, Linear, Rotary, rope_frequencies, tanh_gelu
 from streamflow.model import Memory, Setup
 
 from .checkpoint import folder_of, load_part
@@ -39,9 +38,7 @@ class _Merger:
 def _load_block(weights: Weights, config: Any) -> EncoderBlock:
     names = EncoderNames(("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2"))
     sizes = {"width": config.hidden_size, "heads": config.num_heads, "inner": config.intermediate_size}
-    return EncoderBlock(
-        weights, names, **sizes, activation=functools.partial(F.gelu, approximate="tanh"), eps=_NORM_EPS
-    )
+    return EncoderBlock(weights, names, **sizes, activation=tanh_gelu, eps=_NORM_EPS)
 
 
 class VisionTower:

@@ -7,7 +7,7 @@ Tensors are [batch, time, channels]. Masking each convolution's input makes padd
 import torch
 from torch import Tensor
 
-from streamflow.layers import Conv1d, padded_leaky_relu
+from streamflow.layers import Conv1d, padded_leaky_relu, sigmoid
 
 from .piper_voice import VoiceWeights, add_speaker
 
@@ -31,7 +31,7 @@ class _Coupling:
         skips = torch.zeros_like(x)
         for gate, output, speakers in zip(self.gates, self._outputs, self._speakers, strict=True):
             signal, opening = add_speaker(gate(x * mask), speakers, speaker).chunk(2, -1)
-            *residual, skip = output(signal.tanh() * opening.sigmoid()).split(x.shape[-1], -1)
+            *residual, skip = output(signal.tanh() * sigmoid(opening)).split(x.shape[-1], -1)
             x = x + residual[0] if residual else x  # the last layer has none
             skips += skip
         return torch.cat((fixed, moved - self._post(skips)), -1)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from streamflow.layers import softplus
+
 from .piper_voice import VoiceWeights, add_speaker
 
 _SPLINE_BOUND = 5.0
@@ -78,7 +80,7 @@ def _knots(unnormalised: Tensor) -> Tensor:
 def _invert_spline(y: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -> Tensor:
     """The x at which a monotonic rational-quadratic spline is y (Durkan et al. 2019). Outside its bound, x is y."""
     xs, ys = _knots(widths), _knots(heights)
-    slopes = F.pad(_SPLINE_FLOOR + F.softplus(slopes), (1, 1), value=1.0)
+    slopes = F.pad(_SPLINE_FLOOR + softplus(slopes), (1, 1), value=1.0)
     inside = y.clamp(-_SPLINE_BOUND, _SPLINE_BOUND)
     lower = (inside >= ys[..., 1:-1]).sum(-1, keepdim=True)
     (x0, x1), (y0, y1), (d0, d1) = (

@@ -16,6 +16,7 @@ typedef struct {
     __m512 weights[STRIPS][DEEP][2], sums[MOST_TILES][STRIPS][HIGH][2];
     float x[HIGH][PITCH];
 } Scratch;
+_Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the scratch is too small");
 
 #define EACH_SUM _Pragma("GCC unroll 12") for (int row = 0; row < HIGH; row++) for (int side = 0; side < 2; side++)
 
@@ -34,7 +35,7 @@ AVX512 static void widen(__m512 (*out)[2], Matrix matrix, size strip, size start
     for (int side = 0; side < 2; side++) panels[side] = matrix.panels + least(2 * strip + side, panel_count(matrix) - 1) * panel_bytes(matrix);
     for (size i = 0; i < depth; i++)
         for (int side = 0; side < 2; side++)
-            out[i][side] = sixteen_weights(panels[side] + (start + i) * PANEL * matrix.bytes, matrix.bytes);
+            out[i][side] = sixteen_weights(panels[side] + (start + i) * PANEL * weight_bytes(matrix.format), matrix.format);
 }
 
 AVX512 static void multiply_block(Scratch *scratch, size rows, void **out, void **x, Matrix matrix, size first, size strips) {
@@ -58,14 +59,13 @@ AVX512 static void multiply_block(Scratch *scratch, size rows, void **out, void 
 bool multiply_in_blocks(size rows, void **out, void **x, Matrix matrix) {
     size threads = omp_get_num_threads(), strips = (matrix.outputs + STRIP - 1) / STRIP;
     bool large = rows >= FEWEST_ROWS && matrix.depth * matrix.outputs >= FEWEST_WEIGHTS && strips >= threads * STRIPS / 2;
-    if (matrix.narrow || matrix.gap || !large || !__builtin_cpu_supports("avx512f")) return false;
-    static __thread Scratch scratch;
+    if (matrix.narrow || matrix.gap || !large || instructions < WITH_AVX512) return false;
     size across = ((strips - 1) / (STRIPS * threads) + 1) * threads, down = (rows - 1) / (MOST_TILES * HIGH) + 1;
 #pragma omp for nowait schedule(dynamic)
     for (size task = 0; task < down * across; task++) {
         size top = task / across * rows / down, bottom = (task / across + 1) * rows / down;
         size left = task % across * strips / across, right = (task % across + 1) * strips / across;
-        multiply_block(&scratch, bottom - top, out + top, x + top, matrix, left, right - left);
+        multiply_block(thread_scratch(), bottom - top, out + top, x + top, matrix, left, right - left);
     }
     return true;
 }

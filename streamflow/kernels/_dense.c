@@ -1,7 +1,7 @@
-/* Attention of many rows in bfloat16, each to one run of its sequence's entries. It needs AVX-512 BF16.
+/* An encoder's attention in bfloat16: every row sees all of its sequence's entries. It needs AVX-512 BF16.
  *
  * Keys and values are first laid out as panels, as _products.c describes, so both halves run at a product's speed.
- * Entries outside a row's run add exact zeros, so results do not depend on the batch or the thread count.
+ * Results do not depend on the batch or the thread count. It rounds the shares to bfloat16, which _flash.h does not.
  */
 #include "_products.h"
 
@@ -52,9 +52,9 @@ BF16 INLINE __m512 power_of_two(__m512 x) {
 
 /* Returns the sum of the shares. */
 BF16 INLINE float share_out(uint16_t *shares, const float *scores, size count, float scale) {
-    __m512 most = _mm512_set1_ps(-INFINITY), total = _mm512_setzero_ps();
-    for (size n = 0; n < count; n += 16) most = _mm512_max_ps(most, _mm512_loadu_ps(scores + n));
-    float largest = _mm512_reduce_max_ps(most);
+    __m512 highest = _mm512_set1_ps(-INFINITY), total = _mm512_setzero_ps();
+    for (size n = 0; n < count; n += 16) highest = _mm512_max_ps(highest, _mm512_loadu_ps(scores + n));
+    float largest = _mm512_reduce_max_ps(highest);
     if (largest == -INFINITY) largest = 0; /* it sees nothing */
     for (size n = 0; n < count; n += WIDE) {
         __m512 low = power_of_two((_mm512_loadu_ps(scores + n) - largest) * scale), high = power_of_two((_mm512_loadu_ps(scores + n + 16) - largest) * scale);
@@ -65,26 +65,23 @@ BF16 INLINE float share_out(uint16_t *shares, const float *scores, size count, f
 }
 
 /* `scores` has room for six bytes for each of the tile's rows and each entry. */
-BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size (*runs)[2], Packed packed, float *scores) {
-    size start = packed.entries, stop = 0, pairs = packed.head_size / 2;
-    ROWS(row) start = least(start, runs[row][0] & -WIDE), stop = runs[row][1] > stop ? runs[row][1] : stop;
-    size count = panels_for(stop - least(start, stop)) * WIDE;
+BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size entries, Packed packed, float *scores) {
+    size count = packed.entries, pairs = packed.head_size / 2;
     __m512 sums[HIGH][2];
     for (size n = 0; n < count; n += WIDE) {
-        multiply_tile(sums, queries, packed.keys + (start + n) / WIDE * pairs, pairs);
+        multiply_tile(sums, queries, packed.keys + n / WIDE * pairs, pairs);
         ROWS(row) for (int side = 0; side < 2; side++) _mm512_storeu_ps(scores + row * count + n + 16 * side, sums[row][side]);
     }
     uint16_t *shares[HIGH];
     float totals[HIGH];
     for (int row = 0; row < HIGH; row++) {
         float *own = scores + row * count;
-        for (size n = 0; n < least(runs[row][0] - start, count); n++) own[n] = -INFINITY;
-        for (size n = runs[row][1] > start ? runs[row][1] - start : 0; n < count; n++) own[n] = -INFINITY;
+        for (size n = entries; n < count; n++) own[n] = -INFINITY;
         shares[row] = (uint16_t *)(scores + HIGH * count) + row * count;
         totals[row] = share_out(shares[row], own, count, packed.scale * 1.44269504f);
     }
     for (size column = 0; column < packed.head_size; column += WIDE) {
-        multiply_tile(sums, (const uint16_t **)shares, packed.values + (column / WIDE * packed.entries + start) / 2, count / 2);
+        multiply_tile(sums, (const uint16_t **)shares, packed.values + column / WIDE * packed.entries / 2, count / 2);
         __mmask32 wanted = (1ull << least(WIDE, packed.head_size - column)) - 1;
         ROWS(row) {
             float inverse = totals[row] ? 1 / totals[row] : 0;
@@ -93,13 +90,13 @@ BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size (*ru
     }
 }
 
-/* `runs` is [sequences, rows, (start, stop)], or 0 for all the entries. The head size is even, and the scale positive. */
+/* The head size is even, and the scale positive. */
 PyObject *attend_dense(PyObject *module, PyObject *arguments) {
     Heads query, key, value;
-    size out, runs, sequences, rows, heads, head_size, entries, kv_heads;
+    size out, sequences, rows, heads, head_size, entries, kv_heads;
     float scale;
-    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnnnnf", &out, &query.first, &query.sequence, &query.row, &key.first, &key.sequence, &key.row,
-                          &value.first, &value.sequence, &value.row, &runs, &sequences, &rows, &heads, &head_size, &entries, &kv_heads, &scale))
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnnnf", &out, &query.first, &query.sequence, &query.row, &key.first, &key.sequence, &key.row,
+                          &value.first, &value.sequence, &value.row, &sequences, &rows, &heads, &head_size, &entries, &kv_heads, &scale))
         return NULL;
     size panels = panels_for(entries), group = heads / kv_heads, tiles = (rows * group + HIGH - 1) / HIGH;
     Packed shape = {NULL, NULL, panels * WIDE, head_size, scale};
@@ -117,18 +114,16 @@ PyObject *attend_dense(PyObject *module, PyObject *arguments) {
         float *scratch = (float *)(memory + 2 * each * sequences * kv_heads + scratch_each * omp_get_thread_num());
 #pragma omp for schedule(dynamic, 4) nowait
         for (size task = 0; task < sequences * kv_heads * tiles; task++) {
-            size own = task / tiles, sequence = own / kv_heads, seen[HIGH][2];
+            size own = task / tiles, sequence = own / kv_heads;
             uint16_t *targets[HIGH];
             const uint16_t *sources[HIGH];
             for (int place = 0; place < HIGH; place++) { /* the heads that share a key share a tile */
                 size index = least(task % tiles * HIGH + place, rows * group - 1), row = index / group, head = own % kv_heads * group + index % group;
-                const int64_t *run = (int64_t *)runs + 2 * (sequence * rows + row);
-                seen[place][0] = runs && run[0] > 0 ? run[0] : 0, seen[place][1] = runs ? least(run[1], entries) : entries;
                 sources[place] = query.first + sequence * query.sequence + row * query.row + head * head_size;
                 targets[place] = (uint16_t *)out + ((sequence * rows + row) * heads + head) * head_size;
             }
             shape.keys = memory + 2 * each * own, shape.values = shape.keys + each;
-            attend_tile(targets, sources, seen, shape, scratch);
+            attend_tile(targets, sources, entries, shape, scratch);
         }
     }
     free(memory);

@@ -9,6 +9,32 @@
 
 enum { LANES = 16 };
 
+int instructions = WITH_PLAIN;
+
+static int best_instructions(int limit) {
+#if defined(__x86_64__)
+    if (limit < WITH_AVX2 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return WITH_PLAIN;
+    if (limit < WITH_AVX512 || !__builtin_cpu_supports("avx512f")) return WITH_AVX2;
+    if (limit < WITH_BF16 || !__builtin_cpu_supports("avx512bf16")) return WITH_AVX512;
+    return limit < WITH_AMX || !request_amx() ? WITH_BF16 : WITH_AMX;
+#else
+    return WITH_PLAIN;
+#endif
+}
+
+/* Takes the best that this processor has, up to a limit, and returns which that is. */
+static PyObject *use_instructions(PyObject *module, PyObject *arguments) {
+    int limit;
+    if (!PyArg_ParseTuple(arguments, "i", &limit)) return NULL;
+    instructions = best_instructions(limit);
+    return PyLong_FromLong(instructions);
+}
+
+void *thread_scratch(void) {
+    static __thread char scratch[SCRATCH_BYTES] __attribute__((aligned(64)));
+    return scratch;
+}
+
 /* Within 4e-7 up to 10,000 radians. Its period is pi, which is taken off in three parts so that little is rounded. */
 INLINE float sine_squared(float x) {
     float n = x * 0.318309886f + 12582912.0f - 12582912.0f;
@@ -59,13 +85,30 @@ VECTORISED static void rotate_head(void *restrict out, const void *x, const floa
     EACH(i, half, PUT(out, half + i, GET(x, half + i) * cos[half + i] + GET(x, i) * sin[half + i]));
 }
 
+/* One step of a convolution with one output for each group. `weight` is [taps][width], `bias` is [width], and `x` has taps `apart`. */
+VECTORISED static void convolve_row(void *restrict out, const void *x, const float *weight, const float *bias, size taps, size apart,
+                                    size width, size groups, bool narrow) {
+    float sums[width];
+    memcpy(sums, bias, sizeof sums);
+    for (size tap = 0; tap < taps; tap++) EACH(i, width, sums[i] += GET(x, tap * apart + i) * weight[tap * width + i]);
+    for (size group = 0, each = width / groups; each > 1 && group < groups; group++) {
+        float lanes[4] = {0}, *own = sums + group * each;
+        size i = 0;
+        for (; i + 4 <= each; i += 4)
+            for (int lane = 0; lane < 4; lane++) lanes[lane] += own[i + lane];
+        for (; i < each; i++) lanes[0] += own[i];
+        sums[group] = (lanes[0] + lanes[1]) + (lanes[2] + lanes[3]);
+    }
+    EACH(i, groups, PUT(out, i, sums[i]));
+}
+
 /* By insertion, which for a small count few of the values need. A NaN comes first, as in torch. */
 VECTORISED static void largest_of_row(float *restrict kept, int64_t *restrict indices, const void *x, size width, size count, bool narrow) {
     for (size first = 0; first < width; first += 4 * LANES) {
         size length = width - first < 4 * LANES ? width - first : 4 * LANES;
         int contenders = first < count;
-        float least = contenders ? 0 : kept[count - 1];
-        EACH(i, length, contenders |= !(GET(x, first + i) <= least));
+        float lowest = contenders ? 0 : kept[count - 1];
+        EACH(i, length, contenders |= !(GET(x, first + i) <= lowest));
         for (size i = first; contenders && i < first + length; i++) {
             float value = GET(x, i);
             if (i >= count && (value <= kept[count - 1] || isnan(kept[count - 1]))) continue;
@@ -137,6 +180,18 @@ static PyObject *leaky_relu(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* `weight` and `bias` are float32. */
+static PyObject *convolve_groups(PyObject *module, PyObject *arguments) {
+    size out, x, rows, stride, weight, bias, taps, apart, width, groups;
+    int narrow;
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp", &out, &x, &rows, &stride, &weight, &bias, &taps, &apart, &width, &groups, &narrow))
+        return NULL;
+#pragma omp parallel for if (rows * width * taps > WORTH_THREADS)
+    for (size row = 0; row < rows; row++)
+        convolve_row(AT(out, row * groups), AT(x, row * stride), (float *)weight, (float *)bias, taps, apart, width, groups, narrow);
+    Py_RETURN_NONE;
+}
+
 /* `kept` is float32. */
 static PyObject *top_k(PyObject *module, PyObject *arguments) {
     size kept, indices, x, rows, width, count;
@@ -177,7 +232,7 @@ static PyObject *store(PyObject *module, PyObject *arguments) {
 #define EXPORT(function) {#function, function, METH_VARARGS}
 static PyMethodDef functions[] = {
     EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(tanh_gelu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate),
-    EXPORT(leaky_relu), EXPORT(store), EXPORT(attend),
+    EXPORT(leaky_relu), EXPORT(convolve_groups), EXPORT(store), EXPORT(attend), EXPORT(use_instructions),
 #if defined(__x86_64__)
     EXPORT(product), EXPORT(mix), EXPORT(attend_dense),
 #endif
@@ -185,4 +240,11 @@ static PyMethodDef functions[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
 
-PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&definition); }
+/* Raised, here and in library.py, whenever a function's arguments change. */
+enum { INTERFACE = 2 };
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "INTERFACE", INTERFACE) < 0) Py_CLEAR(module);
+    return module;
+}

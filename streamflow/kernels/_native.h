@@ -32,6 +32,10 @@ typedef Py_ssize_t size;
 typedef union { float value; uint32_t bits; } Word;
 enum { WORTH_THREADS = 16384 };
 
+INLINE size least(size a, size b) { return a < b ? a : b; }
+INLINE size most(size a, size b) { return a > b ? a : b; }
+INLINE size divided_up(size a, size b) { return (a + b - 1) / b; }
+
 INLINE float widened(uint16_t bits) { return (Word){.bits = (uint32_t)bits << 16}.value; }
 
 INLINE uint16_t narrowed(float value) {
@@ -47,6 +51,15 @@ INLINE float exponential(float x) {
     float series = 1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720 + r * (1.0f / 5040)));
     return (1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * series)))) * power.value;
 }
+
+/* What products and attention may use, as `Instructions` in cpu.py numbers them. Each includes those before it. */
+enum { WITH_PLAIN, WITH_AVX2, WITH_AVX512, WITH_BF16, WITH_AMX };
+extern int instructions;
+bool request_amx(void);
+
+/* Working memory of the calling thread, aligned to a cache line. */
+enum { SCRATCH_BYTES = 1152 * 1024 };
+void *thread_scratch(void);
 
 void gate_row(void *restrict out, const void *x, size width, bool narrow);
 PyObject *attend(PyObject *module, PyObject *arguments);

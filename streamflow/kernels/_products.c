@@ -4,34 +4,31 @@
  * results do not depend on the batch or the thread count.
  *
  *   activations   needs          a panel                       weights
- *   float32       AVX2           [depth][16 outputs]           float32, float16, or int8 with a scale for each output
+ *   float32       AVX2           [depth][16 outputs]           float32, float16, or int8 or FP8 with a scale for each output
  *   float32       AVX-512        the same, two at a time       the same
  *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
+ *   bfloat16      AMX            the same                      bfloat16
  */
 #include "_products.h"
 
 #if defined(__x86_64__)
-#define AVX2 __attribute__((target("avx2,fma,f16c")))
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)
 /* Moves `i` through a row, `together` values at a time, and `weights` through a panel. */
 #define ALONG_A_ROW(i, together) \
     for (size run = (matrix.gap ? matrix.channels : matrix.depth) / together, left = matrix.depth / together, i = 0; left; left -= run, i += matrix.gap / together) \
-        for (size end = i + run; i < end; i++, weights += PANEL * together * together * bytes)
+        for (size end = i + run; i < end; i++, weights += PANEL * together * together * weight_bytes(format))
 
 enum { TILE = 6, AVX512_TILE = 8, BLOCK = 96, AHEAD = 4096 };
 
 /* Tiles are inlined for each constant number of rows, so that the sums stay in registers. */
-AVX2 INLINE void wide_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
+AVX2 INLINE void wide_tile(const int rows, const int format, void **out, void **x, Matrix matrix, size panel) {
     const char *weights = matrix.panels + panel * panel_bytes(matrix);
     size column = panel * PANEL, count = matrix.outputs - column;
     __m256 sums[TILE][2], loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm256_setzero_ps();
     ALONG_A_ROW(i, 1) {
         __builtin_prefetch(weights + AHEAD);
-        for (int side = 0; side < 2; side++)
-            loaded[side] = bytes == 1 ? _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)(weights + 8 * side))))
-                         : bytes == 2 ? _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)weights + side))
-                                      : _mm256_loadu_ps((const float *)weights + 8 * side);
+        for (int side = 0; side < 2; side++) loaded[side] = eight_weights(weights + 8 * side * weight_bytes(format), format);
         ROWS(row) {
             __m256 value = _mm256_set1_ps(((float *)x[row])[i]);
             sums[row][0] = _mm256_fmadd_ps(value, loaded[0], sums[row][0]);
@@ -40,7 +37,7 @@ AVX2 INLINE void wide_tile(const int rows, const int bytes, void **out, void **x
     }
     float spare[TILE][PANEL];
     ROWS(row) for (int side = 0; side < 2; side++) {
-        __m256 scales = bytes == 1 ? _mm256_loadu_ps(matrix.scales + column + 8 * side) : _mm256_set1_ps(1);
+        __m256 scales = weight_bytes(format) == 1 ? _mm256_loadu_ps(matrix.scales + column + 8 * side) : _mm256_set1_ps(1);
         __m256 sum = _mm256_fmadd_ps(sums[row][side], scales, matrix.bias ? _mm256_loadu_ps(matrix.bias + column + 8 * side) : _mm256_setzero_ps());
         _mm256_storeu_ps((count < PANEL ? spare[row] : (float *)out[row] + column) + 8 * side, sum);
     }
@@ -48,7 +45,7 @@ AVX2 INLINE void wide_tile(const int rows, const int bytes, void **out, void **x
 }
 
 /* The same sums as `wide_tile`, for this panel and the next, while the two after them are fetched. */
-AVX512 INLINE void paired_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
+AVX512 INLINE void paired_tile(const int rows, const int format, void **out, void **x, Matrix matrix, size panel) {
     size apart = panel_bytes(matrix);
     const char *weights = matrix.panels + panel * apart;
     __m512 sums[AVX512_TILE][2], loaded[2];
@@ -56,7 +53,7 @@ AVX512 INLINE void paired_tile(const int rows, const int bytes, void **out, void
     ALONG_A_ROW(i, 1) {
         __builtin_prefetch(weights + 2 * apart);
         __builtin_prefetch(weights + 3 * apart);
-        for (int side = 0; side < 2; side++) loaded[side] = sixteen_weights(weights + side * apart, bytes);
+        for (int side = 0; side < 2; side++) loaded[side] = sixteen_weights(weights + side * apart, format);
         ROWS(row) {
             __m512 value = _mm512_set1_ps(((float *)x[row])[i]);
             sums[row][0] = _mm512_fmadd_ps(value, loaded[0], sums[row][0]);
@@ -66,18 +63,17 @@ AVX512 INLINE void paired_tile(const int rows, const int bytes, void **out, void
     ROWS(row) for (int side = 0; side < 2; side++) store_sums(out[row], sums[row][side], matrix, (panel + side) * PANEL);
 }
 
-BF16 INLINE void narrow_tile(const int rows, const int bytes, void **out, void **x, Matrix matrix, size panel) {
+BF16 INLINE void narrow_tile(const int rows, const int format, void **out, void **x, Matrix matrix, size panel) {
     const char *weights = matrix.panels + panel * panel_bytes(matrix);
-    size column = panel * NARROW_PANEL, count = matrix.outputs - column;
     __m512 sums[AVX512_TILE][2];
     __m512bh loaded[2];
     ROWS(row) sums[row][0] = sums[row][1] = _mm512_setzero_ps();
     ALONG_A_ROW(i, 2) {
         /* With a few rows, the processor's own prefetching does better. */
-        for (int line = 0; rows > 3 && line < bytes; line++) __builtin_prefetch(weights + 4 * AHEAD + 64 * line, 0, 2);
+        for (int line = 0; rows > 3 && line < weight_bytes(format); line++) __builtin_prefetch(weights + 4 * AHEAD + 64 * line, 0, 2);
         for (int side = 0; side < 2; side++)
-            loaded[side] = bytes == 1 ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
-                                      : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
+            loaded[side] = format == INT8 ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
+                                          : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
         ROWS(row) {
             int32_t pair;
             memcpy(&pair, (char *)x[row] + 4 * i, sizeof pair);
@@ -85,21 +81,15 @@ BF16 INLINE void narrow_tile(const int rows, const int bytes, void **out, void *
             sums[row][1] = _mm512_dpbf16_ps(sums[row][1], (__m512bh)_mm512_set1_epi32(pair), loaded[1]);
         }
     }
-    ROWS(row) {
-        for (int side = 0; side < 2; side++) {
-            if (bytes == 1) sums[row][side] *= _mm512_loadu_ps(matrix.scales + column + 16 * side);
-            if (matrix.bias) sums[row][side] += _mm512_loadu_ps(matrix.bias + column + 16 * side);
-        }
-        _mm512_mask_storeu_epi16((uint16_t *)out[row] + column, count < NARROW_PANEL ? (1u << count) - 1 : -1u,
-                                 (__m512i)_mm512_cvtne2ps_pbh(sums[row][1], sums[row][0]));
-    }
+    ROWS(row) store_narrow_sums(out[row], sums[row][0], sums[row][1], matrix, panel * NARROW_PANEL);
 }
 
 #define CASE(tile, rows) \
     case rows: \
-        if (matrix.bytes == 1) tile(rows, 1, out, x, matrix, panel); \
-        else if (matrix.bytes == 2 || tile == narrow_tile) tile(rows, 2, out, x, matrix, panel); \
-        else tile(rows, 4, out, x, matrix, panel); \
+        if (matrix.format == INT8) tile(rows, INT8, out, x, matrix, panel); \
+        else if (matrix.format == SIXTEEN_BITS || tile == narrow_tile) tile(rows, SIXTEEN_BITS, out, x, matrix, panel); \
+        else if (matrix.format == FP8) tile(rows, FP8, out, x, matrix, panel); \
+        else tile(rows, FLOAT32, out, x, matrix, panel); \
         break;
 #define UP_TO_SIX(tile) CASE(tile, 1) CASE(tile, 2) CASE(tile, 3) CASE(tile, 4) CASE(tile, 5) CASE(tile, 6)
 #define UP_TO_EIGHT(tile) UP_TO_SIX(tile) CASE(tile, 7) CASE(tile, 8)
@@ -118,15 +108,15 @@ BF16 static void multiply_narrow(size rows, void **out, void **x, Matrix matrix,
 
 /* Every thread of a team calls this, and none waits for the others. Rows go in blocks that stay in the cache. */
 static void multiply(size rows, void **out, void **x, Matrix matrix) {
-    if (multiply_in_blocks(rows, out, x, matrix)) return;
-    size panels = panel_count(matrix), together = !matrix.narrow && __builtin_cpu_supports("avx512f") ? 2 : 1;
+    if (multiply_in_blocks(rows, out, x, matrix) || multiply_on_amx(rows, out, x, matrix)) return;
+    size panels = panel_count(matrix), together = !matrix.narrow && instructions >= WITH_AVX512 ? 2 : 1;
     size groups = (panels + together - 1) / together, blocks = (rows + BLOCK - 1) / BLOCK;
 #pragma omp for nowait
     for (size task = 0; task < blocks * groups; task++) {
         size first = task / groups * rows / blocks, last = (task / groups + 1) * rows / blocks, panel = task % groups * together;
         bool paired = together == 2 && panel + 1 < panels;
-        size most = matrix.narrow || paired ? AVX512_TILE : TILE;
-        for (size row = first, tiles = (last - first + most - 1) / most, taken; tiles; tiles--, row += taken) {
+        size tallest = matrix.narrow || paired ? AVX512_TILE : TILE;
+        for (size row = first, tiles = (last - first + tallest - 1) / tallest, taken; tiles; tiles--, row += taken) {
             taken = (last - row) / tiles;
             (matrix.narrow ? multiply_narrow : paired ? multiply_paired : multiply_wide)(taken, out + row, x + row, matrix, panel);
         }
@@ -134,16 +124,16 @@ static void multiply(size rows, void **out, void **x, Matrix matrix) {
 }
 
 PyObject *product(PyObject *module, PyObject *arguments) {
-    size out, x, rows, stride, panels, scales, bias, depth, outputs, bytes, channels = 0, gap = 0;
+    size out, x, rows, stride, panels, scales, bias, depth, outputs, format, channels = 0, gap = 0;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
-                          &bytes, &narrow, &channels, &gap))
+                          &format, &narrow, &channels, &gap))
         return NULL;
     void **targets = PyMem_Malloc(2 * rows * sizeof(void *)), **sources = targets + rows;
     if (!targets) return PyErr_NoMemory();
     for (size row = 0; row < rows; row++) targets[row] = AT(out, row * outputs), sources[row] = AT(x, row * stride);
 #pragma omp parallel if (rows * depth * outputs > 2 * WORTH_THREADS)
-    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, bytes, narrow, channels, gap});
+    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, format, narrow, channels, gap});
     PyMem_Free(targets);
     Py_RETURN_NONE;
 }
@@ -160,10 +150,10 @@ static void multiply_runs(size experts, const size *ends, void **out, void **x, 
 
 /* A pair is a row and one of its choices. `scratch` has 3 * inner + width values for each. `out` is float32. */
 PyObject *mix(PyObject *module, PyObject *arguments) {
-    size out, x, chosen, shares, scratch, gate_up, up_scales, down, down_scales, rows, each, experts, width, inner;
+    size out, x, chosen, shares, scratch, gate_up, up_scales, up_format, down, down_scales, down_format, rows, each, experts, width, inner;
     int narrow;
-    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnp", &out, &x, &chosen, &shares, &scratch, &gate_up, &up_scales, &down,
-                          &down_scales, &rows, &each, &experts, &width, &inner, &narrow))
+    if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnnnp", &out, &x, &chosen, &shares, &scratch, &gate_up, &up_scales, &up_format,
+                          &down, &down_scales, &down_format, &rows, &each, &experts, &width, &inner, &narrow))
         return NULL;
     size pairs = rows * each, stride = 3 * inner + width;
     size *ends = PyMem_Calloc(experts + 1 + 4 * pairs, sizeof(size));
@@ -180,10 +170,10 @@ PyObject *mix(PyObject *module, PyObject *arguments) {
     }
 #pragma omp parallel
     {
-        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, up_scales ? 1 : 2, narrow});
+        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, up_format, narrow});
 #pragma omp for
         for (size place = 0; place < pairs; place++) gate_row(gated[place], raised[place], inner, narrow);
-        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, down_scales ? 1 : 2, narrow});
+        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, down_format, narrow});
 #pragma omp for
         for (size row = 0; row < rows; row++) {
             float *restrict sum = memset((float *)out + row * width, 0, width * sizeof(float));

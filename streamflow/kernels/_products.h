@@ -1,31 +1,54 @@
 /* A packed matrix, as _products.c describes it. */
+#pragma once
+
 #include "_native.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define AVX512 __attribute__((target("avx512f")))
-#define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16")))
+#define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define AVX512 __attribute__((target("avx512f,fma,f16c")))
+#define BF16 __attribute__((target("avx512f,avx512bw,avx512vl,avx512bf16,fma,f16c")))
 
 enum { PANEL = 16, NARROW_PANEL = 32 };
+/* Of a weight. Sixteen bits are bfloat16 in a narrow panel, and float16 in a wide one. */
+enum { INT8, FP8, SIXTEEN_BITS, FLOAT32 };
 
 typedef struct {
     const char *panels;
     const float *scales, *bias; /* each NULL, or padded to whole panels */
     size depth, outputs;
-    size bytes; /* of one weight */
+    size format;
     bool narrow;
     size channels, gap; /* for a convolution: a row is runs of `channels` values, with `gap` between them */
 } Matrix;
 
-INLINE size least(size a, size b) { return a < b ? a : b; }
+INLINE size weight_bytes(int format) { return format == FLOAT32 ? 4 : format == SIXTEEN_BITS ? 2 : 1; }
 INLINE size panel_width(Matrix matrix) { return matrix.narrow ? NARROW_PANEL : PANEL; }
 INLINE size panel_count(Matrix matrix) { return (matrix.outputs + panel_width(matrix) - 1) / panel_width(matrix); }
-INLINE size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * matrix.bytes; }
+INLINE size panel_bytes(Matrix matrix) { return panel_width(matrix) * matrix.depth * weight_bytes(matrix.format); }
 
 AVX512 INLINE __m512 from_bytes(const char *weights) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((void *)weights))); }
-AVX512 INLINE __m512 sixteen_weights(const char *weights, int bytes) {
-    return bytes == 1 ? from_bytes(weights) : bytes == 2 ? _mm512_cvtph_ps(_mm256_loadu_si256((void *)weights)) : _mm512_loadu_ps(weights);
+
+/* FP8's bits, moved to their places in a float16, are its value over 256. The scales make up for that. */
+AVX2 INLINE __m256i halves_of_fp8(__m128i weights) { return _mm256_slli_epi16(_mm256_cvtepi8_epi16(weights), 7) & _mm256_set1_epi16(~0x4000); }
+
+AVX2 INLINE __m256 eight_weights(const char *weights, int format) {
+    switch (format) {
+    case INT8: return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((void *)weights)));
+    case FP8: return _mm256_cvtph_ps(_mm256_castsi256_si128(halves_of_fp8(_mm_loadl_epi64((void *)weights))));
+    case SIXTEEN_BITS: return _mm256_cvtph_ps(_mm_loadu_si128((void *)weights));
+    default: return _mm256_loadu_ps((void *)weights);
+    }
+}
+
+AVX512 INLINE __m512 sixteen_weights(const char *weights, int format) {
+    switch (format) {
+    case INT8: return from_bytes(weights);
+    case FP8: return _mm512_cvtph_ps(halves_of_fp8(_mm_loadu_si128((void *)weights)));
+    case SIXTEEN_BITS: return _mm512_cvtph_ps(_mm256_loadu_si256((void *)weights));
+    default: return _mm512_loadu_ps(weights);
+    }
 }
 
 /* Scales a panel's sums, adds its bias, and writes those that the row has room for. */
@@ -37,6 +60,18 @@ AVX512 INLINE void store_sums(float *row, __m512 sums, Matrix matrix, size colum
     _mm512_mask_storeu_ps(row + column, count < PANEL ? (1u << count) - 1 : -1u, sums);
 }
 
-/* Every thread of a team calls it. False if the product is too small to gain. */
+/* The same for a narrow panel. */
+BF16 INLINE void store_narrow_sums(uint16_t *row, __m512 low, __m512 high, Matrix matrix, size column) {
+    size count = matrix.outputs - column;
+    __m512 sums[2] = {low, high};
+    for (int side = 0; side < 2; side++) {
+        __m512 scales = matrix.scales ? _mm512_loadu_ps(matrix.scales + column + 16 * side) : _mm512_set1_ps(1);
+        sums[side] = _mm512_fmadd_ps(sums[side], scales, matrix.bias ? _mm512_loadu_ps(matrix.bias + column + 16 * side) : _mm512_setzero_ps());
+    }
+    _mm512_mask_storeu_epi16(row + column, count < NARROW_PANEL ? (1u << count) - 1 : -1u, (__m512i)_mm512_cvtne2ps_pbh(sums[1], sums[0]));
+}
+
+/* Every thread of a team calls these. False if they leave the product to _products.c. */
 bool multiply_in_blocks(size rows, void **out, void **x, Matrix matrix);
+bool multiply_on_amx(size rows, void **out, void **x, Matrix matrix);
 #endif

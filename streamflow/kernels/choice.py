@@ -13,6 +13,8 @@ from typing import Any, Literal, TypeVar, cast
 
 import torch
 
+from . import library
+
 KernelsName = Literal["auto", "triton", "torch"]
 AttentionName = Literal["auto", "flashinfer", "triton", "torch"]
 Compare = Callable[[str, Callable[[], Any], Callable[[], Any]], Any]
@@ -45,7 +47,10 @@ class Kernels:
             return chosen
 
         fallback = ("torch",) if gpu else ("c", "torch")
-        return cls(pick(fused, "triton", *fallback), pick(attention, "flashinfer", "triton", "torch"))
+        best = cls(pick(fused, "triton", *fallback), pick(attention, "flashinfer", "triton", "torch"))
+        if device.type == "cpu" and best.fused == "c" and library.warning:
+            say_once(library.warning)
+        return best
 
 
 PLAIN = Kernels("torch", "torch")

@@ -53,6 +53,10 @@ count = 0
 
 def all_reduce(partial: Tensor) -> Tensor:
     """The sum over the ranks, in place."""
+    if partial.is_cpu and dist.get_world_size(_group()) > 2:
+        # A ring adds the terms in an order that depends on an element's place, and so on the batch.
+        first, *others = all_gather(partial[None], 0).float()
+        return partial.copy_(sum(others, first))
     _collective(dist.all_reduce, partial)
     return partial
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,25 +11,41 @@ from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .panels import Panels
+from .panels import Panels, operand_dtype
 
 _WIDEST_DIRECT_PADDING = 3
 """Given more, oneDNN on AVX2 falls back to a matrix product whose rounding depends on the thread count."""
 
+Convolve = Callable[[Tensor], Tensor]
+_Windows = Callable[[int, int, int], None]
+"""Given the addresses of an output and of one padded input, it writes so many steps."""
+
+
+class _Shape(NamedTuple):
+    channels: int
+    outputs: int
+    reach: int
+    """From a window's first step to its last."""
+    stride: int
+    padding: int
+
 
 def pack_convolution(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
-) -> Callable[[Tensor], Tensor]:
-    (outputs, channels), dtype = weight.shape[:2], weight.dtype
-    if groups == 1 and outputs > 1 and Panels.can_multiply(weight, channels) and Panels.are_fastest(dtype):
-        matrix = weight.permute(0, 2, 3, 1).flatten(1)
-        return _in_panels(Panels(matrix, dtype, bias), channels, stride, padding, dilation)
-    return _by_torch(weight, bias, stride, padding, dilation, groups)
+) -> Convolve:
+    """weight: [outputs, channels of a group, 1, taps]."""
+    if not Panels.can_multiply(weight):
+        return _by_torch(weight, bias, stride, padding, dilation, groups)
+    if len(weight) == groups:
+        return _one_output_a_group(weight, bias, stride, padding, dilation)
+    if groups == 1:
+        return _in_panels(weight, bias, stride, padding, dilation)
+    biases = [None] * groups if bias is None else bias.chunk(groups)
+    parts = [_in_panels(*own, stride, padding, dilation) for own in zip(weight.chunk(groups), biases, strict=True)]
+    return lambda x: torch.cat([part(own) for part, own in zip(parts, x.chunk(groups, 1), strict=True)], 1)
 
 
-def _by_torch(
-    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
-) -> Callable[[Tensor], Tensor]:
+def _by_torch(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int) -> Convolve:
     weight = weight.contiguous(memory_format=torch.channels_last)
     strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
 
@@ -50,29 +67,61 @@ def _by_torch(
     return portable
 
 
-def _in_panels(panels: Panels, channels: int, stride: int, padding: int, dilation: int) -> Callable[[Tensor], Tensor]:
+def _in_panels(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int) -> Convolve:
     """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at each call."""
-    reach, runs = dilation * (panels.depth // channels - 1), (channels, (dilation - 1) * channels)
+    outputs, channels, _, taps = weight.shape
+    operands = operand_dtype(weight.dtype, weight.permute(0, 2, 3, 1))
+    panels = Panels(weight.permute(0, 2, 3, 1).flatten(1), weight.dtype, operands, bias)
+    gap = (dilation - 1) * channels
 
-    @functools.cache
-    def twin() -> Callable[[Tensor], Tensor]:
-        weight = panels.unpacked().view(panels.outputs, 1, -1, channels).permute(0, 3, 1, 2)
-        return _by_torch(weight, panels.bias, stride, padding, dilation, 1)
+    def windows(out: int, x: int, count: int) -> None:
+        native.kernels.product(out, x, count, stride * channels, *panels.arguments, channels, gap)
+
+    def twin() -> Convolve:
+        unpacked = panels.unpacked().view(outputs, 1, taps, channels).permute(0, 3, 1, 2)
+        return _by_torch(unpacked, bias, stride, padding, dilation, 1)
+
+    shape = _Shape(channels, outputs, dilation * (taps - 1), stride, padding)
+    return _in_c(windows, twin, shape, weight.dtype, operands)
+
+
+def _one_output_a_group(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int) -> Convolve:
+    """Depthwise, or down to one channel. A panel would be nearly all padding."""
+    groups, each, _, taps = weight.shape
+    channels = groups * each
+    by_tap = weight.reshape(channels, taps).T.float().contiguous()
+    offsets = torch.zeros(groups, each)  # a sum starts from its bias, as torch's does
+    if bias is not None:
+        offsets[:, 0] = bias
+    sizes = taps, dilation * channels, channels, groups, weight.dtype is native.NARROW
+
+    def windows(out: int, x: int, count: int) -> None:
+        native.kernels.convolve_groups(out, x, count, stride * channels, by_tap.data_ptr(), offsets.data_ptr(), *sizes)
+
+    twin = functools.partial(_by_torch, weight, bias, stride, padding, dilation, groups)
+    shape = _Shape(channels, groups, dilation * (taps - 1), stride, padding)
+    return _in_c(windows, twin, shape, weight.dtype, weight.dtype)
+
+
+def _in_c(
+    windows: _Windows, make_twin: Callable[[], Convolve], shape: _Shape, dtype: torch.dtype, operands: torch.dtype
+) -> Convolve:
+    channels, outputs, reach, stride, padding = shape
+    twin = functools.cache(make_twin)
 
     @fusable
     def packed_convolution(x: Tensor) -> Tensor:
         batch, given, _, length = x.shape
         count = (length + 2 * padding - reach - 1) // stride + 1
-        if not (given == channels and count > 0 and x.dtype is panels.dtype and native.takes(x)):
+        if not (given == channels and count > 0 and x.dtype is dtype and native.takes(x)):
             return twin()(x)
-        rows = x.squeeze(2).mT
+        rows = x.squeeze(2).mT.to(operands)
         if padding:
             margin = rows.new_zeros(batch, padding, channels)
             rows = torch.cat((margin, rows, margin), 1)
-        out = x.new_empty(batch, count, panels.outputs)
+        out = rows.new_empty(batch, count, outputs)
         for target, source in zip(out, rows.contiguous(), strict=True):
-            places = target.data_ptr(), source.data_ptr(), count, stride * channels
-            native.kernels.product(*places, *panels.arguments, *runs)
-        return out.mT.unsqueeze(2)
+            windows(target.data_ptr(), source.data_ptr(), count)
+        return out.to(dtype).mT.unsqueeze(2)
 
     return packed_convolution

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from . import native
 from .choice import fusable
 from .linear import pack_linear
-from .panels import Panels
+from .panels import Panels, operand_dtype
 from .quantized import Matrix, Quantization, restored, stored
 from .rowwise import gated_silu
 
@@ -19,8 +19,9 @@ Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
 def pack_experts(gate_up: Tensor, down: Tensor, quantization: Quantization | None = None) -> Mixture:
     """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows, width]`."""
     matrices, dtype = [stored(each, quantization) for each in (gate_up, down)], down.dtype
-    if all(Panels.can_hold(matrix, dtype) for matrix in matrices):
-        return _in_panels(Panels(matrices[0], dtype), Panels(matrices[1], dtype), len(down))
+    if Panels.can_multiply(down):
+        operands = operand_dtype(dtype, *matrices)
+        return _in_panels(Panels(matrices[0], dtype, operands), Panels(matrices[1], dtype, operands), len(down))
     return lambda x, chosen, shares: mix_experts(x, chosen, shares, *matrices)
 
 
@@ -33,10 +34,11 @@ def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
         rows, each = chosen.shape
         if not (native.takes(x) and x.dtype is dtype and x.shape == (rows, width)):
             return mix_experts(x, chosen, shares, gate_up.unpacked(), down.unpacked())
+        x = x.to(down.operands)
         out, scratch = torch.empty(rows, width), x.new_empty(rows * each, 3 * inner + width)
         tensors = out, x.contiguous(), chosen.contiguous(), shares.float().contiguous(), scratch
-        sizes = rows, each, experts, width, inner, dtype is native.NARROW
-        native.kernels.mix(*map(Tensor.data_ptr, tensors), *gate_up.addresses, *down.addresses, *sizes)
+        sizes = rows, each, experts, width, inner, x.dtype is native.NARROW
+        native.kernels.mix(*map(Tensor.data_ptr, tensors), *gate_up.mix_arguments, *down.mix_arguments, *sizes)
         return out.to(dtype)
 
     return packed_mixture

@@ -1,6 +1,7 @@
 """Matrix products against a constant weight, laid out once for the device.
 
-Two CPU layouts use private torch operators. Each is tried on the real weight, and dropped if this build lacks it.
+On a CPU the C products take every matrix, since torch's libraries round by the number of rows. Without them, two
+layouts use private torch operators. Each is tried on the real weight, and dropped if this build lacks it.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .panels import Panels, fits_in_half
+from .panels import Panels, fits_in_half, operand_dtype
 from .quantized import Quantization, Quantized, stored
 
 Product = Callable[[Tensor], Tensor]
@@ -23,8 +24,8 @@ _TYPICAL_ROWS = 16
 def pack_linear(weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None) -> Product:
     """`x -> x @ weight.T + bias`, in the weight's dtype."""
     matrix, dtype = stored(weight, quantization), weight.dtype
-    if Panels.can_hold(matrix, dtype) and (quantization or Panels.are_fastest(dtype)):
-        return _in_panels(Panels(matrix, dtype, bias))
+    if Panels.can_multiply(weight):
+        return _in_panels(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
     if isinstance(matrix, Quantized):
         return lambda x: quantized_product(x, matrix, bias)
     if weight.device.type == "cpu":
@@ -43,15 +44,22 @@ def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tens
 
 def _in_panels(panels: Panels) -> Product:
     depth, outputs, dtype, arguments = panels.depth, panels.outputs, panels.dtype, panels.arguments
+    operands = panels.operands
+
+    def multiply(x: Tensor, leading: list[int]) -> Tensor:
+        x = x.contiguous()
+        out = torch.empty(*leading, outputs, dtype=operands)
+        native.kernels.product(out.data_ptr(), x.data_ptr(), x.numel() // depth, depth, *arguments)
+        return out
 
     @fusable
     def packed_product(x: Tensor) -> Tensor:
         *leading, given = x.shape
         if not (given == depth and x.dtype is dtype and native.takes(x)):
             return F.linear(x, panels.unpacked(), panels.bias)
-        x, out = x.contiguous(), torch.empty(*leading, outputs, dtype=dtype)
-        native.kernels.product(out.data_ptr(), x.data_ptr(), x.numel() // depth, depth, *arguments)
-        return out
+        if operands is dtype:  # even a `to` that does nothing takes a microsecond
+            return multiply(x, leading)
+        return multiply(x.to(operands), leading).to(dtype)
 
     return packed_product
 

@@ -8,7 +8,8 @@ from . import choice, native
 from .choice import fusable
 from .native import NARROW
 
-_MOST_INSERTED = 128
+MOST_INSERTED = 128
+"""The largest count for which the C `top_k` is quicker than torch's."""
 
 
 @fusable
@@ -57,6 +58,27 @@ def tanh_gelu(x: Tensor) -> Tensor:
     return out
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """On a CPU, torch's own rounds an element by its place in the tensor and in a thread's share of it."""
+    if not native.takes(x):
+        return x.sigmoid()
+    return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
+
+
+def silu(x: Tensor) -> Tensor:
+    """For the same reason as `sigmoid`."""
+    if not native.takes(x):
+        return F.silu(x)
+    return (x * sigmoid(x.float())).to(x.dtype)
+
+
+def softplus(x: Tensor) -> Tensor:
+    """For the same reason as `sigmoid`."""
+    if not native.takes(x):
+        return F.softplus(x)
+    return x.float().abs().neg_().exp_().log1p_().add_(x.relu()).to(x.dtype)
+
+
 @fusable
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     width = x.shape[-1]
@@ -87,7 +109,7 @@ def padded_leaky_relu(x: Tensor, mask: Tensor, slope: float, padding: int) -> Te
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """[rows, width] -> each row's largest values, in falling order after any NaN, and their indices."""
     rows, width = x.shape
-    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, _MOST_INSERTED)):
+    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, MOST_INSERTED)):
         return x.topk(count)
     values, indices = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.int64)
     native.kernels.top_k(values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is NARROW)

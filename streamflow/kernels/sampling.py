@@ -1,11 +1,13 @@
 """Drawing a token from each row of logits, with noise that is a hash of the row's key and the token's id."""
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .rowwise import top_k
+from .rowwise import MOST_INSERTED, top_k
 
 NO_TOKEN = -1
 """What is sampled from logits that are not finite."""
@@ -29,14 +31,32 @@ def draw_tokens(logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int
         ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
         if candidates:
             ranks = ids[:, :candidates]
-            scores, ids = top_k(scores, ranks.shape[1])
+            scores, ids = _best_first(scores, ranks.shape[1])
             scores = scores.masked_fill(ranks >= most, -torch.inf)
-            shares = scores.softmax(-1)
-            scores = scores.masked_fill((shares.cumsum(-1) - shares >= top_p) & (ranks > 0), -torch.inf)
+            # Summed in order, so that the candidates that only other rows need add exact zeros at the end.
+            running = scores.exp().cumsum(-1)
+            before = F.pad(running[:, :-1], (1, 0))
+            scores = scores.masked_fill((before >= top_p * running[:, -1:]) & (ranks > 0), -torch.inf)
         # Noise belongs to the token, not to its rank, so rounding in the logits seldom changes the winner.
-        drawn = ids.gather(1, (scores + _gumbel(key + draw * DRAW_STRIDE, ids)).argmax(-1, keepdim=True))
+        noisy = scores + _gumbel(key + draw * DRAW_STRIDE, ids)
+        drawn = ids.masked_fill(noisy < noisy.amax(-1, keepdim=True), LOW_32).amin(-1, keepdim=True)
         token = torch.where(temperature >= COLDEST, drawn, token)
     return torch.where(best.isfinite(), token, NO_TOKEN).squeeze(1)
+
+
+def _best_first(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The top of scores that are at most 0, and their ids. Of equal scores the first wins, whatever the count."""
+    if native.takes(scores) and count <= MOST_INSERTED:
+        return top_k(scores, count)
+    depths = scores.abs().view(torch.int32).long()  # floats that are not negative sort as their bits do
+    places = torch.arange(scores.shape[1], device=scores.device)
+    keys = depths << 32 | places
+    if native.takes(scores):  # NumPy sorts with vector instructions, many times faster than torch
+        least = np.partition(keys.numpy(), count - 1)[:, :count]
+        ids = torch.from_numpy(np.sort(least)) & LOW_32
+    else:
+        ids = keys.topk(count, largest=False).indices
+    return scores.gather(1, ids), ids
 
 
 def hashed_normal(key: Tensor, places: Tensor) -> Tensor:

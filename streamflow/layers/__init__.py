@@ -1,6 +1,6 @@
 """Layers that model families share. Each takes its tensors from a `Weights` as it is built, and is then a function."""
 
-from ..kernels.rowwise import padded_leaky_relu, tanh_gelu
+from ..kernels.rowwise import padded_leaky_relu, sigmoid, silu, softplus, tanh_gelu
 from ..kernels.sampling import hashed_normal
 from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake, SwitchedLinear
 from .convolution import Conv1d
@@ -30,5 +30,8 @@ __all__ = [
     "hashed_normal",
     "padded_leaky_relu",
     "rope_frequencies",
+    "sigmoid",
+    "silu",
+    "softplus",
     "tanh_gelu",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..checkpoints import Weights
 from ..kernels.collectives import all_reduce, units
 from ..kernels.experts import pack_experts
-from ..kernels.rowwise import gated_silu, top_k
+from ..kernels.rowwise import gated_silu, sigmoid, top_k
 from .basic import Linear
 
 
@@ -62,5 +62,5 @@ class Experts:
             shares, chosen = top_k(scores.softmax(-1, dtype=torch.float32), self._config.chosen)
         mixed = self._mix(x, chosen, shares)
         if self._config.shared_inner:
-            mixed.addcmul_(self._shared(x), self._shared_gate(x).sigmoid_())
+            mixed.addcmul_(self._shared(x), sigmoid(self._shared_gate(x)))
         return all_reduce(mixed) if self._sharded else mixed

@@ -1,4 +1,4 @@
-"""Attention by gathering pages, or for single rows on a CPU straight from them. With no C, it is the reference."""
+"""Attention by gathering pages, or on a CPU straight from them. With no C, it is the reference."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import native
-from . import dense
+from . import dense, paged
 from .base import Attend, Backend, Plan, Span, Stage, integers, used_pages
 
 _SHORT_CONTEXT = 256
@@ -23,47 +23,27 @@ class _Group:
     """Sequences with `queries` rows each. pages: [sequences, pages each]; the others: [sequences]."""
 
     def __init__(self, queries: int, pages: Tensor, lengths: Tensor, causal: Tensor, first: Tensor | None) -> None:
-        self.queries, (self.count, self._pages_each) = queries, pages.shape
+        self.queries, self.count = queries, len(pages)
         self._pages, self._lengths, self._causal, self._first = pages.flatten(), lengths, causal, first
-        self._runs: dict[int | None, Tensor] = {}
+        self._in_c = (
+            paged.Sequences(queries, pages, lengths, causal, first) if pages.is_cpu and native.kernels else None
+        )
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
-        (rows, heads, size), (_, page_size, _, kv_heads, stored_size) = query.shape, stored.shape
-        single = self.queries == 1
-        if (
-            single
-            and self._first is None
-            and (rows, size) == (self.count, stored_size)
-            and stored.dtype is query.dtype
-            and (stride := native.row_stride(query))
-        ):
-            out = torch.empty(rows, heads * size, dtype=query.dtype)
-            pages = self._pages.data_ptr(), self._pages_each, self._lengths.data_ptr()
-            sizes = (
-                rows,
-                heads,
-                size,
-                kv_heads,
-                page_size,
-                window or 0,
-                scale or size**-0.5,
-                query.dtype is native.NARROW,
-            )
-            native.kernels.attend(out.data_ptr(), query.data_ptr(), stride, stored.data_ptr(), *pages, *sizes)
-            return out
+        if self._in_c and paged.fits(query, stored):
+            values = stored.data_ptr() + stored.stride(2) * stored.itemsize
+            return self._in_c.attend(query, stored, values, window, scale)
 
+        rows, heads, size = query.shape
+        kv_heads = stored.shape[3]
         key, value = stored.index_select(0, self._pages).view(self.count, -1, 2, kv_heads, size).unbind(2)
         query = query.view(self.count, self.queries, heads, size)
-        if window not in self._runs:
-            self._runs[window] = self._visible_runs(window)
-        if dense.fits_c_kernel(query, key, value):
-            return dense.attend_in_c(query, key, value, self._runs[window], scale).view(rows, -1)
         if window not in self._biases:
-            start, stop = self._runs[window][:, None].split(1, -1)
+            start, stop = self._visible_runs(window)[:, None].split(1, -1)
             entries = torch.arange(key.shape[1], device=key.device)
             self._biases[window] = torch.where((start <= entries) & (entries < stop), 0.0, -torch.inf).to(query.dtype)
-        if single:  # the heads that share a key become its queries, so each key is read once
+        if self.queries == 1:  # the heads that share a key become its queries, so each key is read once
             folded, (key, value) = query.view(self.count, kv_heads, -1, size), (x.transpose(1, 2) for x in (key, value))
             mixed = F.scaled_dot_product_attention(folded, key, value, self._biases[window], scale=scale)
         else:
