@@ -1,4 +1,6 @@
-"""The one thing that pyproject.toml cannot yet say in a stable way: an extension whose build may fail."""
+"""The one thing that pyproject.toml cannot yet say in a stable way: an extension whose build may
+fail.
+"""
 
 import contextlib
 import os
@@ -13,7 +15,13 @@ NATIVE_KERNELS = Extension(
     "streamflow.kernels._native",
     sorted(map(str, KERNELS.glob("*.c"))),
     depends=sorted(map(str, KERNELS.glob("*.h"))),
-    extra_compile_args=["-O3", "-fopenmp", "-fno-math-errno", "-fno-trapping-math", "-fvisibility=hidden"],
+    extra_compile_args=[
+        "-O3",
+        "-fopenmp",
+        "-fno-math-errno",
+        "-fno-trapping-math",
+        "-fvisibility=hidden",
+    ],
     extra_link_args=["-fopenmp"],
     py_limited_api=True,
     optional=True,
@@ -28,7 +36,9 @@ Install those, then install again with `pip install -v --no-cache-dir`, which sh
 
 
 def tell_the_user(message):
-    """pip hides what a build that succeeds has printed, so this also goes to pip's own terminal or pipe."""
+    """pip hides what a build that succeeds has printed, so this also goes to pip's own terminal or
+    pipe.
+    """
     print(message, file=sys.stderr)
     installer = Path(f"/proc/{os.getppid()}/fd/2")
     with contextlib.suppress(OSError):

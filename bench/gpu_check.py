@@ -1,6 +1,9 @@
-"""Proves streamflow on a GPU, with no network, and writes OUT/report.json and OUT/report.md. See docs/gpu.md.
+"""Proves streamflow on a GPU, with no network, and writes OUT/report.json and OUT/report.md.
 
-This file needs only the standard library. If streamflow is not installed, it installs it from `make gpu-kit`'s folder.
+See docs/gpu.md.
+
+This file needs only the standard library. If streamflow is not installed, it installs it from `make
+gpu-kit`'s folder.
 """
 
 import argparse
@@ -19,7 +22,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-KIT, KIT_PYTHON = ROOT / ".kit", "3.12"
+KIT = ROOT / ".kit"
+KIT_PYTHON = "3.12"
 
 BUDGETS = {
     "kernels": 180,
@@ -44,16 +48,21 @@ LOG_LINES = 40
 def prepare(scratch):
     """The Python to run stages with, and its environment."""
     environment = os.environ | {"PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
-    python, paths = Path(sys.executable), [ROOT]
+    python = Path(sys.executable)
+    paths = [ROOT]
     if not importlib.util.find_spec("torch"):
         python = ROOT / ".venv/bin/python"
         if not python.exists():
-            sys.exit(f"{sys.executable} has no torch. Use a Python that has, or run `make gpu-kit` first.")
+            sys.exit(
+                f"{sys.executable} has no torch. Use a Python that has, or run `make gpu-kit` "
+                "first."
+            )
     elif not importlib.util.find_spec("streamflow_models"):
         paths.append(install_kit(scratch / "site"))
         environment["PATH"] = os.pathsep.join([*os.get_exec_path(), str(scratch / "site/bin")])
     environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-    # FlashInfer's own guesses fail where nvcc is a wrapper, or the driver is mounted into a container.
+    # FlashInfer's own guesses fail where nvcc is a wrapper, or the driver is mounted into a
+    # container.
     if Path("/usr/local/cuda").exists():
         environment.setdefault("CUDA_HOME", "/usr/local/cuda")
     environment.setdefault("LIBRARY_PATH", environment.get("LD_LIBRARY_PATH", ""))
@@ -62,10 +71,24 @@ def prepare(scratch):
 
 def install_kit(site):
     if not (KIT / "site.tar.xz").exists():
-        sys.exit(f"streamflow is not installed, and there is no {KIT}. Run `make gpu-kit` where there is a network.")
+        sys.exit(
+            f"streamflow is not installed, and there is no {KIT}. "
+            "Run `make gpu-kit` where there is a network."
+        )
     if "{}.{}".format(*sys.version_info) != KIT_PYTHON:
-        sys.exit(f"The kit is for Python {KIT_PYTHON}. With another, run `make gpu-kit` and use .venv/bin/python.")
-    options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--target", site]
+        sys.exit(
+            f"The kit is for Python {KIT_PYTHON}. With another, run `make gpu-kit` and use "
+            ".venv/bin/python."
+        )
+    options = [
+        "--quiet",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-compile",
+        "--target",
+        site,
+    ]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT], check=True)
     with tarfile.open(KIT / "site.tar.xz") as archive:
         archive.extractall(site, filter="data")
@@ -74,11 +97,19 @@ def install_kit(site):
 
 def run_stage(command, environment, budget, scratch):
     """In a process group of its own, so that nothing that it started keeps the device."""
-    log, figures = scratch / "log", scratch / "figures"
+    log = scratch / "log"
+    figures = scratch / "figures"
     figures.write_text("")
     started = time.monotonic()
-    options = {"cwd": ROOT, "env": environment | {"GPU_CHECK_FIGURES": str(figures)}, "start_new_session": True}
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as process:
+    options = {
+        "cwd": ROOT,
+        "env": environment | {"GPU_CHECK_FIGURES": str(figures)},
+        "start_new_session": True,
+    }
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, **options) as process,
+    ):
         try:
             status = "failed" if process.wait(budget) else "ok"
         except subprocess.TimeoutExpired:
@@ -90,12 +121,18 @@ def run_stage(command, environment, budget, scratch):
     for title, row in map(json.loads, figures.read_text().splitlines()):
         tables.setdefault(title, []).append(row)
     seconds = round(time.monotonic() - started, 1)
-    return {"status": status, "seconds": seconds, "figures": tables}, log.read_text(errors="replace")
+    return {"status": status, "seconds": seconds, "figures": tables}, log.read_text(
+        errors="replace"
+    )
 
 
 def table(rows):
     names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, ["---"] * len(names), *([cell(row.get(name)) for name in names] for row in rows)]
+    lines = [
+        names,
+        ["---"] * len(names),
+        *([cell(row.get(name)) for name in names] for row in rows),
+    ]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -108,9 +145,19 @@ def cell(value):
 def page(report):
     parts = ["# streamflow on a GPU"]
     if report["rehearsal"]:
-        parts.append("**A rehearsal, at tiny size on a simulated GPU. Its figures say nothing of a real one.**")
+        parts.append(
+            "**A rehearsal, at tiny size on a simulated GPU. "
+            "Its figures say nothing of a real one.**"
+        )
     parts.append(table([report["machine"]]))
-    parts.append(table([{key: stage[key] for key in ("name", "status", "seconds")} for stage in report["stages"]]))
+    parts.append(
+        table(
+            [
+                {key: stage[key] for key in ("name", "status", "seconds")}
+                for stage in report["stages"]
+            ]
+        )
+    )
     for stage in report["stages"]:
         for title, rows in stage["figures"].items():
             parts += [f"## {stage['name']}: {title}", table(rows)]
@@ -124,7 +171,11 @@ def earlier_stages(out, rehearsal):
     if not (out / "report.json").exists():
         return {}
     report = json.loads((out / "report.json").read_text())
-    return {stage["name"]: stage for stage in report["stages"]} if report["rehearsal"] == rehearsal else {}
+    return (
+        {stage["name"]: stage for stage in report["stages"]}
+        if report["rehearsal"] == rehearsal
+        else {}
+    )
 
 
 def check(arguments, scratch):
@@ -138,11 +189,16 @@ def check(arguments, scratch):
         sys.exit(log)
     report = {"rehearsal": arguments.rehearse, "machine": result["figures"]["machine"][0]}
 
-    out, stages = arguments.out, earlier_stages(arguments.out, arguments.rehearse)
+    out = arguments.out
+    stages = earlier_stages(arguments.out, arguments.rehearse)
     out.mkdir(parents=True, exist_ok=True)
     for name in arguments.stages:
-        budget = min(BUDGETS[name] * (REHEARSAL_SLOWNESS if arguments.rehearse else 1), deadline - time.monotonic())
-        result, log = {"status": "not run", "seconds": 0.0, "figures": {}}, ""
+        budget = min(
+            BUDGETS[name] * (REHEARSAL_SLOWNESS if arguments.rehearse else 1),
+            deadline - time.monotonic(),
+        )
+        result = {"status": "not run", "seconds": 0.0, "figures": {}}
+        log = ""
         if budget > 0:
             result, log = run_stage([*command, name], environment, budget, scratch)
         stages[name] = {"name": name, **result}
@@ -162,11 +218,16 @@ def check(arguments, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path, help="a folder for the report")
-    parser.add_argument("--rehearse", action="store_true", help="run at tiny size on a simulated GPU")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="run at tiny size on a simulated GPU"
+    )
     parser.add_argument("--stages", nargs="+", choices=BUDGETS, default=list(BUDGETS))
-    parser.add_argument("--seconds", type=float, default=math.inf, help="stop after this long, with what there is")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="stop after this long, with what there is"
+    )
     arguments = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the stage is stopped too
+    # unwind, so that the stage is stopped too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     scratch = Path(tempfile.mkdtemp(prefix="gpu-check-"))
     try:
         sys.exit(0 if check(arguments, scratch) else 1)

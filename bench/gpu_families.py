@@ -18,12 +18,16 @@ from streamflow_models.orpheus.speaker import _Passage
 
 from .gpu_check import ROOT
 
-FRAMES, CONTEXT, CHUNK = 125, 256, 8
+FRAMES = 125
+CONTEXT = 256
+CHUNK = 8
 
 
 class Step(NamedTuple):
     jobs: Callable[[Any, int], Callable[[list[Any]], list[Any]]]
-    """From a component and a number of requests, a function from the last step's results to the next one's jobs."""
+    """From a component and a number of requests, a function from the last step's results to the
+    next one's jobs.
+    """
     reads: Callable[[str, Any], float] = lambda name, setup: "embed" not in name
     """How many times a step reads the tensor of this name."""
     counts: tuple[int, ...] | None = None
@@ -42,7 +46,9 @@ class Family(NamedTuple):
     unit: str
     aims: Mapping[int, float | None]
     """By the number of requests at once."""
-    worth: Callable[[str, Any], float] = lambda output, value: value.seconds if output == "audio" else 0
+    worth: Callable[[str, Any], float] = lambda output, value: (
+        value.seconds if output == "audio" else 0
+    )
     """Of an output, in the unit times seconds."""
     tiny_settings: Mapping[str, Mapping[str, Any]] = {}
     tiny_params: Mapping[str, Any] = {}
@@ -50,9 +56,13 @@ class Family(NamedTuple):
 
 
 def _decoding(
-    extend: Callable[[Any, Any, list[int]], Any], vocabulary: Callable[[Any], int] = lambda component: 256
+    extend: Callable[[Any, Any, list[int]], Any],
+    vocabulary: Callable[[Any], int] = lambda component: 256,
 ) -> Callable[[Any, int], Any]:
-    """The first step is each request's prompt. Each request has a few words of its own, so that they are unrelated."""
+    """The first step is each request's prompt.
+
+    Each request has a few words of its own, so that they are unrelated.
+    """
 
     def jobs(component, requests):
         words = [random.sample(range(vocabulary(component)), 8) for _ in range(requests)]
@@ -60,7 +70,10 @@ def _decoding(
         def following(results):
             contexts = [result.context for result in results] or [None] * requests
             pairs = zip(contexts, words, strict=True)
-            return [extend(component, each, random.choices(own, k=1 if each else CONTEXT)) for each, own in pairs]
+            return [
+                extend(component, each, random.choices(own, k=1 if each else CONTEXT))
+                for each, own in pairs
+            ]
 
         return following
 
@@ -83,11 +96,15 @@ def _think(thinker, context, ids):
 def _talk(talker, context, ids):
     rows = {"words": ids, "positions": [[float(each)] * 3 for each in _positions(context, ids)]}
     sampling = talker._sampling(ids[0], greedy=False, penalised=[ids[0] % 64])
-    return talker.engine.extend(context, rows | {"sound": talker._silence(len(ids))}, sampling=sampling)
+    return talker.engine.extend(
+        context, rows | {"sound": talker._silence(len(ids))}, sampling=sampling
+    )
 
 
 def _vocode(code2wav):
-    return code2wav.engine.run(torch.randint(64, (CHUNK, code2wav._vocoder.groups)), *code2wav._vocoder.first_state)
+    return code2wav.engine.run(
+        torch.randint(64, (CHUNK, code2wav._vocoder.groups)), *code2wav._vocoder.first_state
+    )
 
 
 @functools.cache
@@ -103,7 +120,12 @@ def _omni_reads(name, setup):
     if "embed" in name or "_projection" in name:
         return 0
     if "code_predictor.model" in name:
-        return _omni_config(setup.checkpoints["omni"]).talker_config.code_predictor_config.num_code_groups - 1
+        return (
+            _omni_config(
+                setup.checkpoints["omni"]
+            ).talker_config.code_predictor_config.num_code_groups
+            - 1
+        )
     return 1
 
 
@@ -132,7 +154,11 @@ def _read_prefix(prefix):
 
 
 _VIEW = np.zeros((224, 224, 3), np.uint8)
-_OBSERVATION = {"observation/image": _VIEW, "observation/wrist_image": _VIEW, "observation/state": np.zeros(8)}
+_OBSERVATION = {
+    "observation/image": _VIEW,
+    "observation/wrist_image": _VIEW,
+    "observation/state": np.zeros(8),
+}
 
 
 def save_tiny_configs(folder):
@@ -141,7 +167,9 @@ def save_tiny_configs(folder):
 
     data = ROOT / "tests/models/data"
     for name in ("bagel", "pi05", "vjepa2_ac"):
-        shutil.copytree(data / name, folder / name, ignore=shutil.ignore_patterns("*.safetensors", "cases.json"))
+        shutil.copytree(
+            data / name, folder / name, ignore=shutil.ignore_patterns("*.safetensors", "cases.json")
+        )
     sizes = {"hidden_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
     configs = {
         "qwen3_omni": json.loads((data / "qwen3_omni_tiny_config.json").read_text()),
@@ -173,10 +201,17 @@ FAMILIES = {
         {"llm": "orpheus", "snac": "snac"},
         {"llm": {"max_frames": FRAMES}},
         {
-            "llm": Step(_decoding(_write_code), lambda name, *_: "embed" not in name and "lm_head" not in name),
+            "llm": Step(
+                _decoding(_write_code),
+                lambda name, *_: "embed" not in name and "lm_head" not in name,
+            ),
             "snac": Step(_repeating(_decode_codes)),
         },
-        lambda name: ("speak", {"text": f"{name}: a sentence that is long enough to reach the limit of frames."}, {}),
+        lambda name: (
+            "speak",
+            {"text": f"{name}: a sentence that is long enough to reach the limit of frames."},
+            {},
+        ),
         "audio seconds a second",
         {1: 6.6, 16: 48},
         tiny_settings={"llm": {"max_frames": 4, "max_batch": 16}},
@@ -197,7 +232,10 @@ FAMILIES = {
         {
             "vision": Step(_repeating(lambda vision: next(vision.warm_up())), counts=(3,)),
             "prefix": Step(_repeating(_read_prefix), lambda name, *_: "lm_head" not in name, (1,)),
-            "expert": Step(_repeating(lambda expert: next(expert.warm_up())), lambda name, *_: "dense" not in name),
+            "expert": Step(
+                _repeating(lambda expert: next(expert.warm_up())),
+                lambda name, *_: "dense" not in name,
+            ),
         },
         lambda name: ("act", {"observation": _OBSERVATION | {"prompt": name}}, {}),
         "chunks a second",
@@ -220,7 +258,11 @@ FAMILIES = {
             node: Step(_repeating(lambda part: next(part.warm_up())), counts=(1, 16))
             for node in ("encoder", "predictor")
         },
-        lambda name: ("rollout", {"frames": _VIEW, "states": np.zeros(7), "actions": np.zeros((30, 7))}, {}),
+        lambda name: (
+            "rollout",
+            {"frames": _VIEW, "states": np.zeros(7), "actions": np.zeros((30, 7))},
+            {},
+        ),
         "rollout steps a second",
         {1: None, 4: None},
         lambda output, value: 1,

@@ -1,4 +1,6 @@
-"""Qwen3-Omni at its published widths, with few layers and random weights: ours on the GPU, transformers on the CPU."""
+"""Qwen3-Omni at its published widths, with few layers and random weights: ours on the GPU,
+transformers on the CPU.
+"""
 
 import json
 
@@ -26,10 +28,14 @@ BFLOAT16_TOLERANCE = 0.05
 
 
 def shallow(published):
-    """Each kind of layer stays. The vocabulary is the tests' own, since the kit has no tokenizer."""
+    """Each kind of layer stays.
+
+    The vocabulary is the tests' own, since the kit has no tokenizer.
+    """
     tiny = json.loads(TINY_CONFIG.read_text())
     config = with_token_ids(published, tiny) | {"dtype": "float32"}
-    thinker, talker = config["thinker_config"], config["talker_config"]
+    thinker = config["thinker_config"]
+    talker = config["talker_config"]
     thinker["dtype"] = "float32"
     thinker["text_config"] |= {
         "num_hidden_layers": 2,
@@ -50,8 +56,15 @@ def compare_in_float32(reference):
     same_length = len(reply["samples"]) == len(expected.samples)
     record(
         "float32, a whole reply",
-        **{"equal tokens": reply["token_ids"] == expected.tokens, "equal codes": reply["codes"] == expected.codes},
-        **{"worst sample": float(np.abs(reply["samples"] - expected.samples).max()) if same_length else None},
+        **{
+            "equal tokens": reply["token_ids"] == expected.tokens,
+            "equal codes": reply["codes"] == expected.codes,
+        },
+        **{
+            "worst sample": float(np.abs(reply["samples"] - expected.samples).max())
+            if same_length
+            else None
+        },
         loudness=float(expected.samples.std()),
     )
     assert_matches(reply, expected)
@@ -59,14 +72,20 @@ def compare_in_float32(reference):
 
 def compare_in_bfloat16(reference):
     """As it is served. Rounding sends a few rows to another expert, so the median prompt counts."""
-    engine, errors = component("thinker", reference.folder, "cuda:0", dtype="bfloat16").engine, []
+    engine = component("thinker", reference.folder, "cuda:0", dtype="bfloat16").engine
+    errors = []
     for ids in torch.randint(256, (9, 70), generator=torch.Generator().manual_seed(0)):
-        exact = reference.model.thinker(ids[None], attention_mask=torch.ones_like(ids[None])).logits[0, -1]
-        prompt, last = ({"ids": ids[part].tolist(), "positions": counting(70)[part].float()} for part in _HALVES)
+        exact = reference.model.thinker(
+            ids[None], attention_mask=torch.ones_like(ids[None])
+        ).logits[0, -1]
+        prompt, last = (
+            {"ids": ids[part].tolist(), "positions": counting(70)[part].float()} for part in _HALVES
+        )
         context = engine.extend(None, prompt).run_alone().context
         logits = engine.extend(context, last).run_alone().outputs["logits"].cpu()
         errors.append(float((logits - exact).norm() / exact.norm()))
-    error, attention = float(np.median(errors)), engine.runner.paths.kernels.attention
+    error = float(np.median(errors))
+    attention = engine.runner.paths.kernels.attention
     record("bfloat16, the Thinker's logits", attention=attention, median=error, worst=max(errors))
     assert error < BFLOAT16_TOLERANCE
 

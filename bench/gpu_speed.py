@@ -1,4 +1,6 @@
-"""A family at its published size with random weights: each step beside its floor, and then whole requests."""
+"""A family at its published size with random weights: each step beside its floor, and then whole
+requests.
+"""
 
 import contextlib
 import dataclasses
@@ -17,14 +19,15 @@ from streamflow import Pipeline
 from streamflow.engines import AutoregressiveEngine
 from streamflow.layers import feed_forward
 from streamflow.model.warm_up import warm_up
-from streamflow.partitions.loading import load_components
+from streamflow.partitions.worker.loading import load_nodes
 from streamflow.topology import load_topology
 
 from .gpu_check import ROOT
 from .gpu_families import CONTEXT, FAMILIES
 from .gpu_stages import record
 
-REQUESTS_EACH, STEPS = 3, 30
+REQUESTS_EACH = 3
+STEPS = 30
 
 
 def device_for(rehearsal):
@@ -36,7 +39,9 @@ def device_for(rehearsal):
 
 
 def seconds_each(work, repeats):
-    """Work is queued without waiting, as a worker does, so this is the slower of the host and the device."""
+    """Work is queued without waiting, as a worker does, so this is the slower of the host and the
+    device.
+    """
     synchronize = torch.cuda.synchronize
     for _ in range(3):
         work()
@@ -67,7 +72,8 @@ def launches_in(work, simulator):
 
 def experts_reached(work, runner):
     """In one eager step, how many experts a layer's rows choose on average, and out of how many."""
-    reached, top_k = [], feed_forward.top_k
+    reached = []
+    top_k = feed_forward.top_k
 
     def noting(scores, count):
         best, chosen = top_k(scores, count)
@@ -75,22 +81,31 @@ def experts_reached(work, runner):
         return best, chosen
 
     eager = dataclasses.replace(runner.paths, graphs=False)
-    with mock.patch.object(feed_forward, "top_k", noting), mock.patch.object(runner, "paths", eager):
+    with (
+        mock.patch.object(feed_forward, "top_k", noting),
+        mock.patch.object(runner, "paths", eager),
+    ):
         work()
-    return (statistics.mean(count for count, _ in reached), reached[0][1]) if reached else (None, None)
+    return (
+        (statistics.mean(count for count, _ in reached), reached[0][1]) if reached else (None, None)
+    )
 
 
 def bytes_read(step, setup, component, requests, share_of_experts):
     """The weights and KV entries that a step must read."""
     type(component).estimate(setup)
     values = sum(
-        step.reads(name, setup) * math.prod(shape) * (share_of_experts if ".experts." in name else 1)
+        step.reads(name, setup)
+        * math.prod(shape)
+        * (share_of_experts if ".experts." in name else 1)
         for source in setup._sources
         for name, shape in source.taken.items()
     )
     if not isinstance(component.engine, AutoregressiveEngine):
         return values * setup.dtype.itemsize
-    entries = component.engine.cache.shape._replace(record_width=0).bytes_for(requests * CONTEXT, setup.dtype)
+    entries = component.engine.cache.shape._replace(record_width=0).bytes_for(
+        requests * CONTEXT, setup.dtype
+    )
     return values * setup.dtype.itemsize + entries
 
 
@@ -99,7 +114,8 @@ def stepper(engine, following):
     results = []
 
     def step():
-        jobs, finished = following(results), {}
+        jobs = following(results)
+        finished = {}
         for job in jobs:
             engine.submit(job)
         while engine.waiting:
@@ -114,26 +130,48 @@ def stepper(engine, following):
 
 @torch.inference_mode()
 def time_steps(name, path, rehearsal):
-    family, topology = FAMILIES[name], load_topology(path, random_weights=True)
-    (worker,), folders = topology.workers, {each: topology.fetch(each, weights=False) for each in family.checkpoints}
+    family = FAMILIES[name]
+    topology = load_topology(path, random_weights=True)
+    (worker,) = topology.workers
+    folders = {each: topology.fetch(each, weights=False) for each in family.checkpoints}
     with device_for(rehearsal) as simulator:
         speed = bandwidth(1 << (20 if rehearsal else 29))
         record("a large copy", **{"GB/s": speed / 1e9})
-        components = load_components(topology, worker, folders, lambda doing: None)
-        warm_up({node: components[node] for node in family.steps})
+        nodes = load_nodes(topology, worker, folders, lambda doing: None)
+        warm_up({node: nodes[node] for node in family.steps})
         for node, step in family.steps.items():
-            component, runner = components[node], components[node].engine.runner
-            for count in sorted({min(each, component.settings.max_batch or 32) for each in step.counts or family.aims}):
-                with runner.lane.visit():
+            component = nodes[node].component
+            runner = nodes[node].component.engine.runner
+            for count in sorted(
+                {
+                    min(each, component.settings.max_batch or 32)
+                    for each in step.counts or family.aims
+                }
+            ):
+                with runner.stream.visit():
                     work = stepper(component.engine, step.jobs(component, count))
                     seconds = seconds_each(work, 1 if rehearsal else STEPS)
-                    eager, launches = runner.eager_steps, launches_in(work, simulator)
+                    eager = runner.eager_steps
+                    launches = launches_in(work, simulator)
                     replayed = runner.eager_steps == eager
                     reached, experts = experts_reached(work, runner)
                 setup = topology.setup(node, folders, estimating=True)
-                floor = bytes_read(step, setup, component, count, reached / experts if experts else 1) / speed
-                row = {"node": node, "jobs": count, "ms": seconds * 1e3, "floor, ms": floor * 1e3, "launches": launches}
-                row |= {"experts reached": reached, "replayed": replayed, "attention": runner.paths.kernels.attention}
+                floor = (
+                    bytes_read(step, setup, component, count, reached / experts if experts else 1)
+                    / speed
+                )
+                row = {
+                    "node": node,
+                    "jobs": count,
+                    "ms": seconds * 1e3,
+                    "floor, ms": floor * 1e3,
+                    "launches": launches,
+                }
+                row |= {
+                    "experts reached": reached,
+                    "replayed": replayed,
+                    "attention": runner.paths.kernels.attention,
+                }
                 record("steps alone", **row, **{"peak GB": torch.cuda.max_memory_reserved() / 1e9})
 
 
@@ -141,10 +179,16 @@ def time_requests(family, path, rehearsal):
     def client(name, turns=1 if rehearsal else REQUESTS_EACH):
         timings = []
         for turn in range(turns):
-            (task, inputs, params), started, first, made = family.request(f"{name}.{turn}"), time.perf_counter(), 0, 0
-            for output, value in pipeline.stream(task, inputs, **params | (family.tiny_params if rehearsal else {})):
+            (task, inputs, params) = family.request(f"{name}.{turn}")
+            started = time.perf_counter()
+            first = 0
+            made = 0
+            for output, value in pipeline.stream(
+                task, inputs, **params | (family.tiny_params if rehearsal else {})
+            ):
                 if worth := family.worth(output, value):
-                    first, made = first or time.perf_counter() - started, made + worth
+                    first = first or time.perf_counter() - started
+                    made = made + worth
             assert made, "a request gave no output"
             timings.append((first, made))
         return timings
@@ -159,15 +203,24 @@ def time_requests(family, path, rehearsal):
         for count, aim in family.aims.items():
             started = time.perf_counter()
             with ThreadPoolExecutor(count) as pool:
-                timings = np.concatenate(list(pool.map(client, [f"{count}.{n}" for n in range(count)])))
-            row = {"requests": count, family.unit: timings[:, 1].sum() / (time.perf_counter() - started), "aim": aim}
+                timings = np.concatenate(
+                    list(pool.map(client, [f"{count}.{n}" for n in range(count)]))
+                )
+            row = {
+                "requests": count,
+                family.unit: timings[:, 1].sum() / (time.perf_counter() - started),
+                "aim": aim,
+            }
             record("requests", **row, **{"median first output, ms": np.median(timings[:, 0]) * 1e3})
 
 
 def topology_for(name, configs, rehearsal):
     """The shipped one, with these configs for checkpoints."""
-    family, topology = FAMILIES[name], yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
-    topology["checkpoints"] = {key: str(configs / folder) for key, folder in family.checkpoints.items()}
+    family = FAMILIES[name]
+    topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
+    topology["checkpoints"] = {
+        key: str(configs / folder) for key, folder in family.checkpoints.items()
+    }
     for node, settings in (family.tiny_settings if rehearsal else family.settings).items():
         topology.setdefault("nodes", {}).setdefault(node, {}).update(settings)
     (path := configs / "topology.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))

@@ -34,10 +34,16 @@ def record(title, **row):
 def describe_machine(rehearsal):
     if not (rehearsal or torch.cuda.is_available()):
         sys.exit("torch sees no GPU. --rehearse runs the check on a simulated one.")
-    facts = {"GPU": "simulated", "cores": len(os.sched_getaffinity(0)), "Python": platform.python_version()}
+    facts = {
+        "GPU": "simulated",
+        "cores": len(os.sched_getaffinity(0)),
+        "Python": platform.python_version(),
+    }
     if not rehearsal:
         device = torch.cuda.get_device_properties(0)
-        facts["GPU"] = f"{device.name}, {device.total_memory / 1e9:.0f} GB, sm_{device.major}{device.minor}"
+        facts["GPU"] = (
+            f"{device.name}, {device.total_memory / 1e9:.0f} GB, sm_{device.major}{device.minor}"
+        )
     for package in ("torch", "triton", "transformers", "flashinfer-python"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)
@@ -47,12 +53,25 @@ def describe_machine(rehearsal):
 def run_tests(files, folder):
     """Those among them that use a GPU if there is one."""
     processes = min(len(os.sched_getaffinity(0)), 8)  # most of their time is the compilers'
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", "-n", str(processes), f"--junitxml={folder}/tests.xml"]
+    options = [
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-n",
+        str(processes),
+        f"--junitxml={folder}/tests.xml",
+    ]
     command = [sys.executable, "-m", "pytest", *options, "-m", "on_gpu and not downloads", *files]
     failed = subprocess.run(command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode
     counts = ElementTree.parse(folder / "tests.xml").find("testsuite").attrib
-    record("tests", **{name: int(counts[name]) for name in ("tests", "failures", "errors", "skipped")})
-    sys.exit(failed or ("Some tests were skipped, so they prove nothing." if int(counts["skipped"]) else 0))
+    record(
+        "tests", **{name: int(counts[name]) for name in ("tests", "failures", "errors", "skipped")}
+    )
+    sys.exit(
+        failed
+        or ("Some tests were skipped, so they prove nothing." if int(counts["skipped"]) else 0)
+    )
 
 
 def run_model_stage(name, rehearsal, folder):
@@ -74,7 +93,9 @@ def run_model_stage(name, rehearsal, folder):
         case "qwen3_omni-verify":
             gpu_server.verify(configs / "qwen3_omni", rehearsal)
         case "qwen3_omni-steps":
-            gpu_speed.time_steps("qwen3_omni", gpu_speed.topology_for("qwen3_omni", configs, rehearsal), rehearsal)
+            gpu_speed.time_steps(
+                "qwen3_omni", gpu_speed.topology_for("qwen3_omni", configs, rehearsal), rehearsal
+            )
         case family:
             gpu_speed.time_family(family, configs, rehearsal)
 

@@ -26,7 +26,9 @@ _SETTLE_SECONDS = 0.4  # thread pools spin for a while after their last job
 
 
 @contextlib.contextmanager
-def server(topology: str, *flags: str, command: Sequence[str] = COMMAND) -> Iterator[tuple[str, int]]:
+def server(
+    topology: str, *flags: str, command: Sequence[str] = COMMAND
+) -> Iterator[tuple[str, int]]:
     """Its URL and process id."""
     with subprocess.Popen(
         [*command, "up", topology, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
@@ -36,7 +38,9 @@ def server(topology: str, *flags: str, command: Sequence[str] = COMMAND) -> Iter
             for line in process.stderr:
                 log += line
                 if found := re.search(r"Serving \S+ on (\S+)", line):
-                    threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
+                    threading.Thread(
+                        target=sys.stderr.writelines, args=(process.stderr,), daemon=True
+                    ).start()
                     yield found[1], process.pid
                     return
             raise SystemExit(log)
@@ -59,7 +63,9 @@ def listen(client: Client, task: str, inputs: dict[str, object], **params: objec
     return meter
 
 
-def interleave(contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[Any]) -> dict[str, list[Any]]:
+def interleave(
+    contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[Any]
+) -> dict[str, list[Any]]:
     """Each case goes to every contender in turn, so that a noisy moment falls on all of them."""
     results: dict[str, list[Any]] = {name: [] for name in contenders}
     for case in cases:
@@ -69,12 +75,22 @@ def interleave(contenders: Mapping[str, Callable[[Any], Any]], cases: Sequence[A
     return results
 
 
-def row(work: str, ours: Sequence[float], peer_name: str, peer: Sequence[float], *, lower_wins: bool = False) -> None:
+def row(
+    work: str,
+    ours: Sequence[float],
+    peer_name: str,
+    peer: Sequence[float],
+    *,
+    lower_wins: bool = False,
+) -> None:
     """Medians, then the median and range of the ratio over the cases."""
     ratios = [b / a if lower_wins else a / b for a, b in zip(ours, peer, strict=True)]
     cells = [work, _rounded(statistics.median(ours)), peer_name, _rounded(statistics.median(peer))]
     digits = 2 if statistics.median(ratios) < 2 else 1
-    ratio = f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
+    ratio = (
+        f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to "
+        f"{max(ratios):.{digits}f})"
+    )
     print("| " + " | ".join([*cells, ratio]) + " |", flush=True)
 
 
@@ -83,7 +99,10 @@ def _rounded(figure: float) -> str:
 
 
 def peak_memory(pid: int) -> int:
-    """The sum of each process's peak resident size, in bytes. Shared libraries count once for each. Linux only."""
+    """The sum of each process's peak resident size, in bytes.
+
+    Shared libraries count once for each. Linux only.
+    """
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in family]
     return sum(int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 for status in statuses)

@@ -27,7 +27,8 @@ class Idler(Component):
         return [token], extended.context, token.map(bool)
 
 
-near, far = Node("near", Idler), Node("far", Idler)
+near = Node("near", Idler)
+far = Node("far", Idler)
 
 
 @Walk

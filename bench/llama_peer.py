@@ -1,4 +1,6 @@
-"""A Llama checkpoint in llama.cpp, through its C API: no server, no tokeniser, and an argmax for a sampler."""
+"""A Llama checkpoint in llama.cpp, through its C API: no server, no tokeniser, and an argmax for a
+sampler.
+"""
 
 import ctypes
 import json
@@ -11,13 +13,15 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-_MOST_SEQUENCES, _TOKENS_EACH = 16, 256
+_MAX_SEQUENCES = 16
+_TOKENS_EACH = 256
 _SILENCE = llama_cpp.llama_log_callback(lambda *_: None)
 
 
 def write_gguf(checkpoint: Path, path: Path) -> None:
     """Matrices stay in bfloat16."""
-    config, writer = json.loads((checkpoint / "config.json").read_text()), gguf.GGUFWriter(path, "llama")
+    config = json.loads((checkpoint / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
@@ -31,14 +35,17 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
-        if count := heads.get(name.split(".")[-2]):  # it rotates neighbouring channels, not the two halves
+        # It rotates neighbouring channels, not the two halves.
+        if count := heads.get(name.split(".")[-2]):
             tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
         theirs = names.get_name(name, (".weight",))
         if tensor.ndim == 1:
             writer.add_tensor(theirs, tensor.float().numpy())
         else:
             writer.add_tensor(
-                theirs, tensor.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+                theirs,
+                tensor.bfloat16().view(torch.uint8).numpy(),
+                raw_dtype=gguf.GGMLQuantizationType.BF16,
             )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -50,9 +57,12 @@ class Llama:
     def __init__(self, path: Path, threads: int) -> None:
         llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())
         llama_cpp.llama_backend_init()
-        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_seq_max = _MOST_SEQUENCES * _TOKENS_EACH, _MOST_SEQUENCES
+        options.n_ctx = _MAX_SEQUENCES * _TOKENS_EACH
+        options.n_seq_max = _MAX_SEQUENCES
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         self._context = llama_cpp.llama_init_from_model(model, options)
@@ -60,22 +70,35 @@ class Llama:
         self._batch = llama_cpp.llama_batch_init(options.n_batch, 0, 1)
         self.features = llama_cpp.llama_print_system_info().decode()
 
-    def generate(self, prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], list[float]]:
-        """One static batch. Each prompt's new ids, and the time at the start and after each step."""
+    def generate(
+        self, prompts: list[list[int]], tokens: int
+    ) -> tuple[list[list[int]], list[float]]:
+        """One static batch.
+
+        Each prompt's new ids, and the time at the start and after each step.
+        """
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
-        times, sequences, read = [time.perf_counter()], [list(ids) for ids in prompts], [0] * len(prompts)
+        times = [time.perf_counter()]
+        sequences = [list(ids) for ids in prompts]
+        read = [0] * len(prompts)
         for _ in range(tokens):
-            batch, row = self._batch, 0
+            batch = self._batch
+            row = 0
             for number, ids in enumerate(sequences):
                 for place in range(read[number], len(ids)):
-                    batch.token[row], batch.pos[row], batch.logits[row] = ids[place], place, place == len(ids) - 1
-                    batch.n_seq_id[row], batch.seq_id[row][0] = 1, number
+                    batch.token[row] = ids[place]
+                    batch.pos[row] = place
+                    batch.logits[row] = place == len(ids) - 1
+                    batch.n_seq_id[row] = 1
+                    batch.seq_id[row][0] = number
                     row += 1
                 read[number] = len(ids)
             batch.n_tokens = row
             if llama_cpp.llama_decode(self._context, batch):
                 raise RuntimeError("llama.cpp refused a batch")
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), (len(prompts), self._vocabulary))
+            logits = np.ctypeslib.as_array(
+                llama_cpp.llama_get_logits(self._context), (len(prompts), self._vocabulary)
+            )
             for ids, token in zip(sequences, logits.argmax(1).tolist(), strict=True):
                 ids.append(token)
             times.append(time.perf_counter())

@@ -1,4 +1,6 @@
-"""SmolLM2 through the `voice` server, beside transformers, llama.cpp, our own bare step loop, and itself in int8."""
+"""SmolLM2 through the `voice` server, beside transformers, llama.cpp, our own bare step loop, and
+itself in int8.
+"""
 
 import argparse
 import functools
@@ -13,7 +15,7 @@ import torch
 from streamflow import Client
 from streamflow.engines import AutoregressiveEngine, Extended, Job
 from streamflow.model import Setup
-from streamflow.partitions.worker import settle_memory
+from streamflow.partitions.worker.memory import settle_memory
 from streamflow_models.voice.thinker import Thinker
 
 from . import voice_peers as peers
@@ -23,8 +25,10 @@ from .llama_peer import Llama, write_gguf
 NEW_TOKENS = 64
 # With the chat template and a numbered system message, 64 tokens.
 PROMPT = (
-    "Explain to a curious child, in simple words and with a few examples from daily life, how the water in the "
-    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again in the end."
+    "Explain to a curious child, in simple words and with a few examples from daily life, how "
+    "the water in the "
+    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again in "
+    "the end."
 )
 Prompts = list[tuple[str, str]]
 _numbers = itertools.count(1000)
@@ -43,7 +47,12 @@ def served(client: Client, prompts: Prompts) -> float:
     """Tokens a second, from the first request to the last reply."""
 
     def ask(prompt: tuple[str, str]) -> None:
-        params = {"system": prompt[0], "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 0}
+        params = {
+            "system": prompt[0],
+            "max_tokens": NEW_TOKENS,
+            "ignore_eos": True,
+            "temperature": 0,
+        }
         usage = client.run("chat", {"text": prompt[1]}, **params)["usage"]
         assert (usage["completion_tokens"], usage["cached_tokens"]) == (NEW_TOKENS, 0)
 
@@ -54,7 +63,9 @@ def served(client: Client, prompts: Prompts) -> float:
 
 
 def by_transformers(dtype: torch.dtype, prompts: Prompts) -> float:
-    model, inputs, started = peers.llm(dtype), peers.encode(prompts), time.perf_counter()
+    model = peers.llm(dtype)
+    inputs = peers.encode(prompts)
+    started = time.perf_counter()
     model.generate(**inputs, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started)
 
@@ -80,21 +91,30 @@ def finish(engine: AutoregressiveEngine, jobs: list[Job]) -> list[Extended]:
 
 def bare_loop(engine: AutoregressiveEngine, prompts: Prompts) -> float:
     """The same engine with nothing around it: no graph, worker, text or server."""
-    ids, started = ids_of(prompts), time.perf_counter()
+    ids = ids_of(prompts)
+    started = time.perf_counter()
     steps = finish(engine, [engine.extend(None, {"ids": each}) for each in ids])
     for _ in range(NEW_TOKENS - 1):
-        steps = finish(engine, [engine.extend(step.context, {"ids": [step.token]}) for step in steps])
+        steps = finish(
+            engine, [engine.extend(step.context, {"ids": [step.token]}) for step in steps]
+        )
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started)
 
 
 def compare_speeds(runs: int, folder: Path) -> None:
     write_gguf(peers.TOPOLOGY.fetch("llm", weights=True), folder / "llm.gguf")
-    llama, engine = Llama(folder / "llm.gguf", torch.get_num_threads()), engine_with()
+    llama = Llama(folder / "llm.gguf", torch.get_num_threads())
+    engine = engine_with()
     (ids,) = ids_of(fresh_prompts(1))
-    expected = peers.llm(torch.float32).generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
-    assert llama.generate([ids], 8)[0] == expected[:, -8:].tolist(), "llama.cpp is not running the same model"
+    expected = peers.llm(torch.float32).generate(
+        torch.tensor([ids]), max_new_tokens=8, do_sample=False
+    )
+    assert llama.generate([ids], 8)[0] == expected[:, -8:].tolist(), (
+        "llama.cpp is not running the same model"
+    )
     print(
-        f"{torch.get_num_threads()} threads; prompts of {len(ids)} tokens; llama.cpp has {llama.features}\n\n{HEADER}"
+        f"{torch.get_num_threads()} threads; prompts of {len(ids)} tokens; "
+        f"llama.cpp has {llama.features}\n\n{HEADER}"
     )
     small = variant_of("voice", folder, tasks=["chat"], nodes={"thinker": {"quantization": "int8"}})
     with server("voice") as (url, _), server(small) as (small_url, _):
@@ -109,29 +129,49 @@ def compare_speeds(runs: int, folder: Path) -> None:
         interleave(contenders, [fresh_prompts(1)])
         for count in (1, 8, 16):
             rates = interleave(contenders, [fresh_prompts(count) for _ in range(runs)])
-            ours, int8 = rates.pop("ours"), rates.pop("int8")
+            ours = rates.pop("ours")
+            int8 = rates.pop("int8")
             for name, peer in rates.items():
                 row(f"tokens a second at {count}", ours, name, peer)
             row(f"tokens a second at {count}, int8", int8, "the default", ours)
 
 
 def compare_precisions() -> None:
-    """Each reads the replies that transformers writes in float32, and is compared with it at every new token."""
+    """Each reads the replies that transformers writes in float32, and is compared with it at every
+    new token.
+    """
     reference = peers.llm(torch.float32)
     chats = [ids_of([("", question)])[0] for question in peers.QUESTIONS]
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     replies = [reference.generate(torch.tensor([ids]), **options)[0] for ids in chats]
-    exact = torch.stack([reference(ids[None, :-1]).logits[0, -NEW_TOKENS:] for ids in replies], 1).log_softmax(-1)
-    print(f"\n| Weights | Same best token, of {exact.shape[:2].numel()} | KL divergence |\n|---|---|---|")
+    exact = torch.stack(
+        [reference(ids[None, :-1]).logits[0, -NEW_TOKENS:] for ids in replies], 1
+    ).log_softmax(-1)
+    print(
+        f"\n| Weights | Same best token, of {exact.shape[:2].numel()} | KL divergence "
+        "|\n|---|---|---|"
+    )
     for quantization in (None, "int8", "fp8"):
         engine = engine_with(dtype="bfloat16", quantization=quantization)
         steps = [finish(engine, [engine.extend(None, {"ids": ids}) for ids in chats])]
         for place in range(-NEW_TOKENS, -1):
             pairs = zip(steps[-1], replies, strict=True)
-            steps.append(finish(engine, [engine.extend(s.context, {"ids": [int(ids[place])]}) for s, ids in pairs]))
-        ours = torch.stack([torch.stack([s.outputs["logits"] for s in step]) for step in steps]).float().log_softmax(-1)
-        same, divergence = (ours.argmax(-1) == exact.argmax(-1)).float().mean(), (exact.exp() * (exact - ours)).sum(-1)
-        print(f"| {quantization or 'bfloat16'} | {same:.1%} | {divergence.mean():.4f} |", flush=True)
+            steps.append(
+                finish(
+                    engine,
+                    [engine.extend(s.context, {"ids": [int(ids[place])]}) for s, ids in pairs],
+                )
+            )
+        ours = (
+            torch.stack([torch.stack([s.outputs["logits"] for s in step]) for step in steps])
+            .float()
+            .log_softmax(-1)
+        )
+        same = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
+        divergence = (exact.exp() * (exact - ours)).sum(-1)
+        print(
+            f"| {quantization or 'bfloat16'} | {same:.1%} | {divergence.mean():.4f} |", flush=True
+        )
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What each kind of heavy or careless caller costs the others, on the `voice` server.
 
-Beside each, one caller listens to speech and another sends two-word chats. The targets: no stream stalls for more than
-100 ms, and a chat takes at most ten times as long as it does alone.
+Beside each, one caller listens to speech and another sends two-word chats. The targets: no stream
+stalls for more than 100 ms, and a chat takes at most ten times as long as it does alone.
 """
 
 import argparse
@@ -62,8 +62,9 @@ class Neighbours:
         self._http = httpx.AsyncClient(base_url=url, timeout=600)
         # Made ahead, since making them would hold up this process's own listeners.
         self._recording = long_recording(minutes=50)
-        self._junk = b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "junk": [%s0]}' % (
-            b"0," * 30_000_000
+        self._junk = (
+            b'{"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "junk": [%s0]}'
+            % (b"0," * 30_000_000)
         )
 
     async def nobody(self) -> str:
@@ -109,7 +110,10 @@ class Neighbours:
 
     async def stopped_readers(self) -> str:
         body = json.dumps({"input": " ".join(TEXTS * 10), "response_format": "pcm"})
-        request = f"POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+        request = (
+            "POST /v1/audio/speech HTTP/1.1\r\nHost: localhost\r\nContent-Length: "
+            f"{len(body)}\r\n\r\n{body}"
+        )
         async with contextlib.AsyncExitStack() as peers:
             for _ in range(30):
                 await self._send_and_ignore(peers, request)
@@ -117,8 +121,13 @@ class Neighbours:
             return await self._time_until_admitted()
 
     async def dead_sockets(self) -> str:
-        upgrade = f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Key: {'A' * 22}==\r\n"
-        request = f"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\n{upgrade}Sec-WebSocket-Version: 13\r\n\r\n"
+        upgrade = (
+            f"Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Key: {'A' * 22}==\r\n"
+        )
+        request = (
+            f"GET /v1/realtime HTTP/1.1\r\nHost: localhost\r\n{upgrade}Sec-WebSocket-Version: "
+            "13\r\n\r\n"
+        )
         async with contextlib.AsyncExitStack() as peers:
             for _ in range(256):
                 await self._send_and_ignore(peers, request)
@@ -127,13 +136,18 @@ class Neighbours:
 
     async def burst(self) -> str:
         target = Target(self._url)
-        long_streams = asyncio.create_task(target.load(LONG_SPEECH, Level(concurrency=6), 0, requests=6))
+        long_streams = asyncio.create_task(
+            target.load(LONG_SPEECH, Level(concurrency=6), 0, requests=6)
+        )
         await asyncio.sleep(3)
         exchanges = await target.load(SPEECH, Level(rate=1000), 0, requests=40) + await long_streams
         served = [each.meter for each in exchanges if not each.error]
         first_audio = max(meter.pieces[0][0] for meter in served)
         stall = max(max(meter.stalls, default=0) for meter in served)
-        return f"{len(served)} of 46 served, first audio within {first_audio:.1f} s, stalls to {stall * 1000:.0f} ms"
+        return (
+            f"{len(served)} of 46 served, first audio within {first_audio:.1f} s, stalls to "
+            f"{stall * 1000:.0f} ms"
+        )
 
     async def busy_core(self) -> str:
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
@@ -149,7 +163,9 @@ class Neighbours:
 
         async def narrate() -> None:
             async with workers:
-                await client.audio.speech.create(model="voice", voice="alloy", input=" ".join(TEXTS * 2))
+                await client.audio.speech.create(
+                    model="voice", voice="alloy", input=" ".join(TEXTS * 2)
+                )
 
         results = await asyncio.gather(*(narrate() for _ in range(24)), return_exceptions=True)
         return f"{results.count(None)} of 24 paragraphs"
@@ -160,7 +176,9 @@ class Neighbours:
 
     def _upload(self) -> contextlib.AbstractAsyncContextManager[httpx.Response]:
         files = {"file": ("talk.mp3", io.BytesIO(self._recording))}
-        return self._http.stream("POST", "/v1/audio/transcriptions", files=files, data={"stream": "true"})
+        return self._http.stream(
+            "POST", "/v1/audio/transcriptions", files=files, data={"stream": "true"}
+        )
 
     async def _send_and_ignore(self, peers: contextlib.AsyncExitStack, request: str) -> None:
         address = urlsplit(self._url)
@@ -201,7 +219,9 @@ def _outcome(response: httpx.Response) -> str:
     return f"{response.status_code} after {response.elapsed.total_seconds():.1f} s"
 
 
-async def repeat(http: httpx.AsyncClient, workload: Workload, pause: float, until: asyncio.Task[str]) -> list[Exchange]:
+async def repeat(
+    http: httpx.AsyncClient, workload: Workload, pause: float, until: asyncio.Task[str]
+) -> list[Exchange]:
     exchanges: list[Exchange] = []
     while not until.done():
         exchanges.append(await Exchange(workload).run(http, len(exchanges)))
@@ -214,9 +234,14 @@ async def compare(url: str, names: list[str]) -> bool:
     neighbours = Neighbours(url)
     target = Target(url)
     await target.load(SPEECH, Level(concurrency=8), 8)  # so that admission has measured the machine
-    alone = statistics.median(each.seconds for each in await target.load(CHAT, Level(concurrency=1), 0, requests=15))
+    alone = statistics.median(
+        each.seconds for each in await target.load(CHAT, Level(concurrency=1), 0, requests=15)
+    )
     print(f"Alone, the chat takes {alone * 1000:.0f} ms.\n")
-    print("| Beside | Longest stall, ms | Latest first audio, ms | Slowest chat, over alone | Refused | The caller |")
+    print(
+        "| Beside | Longest stall, ms | Latest first audio, ms | Slowest chat, over alone | "
+        "Refused | The caller |"
+    )
     print("|---" * 6 + "|")
     met = True
     async with httpx.AsyncClient(base_url=url, timeout=600) as http:
@@ -224,7 +249,8 @@ async def compare(url: str, names: list[str]) -> bool:
             title, case = CASES[name]
 
             async def play(case: Any = case) -> str:
-                await asyncio.sleep(0.2)  # the first stream has just begun, and has the least in hand
+                # The first stream has just begun, and has the least in hand.
+                await asyncio.sleep(0.2)
                 return await case(neighbours)
 
             neighbour = asyncio.create_task(play())
@@ -232,12 +258,22 @@ async def compare(url: str, names: list[str]) -> bool:
                 repeat(http, SPEECH, SECONDS_BETWEEN_STREAMS, neighbour),
                 repeat(http, CHAT, SECONDS_BETWEEN_CHATS, neighbour),
             )
-            assert not (errors := [each.error for each in streams + chats if each.error and not each.refused]), errors
+            assert not (
+                errors := [
+                    each.error for each in streams + chats if each.error and not each.refused
+                ]
+            ), errors
             stall = max(max(each.meter.stalls, default=0) for each in streams)
             first_audio = max(each.meter.first_audio or 0 for each in streams)
             ratio = max(each.seconds for each in chats) / alone
             refused = f"{sum(each.refused for each in streams + chats)} of {len(streams + chats)}"
-            cells = [title, f"{stall * 1000:.0f}", f"{first_audio * 1000:.0f}", f"{ratio:.1f}x", refused]
+            cells = [
+                title,
+                f"{stall * 1000:.0f}",
+                f"{first_audio * 1000:.0f}",
+                f"{ratio:.1f}x",
+                refused,
+            ]
             print("|", " | ".join([*cells, neighbour.result()]), "|", flush=True)
             met = met and stall <= MAX_STALL_SECONDS and ratio <= MAX_CHAT_RATIO
             await asyncio.sleep(2)

@@ -1,4 +1,5 @@
-"""The pi0.5 server beside transformers' `sample_actions`, for one robot, on one mid-sized random checkpoint.
+"""The pi0.5 server beside transformers' `sample_actions`, for one robot, on one mid-sized random
+checkpoint.
 
 It has the published layer counts, image size and chunk, and half of each published width.
 """
@@ -19,7 +20,8 @@ from tests.models.pi05_fixtures import sampled
 
 from .harness import FASTEST_DTYPE, HEADER, interleave, row, server
 
-CAMERAS, TOKENS = 2, 48
+CAMERAS = 2
+TOKENS = 48
 
 
 def save_checkpoint(folder: Path) -> None:
@@ -27,12 +29,18 @@ def save_checkpoint(folder: Path) -> None:
     keys = transformers.PI05Config().to_dict()
     vlm = keys["vlm_config"]
     for part in (keys["dit_config"], vlm["text_config"], vlm["vision_config"]):
-        part |= {key: part[key] // 2 for key in ("hidden_size", "intermediate_size", "num_attention_heads")}
-    vlm["hidden_size"] = vlm["projection_dim"] = vlm["vision_config"]["projection_dim"] = 1024
+        part |= {
+            key: part[key] // 2
+            for key in ("hidden_size", "intermediate_size", "num_attention_heads")
+        }
+    vlm["hidden_size"] = 1024
+    vlm["projection_dim"] = 1024
+    vlm["vision_config"]["projection_dim"] = 1024
     with torch.device("meta"):
         model = transformers.PI05ForConditionalGeneration(transformers.PI05Config(**keys))
     randomise(model.to_empty(device="cpu"))
-    for name, weight in model.named_parameters():  # or the flow would blow rounding up into different actions
+    # Or the flow would blow rounding up into different actions.
+    for name, weight in model.named_parameters():
         if "embed" in name and weight.ndim == 2:
             weight /= weight.shape[1] ** 0.5
         elif "language_model" in name and "norm" in name:
@@ -43,7 +51,8 @@ def save_checkpoint(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    runs, rng = parser.parse_args().runs, np.random.default_rng(0)
+    runs = parser.parse_args().runs
+    rng = np.random.default_rng(0)
     transformers.logging.disable_progress_bar()
     cases = [
         {
@@ -56,17 +65,22 @@ def main() -> None:
 
     def timed(work):
         def run(case):
-            started, actions = time.perf_counter(), work(case)
+            started = time.perf_counter()
+            actions = work(case)
             return (time.perf_counter() - started) * 1000, actions
 
         return run
 
     with tempfile.TemporaryDirectory() as name:
         save_checkpoint(folder := Path(name))
-        model = transformers.PI05ForConditionalGeneration.from_pretrained(folder, dtype=FASTEST_DTYPE)
+        model = transformers.PI05ForConditionalGeneration.from_pretrained(
+            folder, dtype=FASTEST_DTYPE
+        )
         topology = {"model": "pi05", "tasks": "sample", "checkpoints": {"pi05": "."}}
         (folder / "pi05.yaml").write_text(
-            json.dumps(topology | {"partitions": {"all": {"nodes": ["vision", "prefix", "expert"]}}})
+            json.dumps(
+                topology | {"partitions": {"all": {"nodes": ["vision", "prefix", "expert"]}}}
+            )
         )
         with server(str(folder / "pi05.yaml")) as (url, _):
             contenders = {
@@ -74,9 +88,17 @@ def main() -> None:
                 "peer": lambda case: sampled(model, **case),
             }
             results = interleave({name: timed(work) for name, work in contenders.items()}, cases)
-    (ours, our_actions), (theirs, their_actions) = (zip(*each[1:], strict=True) for each in results.values())
-    print(f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; {torch.get_num_threads()} threads")
-    print(f"The actions differ by at most {np.abs(np.subtract(our_actions, their_actions)).max():.1e}\n\n{HEADER}")
+    (ours, our_actions), (theirs, their_actions) = (
+        zip(*each[1:], strict=True) for each in results.values()
+    )
+    print(
+        f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; "
+        f"{torch.get_num_threads()} threads"
+    )
+    print(
+        "The actions differ by at most "
+        f"{np.abs(np.subtract(our_actions, their_actions)).max():.1e}\n\n{HEADER}"
+    )
     row("A chunk of actions, ms", ours, "sample_actions", theirs, lower_wins=True)
 
 

@@ -1,4 +1,6 @@
-"""Draws the table of targets in docs/performance.md, so that the plot has no figures of its own to go stale."""
+"""Draws the table of targets in docs/performance.md, so that the plot has no figures of its own to
+go stale.
+"""
 
 import re
 from pathlib import Path
@@ -14,7 +16,10 @@ def main() -> None:
     labels = [f"{re.sub(', ms$', '', work)}, beside {peer}" for work, peer, *_ in rows]
     ratios, targets = ([float(row[column]) for row in rows] for column in (2, 3))
     axes = Figure((10, 0.33 * len(rows) + 0.8), layout="constrained").subplots()
-    colours = ["tab:blue" if ratio >= target else "tab:orange" for ratio, target in zip(ratios, targets, strict=True)]
+    colours = [
+        "tab:blue" if ratio >= target else "tab:orange"
+        for ratio, target in zip(ratios, targets, strict=True)
+    ]
     axes.barh(labels, ratios, color=colours)
     axes.plot(targets, labels, "k|", markersize=16, markeredgewidth=2, label="target")
     axes.set(xlabel="times as good as the peer")

@@ -1,7 +1,7 @@
 """The Qwen3-Omni server beside transformers' `generate`, on one mid-sized random checkpoint.
 
-It has the published layer counts, code groups, vocabularies and experts for each token. Its widths and its numbers of
-experts are a quarter of the published ones.
+It has the published layer counts, code groups, vocabularies and experts for each token. Its widths
+and its numbers of experts are a quarter of the published ones.
 """
 
 import argparse
@@ -23,13 +23,20 @@ from tests.models.omni_fixtures import TINY_CONFIG, randomise, save_tokenizer
 
 from .harness import FASTEST_DTYPE, HEADER, interleave, listen, row, server
 
-FRAMES, NEW_TOKENS, AT_ONCE = 125, 32, 16
+FRAMES = 125
+NEW_TOKENS = 32
+AT_ONCE = 16
 SECONDS = (FRAMES * 1920 - 555) / 24000
 ROPE = {"rope_scaling": {"mrope_section": [12, 10, 10]}, "head_dim": 64, "num_experts": 32}
 SIZES = {
     "thinker_config": {
         "text_config": ROPE
-        | {"num_hidden_layers": 48, "hidden_size": 512, "num_attention_heads": 16, "num_key_value_heads": 2}
+        | {
+            "num_hidden_layers": 48,
+            "hidden_size": 512,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+        }
         | {"num_experts_per_tok": 8, "moe_intermediate_size": 192, "vocab_size": 152064},
         "audio_config": {"output_dim": 512},
         "vision_config": {"out_hidden_size": 512},
@@ -46,14 +53,32 @@ SIZES = {
         "codec_think_bos_id": 2156,
         "codec_think_eos_id": 2157,
         "text_config": ROPE
-        | {"num_hidden_layers": 20, "hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 1}
-        | {"num_experts_per_tok": 6, "moe_intermediate_size": 96, "shared_expert_intermediate_size": 192}
+        | {
+            "num_hidden_layers": 20,
+            "hidden_size": 256,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 1,
+        }
+        | {
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 96,
+            "shared_expert_intermediate_size": 192,
+        }
         | {"intermediate_size": 512, "vocab_size": 3072},
-        "code_predictor_config": {"num_hidden_layers": 5, "layer_types": ["full_attention"] * 5, "num_code_groups": 16}
+        "code_predictor_config": {
+            "num_hidden_layers": 5,
+            "layer_types": ["full_attention"] * 5,
+            "num_code_groups": 16,
+        }
         | {"hidden_size": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 64}
         | {"intermediate_size": 768, "vocab_size": 2048},
     },
-    "code2wav_config": {"num_hidden_layers": 8, "hidden_size": 256, "intermediate_size": 768, "decoder_dim": 384}
+    "code2wav_config": {
+        "num_hidden_layers": 8,
+        "hidden_size": 256,
+        "intermediate_size": 768,
+        "decoder_dim": 384,
+    }
     | {"num_attention_heads": 4, "num_key_value_heads": 4, "sliding_window": 72}
     | {"num_quantizers": 16, "codebook_size": 2048},
 }
@@ -61,12 +86,20 @@ _numbers = itertools.count(1000)
 
 
 def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    return base | {key: merged(base[key], new) if isinstance(new, dict) else new for key, new in changes.items()}
+    return base | {
+        key: merged(base[key], new) if isinstance(new, dict) else new
+        for key, new in changes.items()
+    }
 
 
 def save_checkpoint(folder: Path) -> None:
-    """In bfloat16, like the published one. Neither the Thinker nor the Talker ever picks its stop token."""
-    (folder / "config.json").write_text(json.dumps(merged(json.loads(TINY_CONFIG.read_text()), SIZES)))
+    """In bfloat16, like the published one.
+
+    Neither the Thinker nor the Talker ever picks its stop token.
+    """
+    (folder / "config.json").write_text(
+        json.dumps(merged(json.loads(TINY_CONFIG.read_text()), SIZES))
+    )
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
         model = transformers.Qwen3OmniMoeForConditionalGeneration(config)
@@ -79,11 +112,18 @@ def save_checkpoint(folder: Path) -> None:
 
 def save_topology(folder: Path, split: bool) -> str:
     """With a worker for each partition, or one for all."""
-    nodes = {"thinker": ["audio_encoder", "vision_encoder", "thinker"], "talker": ["talker"], "code2wav": ["code2wav"]}
+    nodes = {
+        "thinker": ["audio_encoder", "vision_encoder", "thinker"],
+        "talker": ["talker"],
+        "code2wav": ["code2wav"],
+    }
     topology = {
         "model": "qwen3_omni",
         "checkpoints": {"omni": "."},
-        "partitions": {name: {"nodes": each, "worker": name if split else "all"} for name, each in nodes.items()},
+        "partitions": {
+            name: {"nodes": each, "worker": name if split else "all"}
+            for name, each in nodes.items()
+        },
         "nodes": {
             "thinker": {"dtype": "auto"},
             "talker": {"dtype": "auto", "max_new_tokens": FRAMES + 1},
@@ -95,7 +135,10 @@ def save_topology(folder: Path, split: bool) -> str:
 
 
 def fresh_prompts(count: int) -> list[str]:
-    """32 tokens with the template. They differ within the first page, so that the prefix cache gives no help."""
+    """32 tokens with the template.
+
+    They differ within the first page, so that the prefix cache gives no help.
+    """
     return [f"{next(_numbers)}: tell me something." for _ in range(count)]
 
 
@@ -103,9 +146,16 @@ def served(client: Client, prompts: list[str]) -> tuple[float, float]:
     """Audio seconds a second, and the milliseconds to the last request's first audio."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         started = time.perf_counter()
-        meters = list(pool.map(lambda text: listen(client, "converse", {"text": text}, max_tokens=NEW_TOKENS), prompts))
+        meters = list(
+            pool.map(
+                lambda text: listen(client, "converse", {"text": text}, max_tokens=NEW_TOKENS),
+                prompts,
+            )
+        )
     assert all(abs(meter.seconds - SECONDS) < 1e-3 for meter in meters)
-    return len(prompts) * SECONDS / (time.perf_counter() - started), max(m.first_audio for m in meters) * 1000
+    return len(prompts) * SECONDS / (time.perf_counter() - started), max(
+        m.first_audio for m in meters
+    ) * 1000
 
 
 def generated(model: Any, tokenizer: Any, prompts: list[str]) -> tuple[float, float]:
@@ -114,7 +164,9 @@ def generated(model: Any, tokenizer: Any, prompts: list[str]) -> tuple[float, fl
     chats = [f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n" for prompt in prompts]
     ids = torch.tensor([tokenizer.encode(chat) for chat in chats])
     limits = {"thinker_max_new_tokens": NEW_TOKENS, "talker_max_new_tokens": FRAMES + 1}
-    _, waves = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), thinker_eos_token_id=258, **limits)
+    _, waves = model.generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), thinker_eos_token_id=258, **limits
+    )
     taken = time.perf_counter() - started
     assert all(abs(wave.numel() / 24000 - SECONDS) < 1e-3 for wave in waves)
     return len(prompts) * SECONDS / taken, taken * 1000
@@ -125,23 +177,40 @@ def rates(results: list[tuple[float, float]]) -> list[float]:
 
 
 def compare(folder: Path, runs: int) -> None:
-    model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=FASTEST_DTYPE)
+    model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(
+        folder, dtype=FASTEST_DTYPE
+    )
     peer = functools.partial(generated, model, transformers.AutoTokenizer.from_pretrained(folder))
-    print(f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; {torch.get_num_threads()} threads\n")
+    print(
+        f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; "
+        f"{torch.get_num_threads()} threads\n"
+    )
     serve = [server(save_topology(folder, apart), "--no-deadlines") for apart in (False, True)]
     with serve[0] as (whole, _), serve[1] as (split, _):
         ours = {"one worker": Client(whole), "three workers": Client(split)}
-        contenders = {name: functools.partial(served, client) for name, client in ours.items()} | {"peer": peer}
+        contenders = {name: functools.partial(served, client) for name, client in ours.items()} | {
+            "peer": peer
+        }
         interleave(contenders, [fresh_prompts(1)])
-        alone, many = (interleave(contenders, [fresh_prompts(count) for _ in range(runs)]) for count in (1, AT_ONCE))
+        alone, many = (
+            interleave(contenders, [fresh_prompts(count) for _ in range(runs)])
+            for count in (1, AT_ONCE)
+        )
     print(HEADER)
     for name in ours:
-        row(f"Audio seconds a second at 1, {name}", rates(alone[name]), "generate", rates(alone["peer"]))
+        row(
+            f"Audio seconds a second at 1, {name}",
+            rates(alone[name]),
+            "generate",
+            rates(alone["peer"]),
+        )
         for how, results in (("one at a time", alone), ("as one batch", many)):
             work = f"Audio seconds a second at {AT_ONCE}, {name}"
             row(work, rates(many[name]), f"generate, {how}", rates(results["peer"]))
         our_ms, peer_ms = ([ms for _, ms in alone[each]] for each in (name, "peer"))
-        row(f"First audio of a 10 s reply, ms, {name}", our_ms, "generate", peer_ms, lower_wins=True)
+        row(
+            f"First audio of a 10 s reply, ms, {name}", our_ms, "generate", peer_ms, lower_wins=True
+        )
 
 
 def main() -> None:

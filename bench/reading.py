@@ -2,8 +2,9 @@
 
     python -m bench.reading FOLDER tests|tuning|held-out
 
-FOLDER is a checkout of NVIDIA/NeMo-text-processing. A case passes if its phonemes are those of a reference reading.
-The others are printed to be judged, since most texts can be read in several ways.
+FOLDER is a checkout of NVIDIA/NeMo-text-processing. A case passes if its phonemes are those of a
+reference reading. The others are printed to be judged, since most texts can be read in several
+ways.
 """
 
 import argparse
@@ -27,21 +28,34 @@ ESPEAK = EspeakPhonemizer()
 
 
 def unit_tests(folder):
-    """NeMo's own tests, but for those of punctuation, which is not spoken, and of its search through readings."""
+    """NeMo's own tests, but for those of punctuation, which is not spoken, and of its search
+    through readings.
+    """
     for path in sorted(folder.glob("tests/nemo_text_processing/en/data_text_normalization/*.txt")):
         if "punctuation" not in path.name and "audio" not in path.name:
-            yield from (line.split("~")[:2] for line in path.read_text().splitlines() if "~" in line)
+            yield from (
+                line.split("~")[:2] for line in path.read_text().splitlines() if "~" in line
+            )
 
 
 def sentences(folder, part):
-    """One of two separate samples of the Wikipedia sentences in Google's data that need normalising."""
+    """One of two separate samples of the Wikipedia sentences in Google's data that need
+    normalising.
+    """
     rows = map(json.loads, (folder / "data/GoogleTN.json").read_text().splitlines())
     cases = [(row["text"], row["gt_normalized"]) for row in rows]
-    cases = [case for case in cases if re.findall(r"\w+", case[0].lower()) != re.findall(r"\w+", case[1].lower())]
+    cases = [
+        case
+        for case in cases
+        if re.findall(r"\w+", case[0].lower()) != re.findall(r"\w+", case[1].lower())
+    ]
     random.Random(0).shuffle(cases)
     sample = cases[:SAMPLE] if part == "tuning" else cases[-SAMPLE:]
     # The data has a space on each side of every mark.
-    return [[re.sub(r" (?=[,.;:!?)](?: |$)|'s\b)|(?<=\() ", "", text) for text in case] for case in sample]
+    return [
+        [re.sub(r" (?=[,.;:!?)](?: |$)|'s\b)|(?<=\() ", "", text) for text in case]
+        for case in sample
+    ]
 
 
 def read(phonemiser, text):
@@ -52,7 +66,9 @@ def read(phonemiser, text):
         characters += markup.flush(256)
     chunker = Chunker(Passages(shortest=80), "flatten")
     arrived = deque([characters, END])
-    return " ".join(phonemiser.words(passage) for passage, _ in iter(lambda: chunker.pull(arrived), END))
+    return " ".join(
+        phonemiser.words(passage) for passage, _ in iter(lambda: chunker.pull(arrived), END)
+    )
 
 
 def sounds(text):
@@ -63,19 +79,31 @@ def sounds(text):
 
 def differences(ours, theirs):
     found = []
-    for _, start, stop, their_start, their_stop in difflib.SequenceMatcher(None, ours, theirs).get_opcodes():
+    for _, start, stop, their_start, their_stop in difflib.SequenceMatcher(
+        None, ours, theirs
+    ).get_opcodes():
         if "".join(ours[start:stop]) != "".join(theirs[their_start:their_stop]):
-            found.append(f"{' '.join(ours[start:stop])} / {' '.join(theirs[their_start:their_stop])}")
+            found.append(
+                f"{' '.join(ours[start:stop])} / {' '.join(theirs[their_start:their_stop])}"
+            )
     return found
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=["tests", "tuning", "held-out"])
     options = parser.parse_args()
-    cases = list(unit_tests(options.folder)) if options.part == "tests" else sentences(options.folder, options.part)
-    phonemiser = Phonemiser(VoiceConfig(PiperVoices().fetch("en_US-ljspeech-medium", weights=False)))
+    cases = (
+        list(unit_tests(options.folder))
+        if options.part == "tests"
+        else sentences(options.folder, options.part)
+    )
+    phonemiser = Phonemiser(
+        VoiceConfig(PiperVoices().fetch("en_US-ljspeech-medium", weights=False))
+    )
     passed = 0
     for number, (written, reference) in enumerate(cases):
         words = read(phonemiser, written)

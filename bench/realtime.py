@@ -1,4 +1,6 @@
-"""From the end of speech to the first audio of the answer, on the first and the tenth turn of a Realtime call."""
+"""From the end of speech to the first audio of the answer, on the first and the tenth turn of a
+Realtime call.
+"""
 
 import argparse
 import asyncio
@@ -24,14 +26,18 @@ class Call:
     """Its microphone runs in real time throughout."""
 
     def __init__(self, socket: ClientConnection) -> None:
-        self._socket, self._unsaid, self._began = socket, bytearray(), time.perf_counter()
+        self._socket = socket
+        self._unsaid = bytearray()
+        self._began = time.perf_counter()
 
     async def run_microphone(self) -> None:
-        size, sent_ms = _BLOCK_MS * _BYTES_PER_MS, 0
+        size = _BLOCK_MS * _BYTES_PER_MS
+        sent_ms = 0
         while True:
             sent_ms += _BLOCK_MS
             await asyncio.sleep(self._began + sent_ms / 1000 - time.perf_counter())
-            block, self._unsaid = self._unsaid[:size].ljust(size, b"\0"), self._unsaid[size:]
+            block = self._unsaid[:size].ljust(size, b"\0")
+            self._unsaid = self._unsaid[size:]
             await self.send("input_audio_buffer.append", audio=base64.b64encode(block).decode())
 
     async def send(self, event_type: str, **fields: object) -> None:
@@ -41,7 +47,8 @@ class Call:
         """The wait in milliseconds, and the tokens in the prompt."""
         await asyncio.sleep(_PAUSE_SECONDS)
         self._unsaid += question
-        speech_ended_ms = first_audio_ms = 0.0
+        speech_ended_ms = 0.0
+        first_audio_ms = 0.0
         while True:
             match json.loads(await self._socket.recv()):
                 case {"type": "input_audio_buffer.speech_stopped", "audio_end_ms": end}:
@@ -50,7 +57,9 @@ class Call:
                     first_audio_ms = first_audio_ms or (time.perf_counter() - self._began) * 1000
                 case {"type": "response.done", "response": {"output": [item], "usage": usage}}:
                     # Saying that all of it was heard saves the time that playing it would take.
-                    await self.send("conversation.item.truncate", item_id=item["id"], audio_end_ms=10**7)
+                    await self.send(
+                        "conversation.item.truncate", item_id=item["id"], audio_end_ms=10**7
+                    )
                     return first_audio_ms - speech_ended_ms, usage["input_tokens"]
                 case {"type": "error" | "response.done"} as event:
                     raise SystemExit(event)
@@ -58,9 +67,11 @@ class Call:
 
 async def converse(url: str, questions: list[bytes]) -> list[tuple[float, int]]:
     async with connect(f"ws{url[4:]}/v1/realtime") as socket:
-        call, heard = Call(socket), {"transcription": {}, "turn_detection": {"silence_duration_ms": _SILENCE_MS}}
+        call = Call(socket)
+        heard = {"transcription": {}, "turn_detection": {"silence_duration_ms": _SILENCE_MS}}
         await call.send(
-            "session.update", session={"temperature": 0, "max_output_tokens": 64, "audio": {"input": heard}}
+            "session.update",
+            session={"temperature": 0, "max_output_tokens": 64, "audio": {"input": heard}},
         )
         microphone = asyncio.create_task(call.run_microphone())
         turns = [await call.turn(question) for question in questions]
@@ -77,8 +88,13 @@ def main() -> None:
         asyncio.run(converse(url, [spoken(Client(url), "Are you ready?").to_pcm16()]))
         questions = [spoken(Client(url), question).to_pcm16() for question in QUESTIONS]
         # Each call opens with a question of its own, and asks the same again as its tenth.
-        calls = [asyncio.run(converse(url, (questions * 2)[start : start + 10])) for start in range(arguments.calls)]
-    (first, first_sizes), (tenth, tenth_sizes) = (zip(*(call[n] for call in calls), strict=True) for n in (0, 9))
+        calls = [
+            asyncio.run(converse(url, (questions * 2)[start : start + 10]))
+            for start in range(arguments.calls)
+        ]
+    (first, first_sizes), (tenth, tenth_sizes) = (
+        zip(*(call[n] for call in calls), strict=True) for n in (0, 9)
+    )
     print(HEADER)
     row("End of speech to first audio on the tenth turn, ms", tenth, "the first turn", first)
     row("Tokens in the prompt of the tenth turn", tenth_sizes, "the first turn", first_sizes)

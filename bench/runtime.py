@@ -1,4 +1,7 @@
-"""The runtime's own cost, through real workers, with nodes that do nothing. On a GPU it bounds the steps a second."""
+"""The runtime's own cost, through real workers, with nodes that do nothing.
+
+On a GPU it bounds the steps a second.
+"""
 
 import asyncio
 import json
@@ -10,7 +13,8 @@ from pathlib import Path
 from streamflow.partitions.supervisor import Supervisor
 from streamflow.topology import load_topology
 
-COUNTS, RUNS = (1, 16, 256), 3
+COUNTS = (1, 16, 256)
+RUNS = 3
 TOPOLOGY = {
     "model": "bench.idle:MODEL",
     "partitions": {name: {"nodes": name, "worker": name} for name in ("near", "far")},
@@ -38,9 +42,16 @@ async def measure(path: Path) -> None:
     supervisor = Supervisor(load_topology(path))
     try:
         await supervisor.start()
-        print("| Microseconds for each request |", *(f"At {count} |" for count in COUNTS), "\n|---|---|---|---|")
+        print(
+            "| Microseconds for each request |",
+            *(f"At {count} |" for count in COUNTS),
+            "\n|---|---|---|---|",
+        )
         for label, (task, turns, each) in ROWS.items():
-            runs = [[await microseconds_each(supervisor, task, n, turns) / each for n in COUNTS] for _ in range(RUNS)]
+            runs = [
+                [await microseconds_each(supervisor, task, n, turns) / each for n in COUNTS]
+                for _ in range(RUNS)
+            ]
             print(
                 f"| {label} |",
                 *(f"{statistics.median(column):.0f} |" for column in zip(*runs, strict=True)),

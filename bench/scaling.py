@@ -1,4 +1,6 @@
-"""Time and memory at ten times the usual prompt, audio and connections, each on a fresh `voice` server."""
+"""Time and memory at ten times the usual prompt, audio and connections, each on a fresh `voice`
+server.
+"""
 
 import functools
 import itertools
@@ -15,7 +17,8 @@ from streamflow import Audio, Client
 from .harness import peak_memory, server
 from .voice import STATEMENTS, spoken
 
-PASSAGE, RUNS = " ".join(STATEMENTS), 3
+PASSAGE = " ".join(STATEMENTS)
+RUNS = 3
 _numbers = itertools.count(1000)
 
 
@@ -34,12 +37,20 @@ def _recording(client: Client) -> Audio:
 
 
 def transcription(client: Client, times: int) -> None:
-    client.run("transcribe", {"audio": Audio.join([_recording(client)] * times).to_wav()}, language="en")
+    client.run(
+        "transcribe", {"audio": Audio.join([_recording(client)] * times).to_wav()}, language="en"
+    )
 
 
 def connections(client: Client, times: int) -> None:
     def ask(_: int) -> None:
-        client.run("chat", {"text": "Tell me a story."}, system=f"{next(_numbers)}.", max_tokens=16, ignore_eos=True)
+        client.run(
+            "chat",
+            {"text": "Tell me a story."},
+            system=f"{next(_numbers)}.",
+            max_tokens=16,
+            ignore_eos=True,
+        )
 
     with ThreadPoolExecutor(16 * times) as pool:
         list(pool.map(ask, range(16 * times)))
@@ -56,7 +67,10 @@ def cost(pid: int, work: Callable[[], None], repeats: int) -> tuple[float, float
 
 
 def main() -> None:
-    print("| Usual work | Seconds | At ten times | Ratio | Peak MB | At ten times |\n|---|---|---|---|---|---|")
+    print(
+        "| Usual work | Seconds | At ten times | Ratio | Peak MB | At ten times "
+        "|\n|---|---|---|---|---|---|"
+    )
     for label, work in (
         ("a prompt of 270 tokens", prompt),
         ("speaking for 35 s", speech),
@@ -65,12 +79,19 @@ def main() -> None:
     ):
         with server("voice") as (url, pid):
             work(client := Client(url), 1)
-            # Ten of the usual take about as long as one tenfold, so both meet the same swings in the host's speed.
-            costs = [cost(pid, functools.partial(work, client, times), 10 // times) for times in (1, 10) * RUNS]
-        usual, tenfold = (statistics.median(seconds for seconds, _ in costs[first::2]) for first in (0, 1))
+            # Ten of the usual take about as long as one tenfold, so both meet the same swings in
+            # the host's speed.
+            costs = [
+                cost(pid, functools.partial(work, client, times), 10 // times)
+                for times in (1, 10) * RUNS
+            ]
+        usual, tenfold = (
+            statistics.median(seconds for seconds, _ in costs[first::2]) for first in (0, 1)
+        )
         (_, memory), (_, more) = costs[:2]
         print(
-            f"| {label} | {usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x | {memory:.0f} | {more:.0f} |",
+            f"| {label} | {usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x | {memory:.0f} | "
+            f"{more:.0f} |",
             flush=True,
         )
 

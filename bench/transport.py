@@ -1,4 +1,6 @@
-"""Each transport between two processes, beside a plain memory copy and a plain socket: `python -m bench.transport`."""
+"""Each transport between two processes, beside a plain memory copy and a plain socket: `python -m
+bench.transport`.
+"""
 
 import contextlib
 import importlib.util
@@ -13,18 +15,26 @@ from multiprocessing import reduction
 import numpy as np
 import torch
 
-from streamflow.partitions.worker import settle_memory
+from streamflow.partitions.worker.memory import settle_memory
 from streamflow.transport.arena import create_arena, map_arena
-from streamflow.transport.link import RETRY_SECONDS, Address, Link
+from streamflow.transport.link import RETRY_SECONDS, Link
 from streamflow.transport.mirrors import Mirrors
-from streamflow.transport.postbox import Postbox
+from streamflow.transport.packets import Address
+from streamflow.transport.serializer import Payload, Serializer
 
 from .harness import HEADER, interleave, row
 
 LARGE = 16 << 20
-TENSORS, IN_FLIGHT, ROUND_TRIPS, RUNS = 48, 3, 1000, 7
+TENSORS = 48
+IN_FLIGHT = 3
+ROUND_TRIPS = 1000
+RUNS = 7
 LOOPBACK = "127.0.0.1"
-KINDS = ["shared memory", "nng over TCP", *["Mooncake over TCP"] * bool(importlib.util.find_spec("mooncake"))]
+KINDS = [
+    "shared memory",
+    "nng over TCP",
+    *["Mooncake over TCP"] * bool(importlib.util.find_spec("mooncake")),
+]
 
 
 class End:
@@ -32,15 +42,20 @@ class End:
 
     def __init__(self, kind, name, peer, folder, arenas, pipe):
         local = kind == "shared memory"
-        self._postbox = Postbox(name, {each: map_arena(arenas[each]) for each in (arenas if local else [name])})
-        mirrors = Mirrors(LOOPBACK, self._postbox.arenas[name], [peer]) if "Mooncake" in kind else None
+        self._serializer = Serializer(
+            name, {each: map_arena(arenas[each]) for each in (arenas if local else [name])}
+        )
+        mirrors = (
+            Mirrors(LOOPBACK, self._serializer.arenas[name], [peer]) if "Mooncake" in kind else None
+        )
         address = Address(0, "" if local else name, f"ipc://{folder}/{name}{KINDS.index(kind)}")
-        self.link, self._peer = Link(self._postbox, b"secret", address, LOOPBACK, mirrors), peer
+        self.link = Link(self._serializer, b"secret", address, LOOPBACK, mirrors)
+        self._peer = peer
         pipe.send(self.link.address)
-        self.link.meet({peer: pipe.recv()}, overseer="")
+        self.link.set_peers({peer: pipe.recv()}, monitor="")
 
     def send(self, message):
-        self._postbox.post(self._peer, message)
+        self._serializer.post(self._peer, Payload(message))
         self.link.flush()
 
     def receive(self):
@@ -53,7 +68,8 @@ def far_side(folder, pipe, port):
     settle_memory()
     arenas = {name: reduction.recv_handle(pipe) for name in ("near", "far")}
     ends = {kind: End(kind, "far", "near", folder, arenas, pipe) for kind in KINDS}
-    plain, buffer = socket.create_connection((LOOPBACK, port)), memoryview(bytearray(LARGE))
+    plain = socket.create_connection((LOOPBACK, port))
+    buffer = memoryview(bytearray(LARGE))
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while True:
         kind, size, count = pipe.recv()
@@ -73,7 +89,11 @@ def main():
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         listener = stack.enter_context(socket.create_server((LOOPBACK, 0)))
-        (far := spawn.Process(target=far_side, args=(folder, far_pipe, listener.getsockname()[1]))).start()
+        (
+            far := spawn.Process(
+                target=far_side, args=(folder, far_pipe, listener.getsockname()[1])
+            )
+        ).start()
         stack.callback(far.kill)
         arenas = {name: create_arena() for name in ("near", "far")}
         for descriptor in arenas.values():
@@ -89,7 +109,9 @@ def main():
             """A tensor counts once the other process has it, and has said so."""
             if kind != "memory copy":
                 pipe.send((kind, size, count))
-            started, sent, answered = time.perf_counter(), 0, 0
+            started = time.perf_counter()
+            sent = 0
+            answered = 0
             while answered < count:
                 tensor = sources[sent % len(sources)][:size]
                 if kind == "memory copy":
@@ -118,7 +140,9 @@ def main():
         print("\n| Round trip, microseconds | 64 bytes | 64 KB | 16 MB |\n|---|---|---|---|")
         cases = [(64, ROUND_TRIPS, 1), (64 << 10, ROUND_TRIPS, 1), (LARGE, 16, 1)]
         for kind, times in interleave(contenders, cases * 3).items():
-            print(f"| {kind} |", *(f"{statistics.median(times[n::3]) * 1e6:.0f} |" for n in range(3)))
+            print(
+                f"| {kind} |", *(f"{statistics.median(times[n::3]) * 1e6:.0f} |" for n in range(3))
+            )
 
 
 if __name__ == "__main__":

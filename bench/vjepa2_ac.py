@@ -1,6 +1,8 @@
-"""The cached rollout beside recomputing the whole history at each step, at the published predictor's size.
+"""The cached rollout beside recomputing the whole history at each step, at the published
+predictor's size.
 
-The weights are random, and both sides have the same dtype. Neither side's time includes encoding the first frame.
+The weights are random, and both sides have the same dtype. Neither side's time includes encoding
+the first frame.
 """
 
 import argparse
@@ -19,12 +21,21 @@ from streamflow_models.vjepa2.transformer import rotation
 
 from .harness import FASTEST_DTYPE, HEADER, row, server
 
-OUTER, WIDTH, LAYERS, HEADS, SIDE = 1408, 1024, 24, 16, 16
+OUTER = 1408
+WIDTH = 1024
+LAYERS = 24
+HEADS = 16
+SIDE = 16
 ROWS = 2 + SIDE**2
 CONFIG = {
     "img_size": 16 * SIDE,
     "encoder": {"embed_dim": OUTER, "depth": 0, "num_heads": 22, "mlp_hidden_dim": 6144},
-    "predictor": {"embed_dim": WIDTH, "depth": LAYERS, "num_heads": HEADS, "mlp_hidden_dim": 4 * WIDTH},
+    "predictor": {
+        "embed_dim": WIDTH,
+        "depth": LAYERS,
+        "num_heads": HEADS,
+        "mlp_hidden_dim": 4 * WIDTH,
+    },
 }
 
 
@@ -49,13 +60,15 @@ class Recomputing(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.patches, self.poses = nn.Linear(OUTER, WIDTH), nn.Linear(7, WIDTH)
+        self.patches = nn.Linear(OUTER, WIDTH)
+        self.poses = nn.Linear(7, WIDTH)
         self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
         self.out = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, OUTER), nn.LayerNorm(OUTER))
 
     def forward(self, frames, poses):
         x = torch.cat((self.poses(poses), self.patches(frames)), 1).flatten(0, 1)
-        times, rows = torch.arange(len(x)) // ROWS, torch.arange(len(x)) % ROWS
+        times = torch.arange(len(x)) // ROWS
+        rows = torch.arange(len(x)) % ROWS
         rotate = rotation(times * SIDE**2 + (rows - 2).clamp(min=0), SIDE, WIDTH // HEADS)
         for block in self.blocks:
             x = block(x, rotate, times[:, None] >= times)
@@ -65,8 +78,11 @@ class Recomputing(nn.Module):
 @torch.inference_mode()
 def recomputed(model: Recomputing, horizon: int) -> list[float]:
     """The seconds until each step's latent."""
-    frames, poses = (torch.randn(shape, dtype=FASTEST_DTYPE) for shape in ((1, SIDE**2, OUTER), (horizon, 2, 7)))
-    started, times = time.perf_counter(), []
+    frames, poses = (
+        torch.randn(shape, dtype=FASTEST_DTYPE) for shape in ((1, SIDE**2, OUTER), (horizon, 2, 7))
+    )
+    started = time.perf_counter()
+    times = []
     for step in range(horizon):
         frames = torch.cat((frames, model(frames, poses[: step + 1])[None]))
         times.append(time.perf_counter() - started)
@@ -84,19 +100,31 @@ def cached(client: Client, horizon: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--horizons", type=int, nargs="+", default=[4, 15, 30])
-    horizons, peer = parser.parse_args().horizons, Recomputing().to(FASTEST_DTYPE)
+    horizons = parser.parse_args().horizons
+    peer = Recomputing().to(FASTEST_DTYPE)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(CONFIG))
-        with server("vjepa2_ac", "--checkpoint", folder, "--device", "cpu", "--random-weights") as (url, _):
+        with server("vjepa2_ac", "--checkpoint", folder, "--device", "cpu", "--random-weights") as (
+            url,
+            _,
+        ):
             cached(client := Client(url), 2), recomputed(peer, 2)
-            # The peer takes so long that one run has to do. Ours runs before and after it, to show any drift.
+            # The peer takes so long that one run has to do. Ours runs before and after it, to show
+            # any drift.
             before, theirs, after = (
-                run(each, max(horizons)) for run, each in ((cached, client), (recomputed, peer), (cached, client))
+                run(each, max(horizons))
+                for run, each in ((cached, client), (recomputed, peer), (cached, client))
             )
     print(f"{FASTEST_DTYPE}; {torch.get_num_threads()} threads\n\n{HEADER}")
     for horizon in horizons:
         ours = [before[horizon - 1], after[horizon - 1]]
-        row(f"Seconds to horizon {horizon}", ours, "recomputation", [theirs[horizon - 1]] * 2, lower_wins=True)
+        row(
+            f"Seconds to horizon {horizon}",
+            ours,
+            "recomputation",
+            [theirs[horizon - 1]] * 2,
+            lower_wins=True,
+        )
 
 
 if __name__ == "__main__":

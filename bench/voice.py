@@ -1,4 +1,6 @@
-"""The `voice` server beside piper-tts, faster-whisper, and a script made of transformers and piper-tts."""
+"""The `voice` server beside piper-tts, faster-whisper, and a script made of transformers and
+piper-tts.
+"""
 
 import argparse
 import functools
@@ -22,7 +24,8 @@ from . import voice_peers as peers
 from .harness import HEADER, interleave, listen, peak_memory, row, server
 
 THIRTY_WORDS = (
-    "The quick brown fox jumps over the lazy dog while the curious children watch from the old wooden bridge that "
+    "The quick brown fox jumps over the lazy dog while the curious children watch from the old "
+    "wooden bridge that "
     "crosses the quiet river near the edge of the village."
 )
 STATEMENTS = [
@@ -35,7 +38,10 @@ STATEMENTS = [
     "Remind me to call the dentist tomorrow, and add olives to the shopping list.",
 ]
 SYSTEM = ConverseParams().system
-REPLY_TOKENS, GAP_SECONDS, TRIAL_SECONDS, JOINING_SECONDS = 64, 0.1, 40, 15
+REPLY_TOKENS = 64
+GAP_SECONDS = 0.1
+TRIAL_SECONDS = 40
+JOINING_SECONDS = 15
 
 
 def spoken(client: Client, text: str) -> Audio:
@@ -48,13 +54,21 @@ def questions(url: str) -> list[bytes]:
 
 
 def converse(url: str, question: bytes, **params: object) -> PlaybackMeter:
-    return listen(Client(url), "converse", {"audio": question}, temperature=0, language="en", **params)
+    return listen(
+        Client(url), "converse", {"audio": question}, temperature=0, language="en", **params
+    )
 
 
 def bench_speech(url: str) -> None:
-    contenders = {"ours": lambda text: listen(Client(url), "speak", {"text": text}), "piper": peers.speak}
+    contenders = {
+        "ours": lambda text: listen(Client(url), "speak", {"text": text}),
+        "piper": peers.speak,
+    }
     interleave(contenders, [THIRTY_WORDS])
-    ours, piper = ([m.first_audio * 1000 for m in each] for each in interleave(contenders, [THIRTY_WORDS] * 9).values())
+    ours, piper = (
+        [m.first_audio * 1000 for m in each]
+        for each in interleave(contenders, [THIRTY_WORDS] * 9).values()
+    )
     row("first audio of a 30-word sentence, ms", ours, "piper-tts", piper, lower_wins=True)
     meters = interleave(contenders, [" ".join(STATEMENTS)] * 7)
     ours, piper = ([1 / meter.real_time_factor for meter in each] for each in meters.values())
@@ -64,24 +78,36 @@ def bench_speech(url: str) -> None:
 def bench_transcription(url: str) -> None:
     def served(wav: bytes) -> str:
         form = {"language": "en", "response_format": "text"}
-        return http.post("/v1/audio/transcriptions", data=form, files={"file": wav}).raise_for_status().text
+        return (
+            http.post("/v1/audio/transcriptions", data=form, files={"file": wav})
+            .raise_for_status()
+            .text
+        )
 
     def timed(transcribe: Callable[[bytes], str], wav: bytes) -> tuple[str, float]:
         started = time.perf_counter()
         return transcribe(wav), (time.perf_counter() - started) * 1000
 
-    texts, normalise = [*peers.QUESTIONS, *STATEMENTS], EnglishTextNormalizer({})
-    clips, truth = [spoken(Client(url), text).to_wav() for text in texts], list(map(normalise, texts))
+    texts = [*peers.QUESTIONS, *STATEMENTS]
+    normalise = EnglishTextNormalizer({})
+    clips = [spoken(Client(url), text).to_wav() for text in texts]
+    truth = list(map(normalise, texts))
     with tempfile.TemporaryDirectory() as folder, httpx.Client(base_url=url, timeout=60) as http:
         peer = peers.faster_whisper(Path(folder))
-        contenders = {"ours": functools.partial(timed, served), "peer": functools.partial(timed, peer)}
+        contenders = {
+            "ours": functools.partial(timed, served),
+            "peer": functools.partial(timed, peer),
+        }
         interleave(contenders, clips[:1])
         (our_texts, ours), (peer_texts, theirs) = (
             zip(*each, strict=True) for each in interleave(contenders, clips).values()
         )
     row("transcribing a sentence, ms", ours, "faster-whisper int8", theirs, lower_wins=True)
     words = sum(len(text.split()) for text in truth)
-    errors = [round(words * jiwer.wer(truth, list(map(normalise, heard)))) for heard in (our_texts, peer_texts)]
+    errors = [
+        round(words * jiwer.wer(truth, list(map(normalise, heard))))
+        for heard in (our_texts, peer_texts)
+    ]
     print(f"| errors in those {words} words | {errors[0]} | faster-whisper int8 | {errors[1]} | |")
 
 
@@ -90,13 +116,22 @@ def bench_answer(url: str) -> None:
     script = functools.partial(peers.answer, SYSTEM, max_tokens=256, first_sentence_only=True)
     contenders = {"ours": functools.partial(converse, url), "script": script}
     interleave(contenders, [spoken(Client(url), "Are you ready?").to_wav()])
-    ours, theirs = ([m.first_audio * 1000 for m in each] for each in interleave(contenders, questions(url)).values())
+    ours, theirs = (
+        [m.first_audio * 1000 for m in each]
+        for each in interleave(contenders, questions(url)).values()
+    )
     row("first audio after a spoken question, ms", ours, "the script", theirs, lower_wins=True)
 
 
-def hold_conversations(answer: Callable[[bytes], PlaybackMeter], asked: list[bytes], count: int) -> float | None:
-    """Callers join evenly, and each asks again when it has heard an answer. The median wait, if no answer had a gap."""
-    began, failed = time.monotonic(), []
+def hold_conversations(
+    answer: Callable[[bytes], PlaybackMeter], asked: list[bytes], count: int
+) -> float | None:
+    """Callers join evenly, and each asks again when it has heard an answer.
+
+    The median wait, if no answer had a gap.
+    """
+    began = time.monotonic()
+    failed = []
 
     def caller(number: int) -> list[float]:
         time.sleep(JOINING_SECONDS * number / count)
@@ -112,7 +147,8 @@ def hold_conversations(answer: Callable[[bytes], PlaybackMeter], asked: list[byt
             failed.extend(stall for stall in meter.stalls if stall > GAP_SECONDS)
             waits.append(meter.first_audio)
             time.sleep(
-                max(min(meter.runs_dry_at - meter.now, began + TRIAL_SECONDS - time.monotonic()), 0) * (not failed)
+                max(min(meter.runs_dry_at - meter.now, began + TRIAL_SECONDS - time.monotonic()), 0)
+                * (not failed)
             )
         return waits
 
@@ -128,16 +164,25 @@ def bench_conversations(url: str) -> None:
         "script": functools.partial(peers.answer, SYSTEM, max_tokens=REPLY_TOKENS),
     }
     interleave(answers, questions(url)[:1])
-    held, broke, waits = dict.fromkeys(answers, 0), {"ours": 32, "script": 16}, {}
+    held = dict.fromkeys(answers, 0)
+    broke = {"ours": 32, "script": 16}
+    waits = {}
     while open_ones := [name for name in answers if broke[name] - held[name] > 1]:
         for name in open_ones:
             count = (held[name] + broke[name]) // 2
             if (wait := hold_conversations(answers[name], questions(url), count)) is None:
                 broke[name] = count
             else:
-                held[name], waits[name] = count, [wait * 1000]
+                held[name] = count
+                waits[name] = [wait * 1000]
     row("gap-free conversations at once", [held["ours"]], "the script", [held["script"]])
-    row("first audio with that many, ms", waits["ours"], "the script", waits["script"], lower_wins=True)
+    row(
+        "first audio with that many, ms",
+        waits["ours"],
+        "the script",
+        waits["script"],
+        lower_wins=True,
+    )
 
 
 def bench_memory(url: str) -> None:
@@ -145,7 +190,12 @@ def bench_memory(url: str) -> None:
     client = Client(url)
     client.run("chat", {"text": "word " * 8100}, max_tokens=8)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(functools.partial(client.run, "transcribe"), [{"audio": spoken(client, THIRTY_WORDS)}] * 8))
+        list(
+            pool.map(
+                functools.partial(client.run, "transcribe"),
+                [{"audio": spoken(client, THIRTY_WORDS)}] * 8,
+            )
+        )
 
 
 BENCHES = {
@@ -160,7 +210,9 @@ BENCHES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=BENCHES, default=list(BENCHES))
-    parser.add_argument("--topology", default="voice", help="one with the same checkpoints as voice")
+    parser.add_argument(
+        "--topology", default="voice", help="one with the same checkpoints as voice"
+    )
     arguments = parser.parse_args()
     print(f"The script runs in {peers.FASTEST_DTYPE}.\n\n{HEADER}")
     with server(arguments.topology) as (url, pid):

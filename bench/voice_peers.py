@@ -42,7 +42,9 @@ def tokenizer() -> transformers.PreTrainedTokenizerBase:
 
 @functools.cache
 def llm(dtype: torch.dtype) -> transformers.PreTrainedModel:
-    return transformers.AutoModelForCausalLM.from_pretrained(TOPOLOGY.checkpoints["llm"], dtype=dtype)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        TOPOLOGY.checkpoints["llm"], dtype=dtype
+    )
 
 
 @functools.cache
@@ -58,25 +60,36 @@ def piper() -> PiperVoice:
 
 
 def encode(prompts: list[tuple[str, str]]) -> transformers.BatchEncoding:
-    chats = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for system, text in prompts]
+    chats = [
+        [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        for system, text in prompts
+    ]
     return tokenizer().apply_chat_template(chats, add_generation_prompt=True, return_tensors="pt")
 
 
 def speak(text: str) -> PlaybackMeter:
-    voice, meter = piper(), PlaybackMeter()
+    voice = piper()
+    meter = PlaybackMeter()
     for sentence in voice.synthesize(text):
         meter.add(len(sentence.audio_float_array) / sentence.sample_rate)
     return meter
 
 
-def answer(system: str, question: bytes, max_tokens: int, first_sentence_only: bool = False) -> PlaybackMeter:
-    """The script: transcribe, then generate, while another thread synthesises each sentence as it ends.
+def answer(
+    system: str, question: bytes, max_tokens: int, first_sentence_only: bool = False
+) -> PlaybackMeter:
+    """The script: transcribe, then generate, while another thread synthesises each sentence as it
+    ends.
 
     With `first_sentence_only` it stops generating there, which only makes its first audio sooner.
     """
-    (processor, listener), thinker, meter = whisper(), llm(FASTEST_DTYPE), PlaybackMeter()
+    (processor, listener) = whisper()
+    thinker = llm(FASTEST_DTYPE)
+    meter = PlaybackMeter()
     audio = Audio.read(question)
-    features = processor(soxr.resample(audio.samples, audio.rate, 16000), sampling_rate=16000, return_tensors="pt")
+    features = processor(
+        soxr.resample(audio.samples, audio.rate, 16000), sampling_rate=16000, return_tensors="pt"
+    )
     heard = listener.generate(features.input_features.to(FASTEST_DTYPE), language="en")
     prompt = encode([(system, processor.decode(heard[0], skip_special_tokens=True).strip())])
     spoken = prompt["input_ids"].shape[1]
@@ -95,7 +108,9 @@ def answer(system: str, question: bytes, max_tokens: int, first_sentence_only: b
 
     with ThreadPoolExecutor(1) as mouth:
         said: list[Future[None]] = []
-        ids = thinker.generate(**prompt, max_new_tokens=max_tokens, do_sample=False, stopping_criteria=[pass_on])
+        ids = thinker.generate(
+            **prompt, max_new_tokens=max_tokens, do_sample=False, stopping_criteria=[pass_on]
+        )
         pass_on(ids, ended=True)
     for each in said:
         each.result()
@@ -103,7 +118,9 @@ def answer(system: str, question: bytes, max_tokens: int, first_sentence_only: b
 
 
 def faster_whisper(folder: Path) -> Callable[[bytes], str]:
-    """The same checkpoint, converted to int8. It decodes greedily, with no timestamps and no fallback."""
+    """The same checkpoint, converted to int8. It decodes greedily, with no timestamps and no
+    fallback.
+    """
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 
@@ -113,4 +130,6 @@ def faster_whisper(folder: Path) -> Callable[[bytes], str]:
     )
     model = WhisperModel(converted, "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
     options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": True}
-    return lambda wav: "".join(segment.text for segment in model.transcribe(io.BytesIO(wav), **options)[0])
+    return lambda wav: "".join(
+        segment.text for segment in model.transcribe(io.BytesIO(wav), **options)[0]
+    )

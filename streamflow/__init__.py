@@ -1,10 +1,17 @@
 """A streaming runtime for composite multimodal models."""
 
-from .api.client import Client
-from .api.pipeline import Pipeline
-from .api.requests import Output, Response
-from .audio import Audio
-from .errors import CheckpointError, GraphError, RequestError, StreamflowError, TopologyError, UnavailableError
+from .client.pipeline import Pipeline
+from .client.remote import Client
+from .client.requests import Output, Response
+from .errors import (
+    CheckpointError,
+    GraphError,
+    RequestError,
+    StreamflowError,
+    TopologyError,
+    UnavailableError,
+)
+from .media.audio import Audio
 
 __all__ = [
     "Audio",

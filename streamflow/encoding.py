@@ -5,7 +5,8 @@ import io
 
 from .errors import RequestError
 
-# One call into C holds the GIL until it returns, even on a thread, so base64 is converted a slice at a time.
+# One call into C holds the GIL until it returns, even on a thread, so base64 is converted a slice
+# at a time.
 _BASE64_SLICE = 1 << 18
 
 
@@ -16,9 +17,13 @@ def not_utf8(what: str, error: UnicodeDecodeError, offset: int = 0) -> RequestEr
 
 
 def refuse_wide_text(what: str, data: bytes | bytearray) -> None:
-    """UTF-16 and UTF-32 without a byte order mark can pass for UTF-8, with NULs between the letters."""
+    """UTF-16 and UTF-32 without a byte order mark can pass for UTF-8, with NULs between the
+    letters.
+    """
     if b"\0" in data[:4]:
-        raise RequestError(f"{what} is not UTF-8: it looks like UTF-16 or UTF-32. Convert it to UTF-8.")
+        raise RequestError(
+            f"{what} is not UTF-8: it looks like UTF-16 or UTF-32. Convert it to UTF-8."
+        )
 
 
 def decode_utf8(what: str, data: bytes | bytearray, offset: int = 0) -> str:

@@ -17,7 +17,8 @@ class StreamflowError(Exception):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
 
 class RequestError(StreamflowError):
@@ -56,7 +57,12 @@ def _shortened(text: str) -> str:
 
 def error_to_json(error: StreamflowError) -> dict[str, Any]:
     """The shape of OpenAI's error object, used between processes as well as towards clients."""
-    fields: dict[str, Any] = {"message": str(error), "type": error.kind, "param": error.param, "code": error.code}
+    fields: dict[str, Any] = {
+        "message": str(error),
+        "type": error.kind,
+        "param": error.param,
+        "code": error.code,
+    }
     if isinstance(error, UnavailableError) and error.retry_after:
         fields["retry_after"] = error.retry_after
     return fields
@@ -64,7 +70,9 @@ def error_to_json(error: StreamflowError) -> dict[str, Any]:
 
 def error_from_json(fields: dict[str, Any]) -> StreamflowError:
     kinds = {each.kind: each for each in (RequestError, UnavailableError)}
-    error = kinds.get(fields["type"], StreamflowError)(fields["message"], fields["param"], fields["code"])
+    error = kinds.get(fields["type"], StreamflowError)(
+        fields["message"], fields["param"], fields["code"]
+    )
     if isinstance(error, UnavailableError):
         error.retry_after = fields.get("retry_after")
     return error

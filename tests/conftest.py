@@ -6,7 +6,11 @@ import tests.gpu.interpreter
 
 
 def pytest_addoption(parser):
-    parser.addoption("--golden", metavar="DIR", help="another folder of golden cases, for the one family being tested")
+    parser.addoption(
+        "--golden",
+        metavar="DIR",
+        help="another folder of golden cases, for the one family being tested",
+    )
 
 
 def pytest_collection_finish():
@@ -56,7 +60,9 @@ def small_vjepa2(tmp_path_factory):
     from tests.models.omni_fixtures import randomise
 
     sizes = {"hidden_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
-    config = transformers.VJEPA2Config(crop_size=64, **sizes, **{f"pred_{key}": size for key, size in sizes.items()})
+    config = transformers.VJEPA2Config(
+        crop_size=64, **sizes, **{f"pred_{key}": size for key, size in sizes.items()}
+    )
     randomise(model := transformers.VJEPA2Model(config).eval())
     model.save_pretrained(folder := tmp_path_factory.mktemp("vjepa2"))
     model.name_or_path = str(folder)
@@ -73,7 +79,9 @@ def stand_in():
 
 @pytest.fixture
 def gpu(request):
-    """The name of a device on which the GPU code runs: a real one if there is one, else the stand-in's."""
+    """The name of a device on which the GPU code runs: a real one if there is one, else the
+    stand-in's.
+    """
     if tests.gpu.interpreter.DEVICE.type == "cpu":
         request.getfixturevalue("stand_in")
     return str(tests.gpu.interpreter.DEVICE)

@@ -4,7 +4,24 @@ import contextlib
 import copy
 import tracemalloc
 
-ODD = [None, True, -1, 0, 2**63, 10**30, 1e308, float("nan"), "", "\0", "\ud800", "é" * 5000, [], [[]], {}, {"": {}}]
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    2**63,
+    10**30,
+    1e308,
+    float("nan"),
+    "",
+    "\0",
+    "\ud800",
+    "é" * 5000,
+    [],
+    [[]],
+    {},
+    {"": {}},
+]
 
 
 def places(value):
@@ -18,7 +35,9 @@ def places(value):
 def reshaped(rng, value, odd=ODD):
     """With one part removed, or replaced by something odd or by another of its parts."""
     spots = list(places(value := copy.deepcopy(value)))
-    (container, key), (other, other_key), luck = rng.choice(spots), rng.choice(spots), rng.random()
+    (container, key) = rng.choice(spots)
+    (other, other_key) = rng.choice(spots)
+    luck = rng.random()
     if luck < 0.15:
         del container[key]
     else:
@@ -29,7 +48,9 @@ def reshaped(rng, value, odd=ODD):
 def garbled(rng, data, inserts=()):
     """With a stretch of its bytes replaced."""
     start = rng.randrange(len(data))
-    patch = rng.choice([rng.randbytes(rng.randint(0, 4)), data[rng.randrange(len(data)) :][:12], *inserts])
+    patch = rng.choice(
+        [rng.randbytes(rng.randint(0, 4)), data[rng.randrange(len(data)) :][:12], *inserts]
+    )
     return data[:start] + patch + data[start + rng.choice([0, 1, 1, 4, len(data)]) :]
 
 

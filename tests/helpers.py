@@ -34,7 +34,10 @@ def idle_partitions(pipeline):
     """Those that have run no step, as far as their pulses have told."""
     readings = pipeline._runner.supervisor._readings()
     return [
-        (worker, name) for worker, read in readings.items() for name, each in read.items() if not each["batches"][-1]
+        (worker, name)
+        for worker, read in readings.items()
+        for name, each in read.items()
+        if not each["batches"][-1]
     ]
 
 
@@ -59,9 +62,12 @@ class Server:
 
     def __init__(self, *arguments, wait=True, env=None, command=COMMAND):
         self._log = tempfile.NamedTemporaryFile("w")  # noqa: SIM115
-        # Whether a burst is refused at the default wait depends on the machine's speed. A later flag overrides this.
+        # Whether a burst is refused at the default wait depends on the machine's speed. A later
+        # flag overrides this.
         command = [*command, "up", "--max-wait", "120", *map(str, arguments), "--port", "0"]
-        self.process = subprocess.Popen(command, cwd=ROOT, stderr=self._log, env=env, start_new_session=True)
+        self.process = subprocess.Popen(
+            command, cwd=ROOT, stderr=self._log, env=env, start_new_session=True
+        )
         self.url = self._await(r"listening on (\S+)")[1]
         if wait:
             self._await("Serving")
@@ -76,7 +82,11 @@ class Server:
     def metrics(self):
         """Each sample's value, by its name and its labels' values."""
         families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=30).text)
-        return {(s.name.removeprefix("streamflow_"), *s.labels.values()): s.value for f in families for s in f.samples}
+        return {
+            (s.name.removeprefix("streamflow_"), *s.labels.values()): s.value
+            for f in families
+            for s in f.samples
+        }
 
     def __enter__(self):
         return self
@@ -86,7 +96,9 @@ class Server:
         self.process.wait(30)
 
     def _await(self, pattern):
-        eventually(lambda: re.search(pattern, self.log) or self.process.poll() is not None, seconds=500)
+        eventually(
+            lambda: re.search(pattern, self.log) or self.process.poll() is not None, seconds=500
+        )
         found = re.search(pattern, self.log)
         assert found, self.log
         return found

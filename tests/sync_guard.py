@@ -23,7 +23,9 @@ class _Dispatch(TorchDispatchMode):
         if func.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
             syncs = any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
-            syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+            syncs = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(
+                func.tags
+            )
         if syncs or func.overloadpacket is aten.lift_fresh:
             raise HostSync(f"{func} moves data between host and device")
         return func(*args, **(kwargs or {}))
@@ -36,11 +38,14 @@ class _Function(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-_unpacked, _unpack = weakref.WeakKeyDictionary(), Panels.unpacked
+_unpacked = weakref.WeakKeyDictionary()
+_unpack = Panels.unpacked
 
 
 def _unpacked_once(panels):
-    """Without the C kernels, every product would lay its weight out again, which is most of such a test's time."""
+    """Without the C kernels, every product would lay its weight out again, which is most of such a
+    test's time.
+    """
     if panels not in _unpacked:
         _unpacked[panels] = _unpack(panels)
     return _unpacked[panels]
@@ -48,9 +53,18 @@ def _unpacked_once(panels):
 
 @contextlib.contextmanager
 def no_host_sync():
-    """Runs the torch kernels, as a GPU would, and not the C ones. Inference mode would hide some syncs."""
+    """Runs the torch kernels, as a GPU would, and not the C ones.
+
+    Inference mode would hide some syncs.
+    """
     unpacking = mock.patch.object(Panels, "unpacked", _unpacked_once)
-    with mock.patch.object(native, "kernels", None), unpacking, torch.no_grad(), _Function(), _Dispatch():
+    with (
+        mock.patch.object(native, "kernels", None),
+        unpacking,
+        torch.no_grad(),
+        _Function(),
+        _Dispatch(),
+    ):
         yield
 
 
@@ -62,5 +76,5 @@ def guard(engine):
 
 def guard_all(components):
     for component in components.values():
-        for engine in component._built_from._engines:
+        for engine in component.loaded.engines:
             guard(engine)

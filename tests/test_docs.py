@@ -20,15 +20,28 @@ def test_the_guides_model_installs_and_is_served(tmp_path):
     (source := tmp_path / "source").mkdir()
     for name, text in texts.items():
         (source / name).write_text(text)
-    install = ["install", "--quiet", "--no-index", "--no-build-isolation", "--target", tmp_path / "site", source]
+    install = [
+        "install",
+        "--quiet",
+        "--no-index",
+        "--no-build-isolation",
+        "--target",
+        tmp_path / "site",
+        source,
+    ]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    with Server(source / "morse.yaml", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}) as server:
+    with Server(
+        source / "morse.yaml", env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    ) as server:
         with sdk_for(server) as sdk:
             heard = Audio.read(
-                sdk.audio.speech.create(model="any", voice="alloy", input="so", response_format="wav").read()
+                sdk.audio.speech.create(
+                    model="any", voice="alloy", input="so", response_format="wav"
+                ).read()
             )
         assert (
-            "".join(str(int(beat.any())) for beat in heard.samples.reshape(-1, 1200)) == "10101000" + "11101110111000"
+            "".join(str(int(beat.any())) for beat in heard.samples.reshape(-1, 1200))
+            == "10101000" + "11101110111000"
         )
         assert pitch(heard) == 800
         with Client(server.url).stream(
@@ -54,5 +67,9 @@ def test_every_link_leads_somewhere():
     for page, name, _ in links:
         assert (page.parent / name).exists(), page
     for page, name, anchor in (link for link in links if link[2]):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
-        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], page
+        headings = re.findall(
+            r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE
+        )
+        assert anchor in [
+            re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+        ], page

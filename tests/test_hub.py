@@ -16,32 +16,44 @@ from streamflow.topology.memory import known_sizes
 from tests.models import bagel_fixtures, pi05_fixtures
 from tests.models.stage import Stage, topology_with
 
-OLD, NEW = "1" * 40, "2" * 40
+OLD = "1" * 40
+NEW = "2" * 40
 COMMITS = {"main": NEW, NEW: NEW, "v1": OLD, "refs/pr/1": OLD, OLD: OLD}
 
 
 class Handler(BaseHTTPRequestHandler):
-    """It has the repository me/model. `refusal` is the status with which it answers for a listing, if not 200."""
+    """It has the repository me/model.
+
+    `refusal` is the status with which it answers for a listing, if not 200.
+    """
 
     def do_GET(self):
         parts = urlsplit(self.path).path.split("/")[1:]
         is_api = parts[0] == "api"
         _, revision, *rest = (parts[4:] if is_api else parts[2:]) or ["revision", "main"]
-        commit, name = COMMITS.get(unquote(revision)), "/".join(rest)
+        commit = COMMITS.get(unquote(revision))
+        name = "/".join(rest)
         files = self.server.files.get(commit, {})
         if is_api and self.server.refusal:
             self.answer(self.server.refusal, b"<html>No.</html>")
         elif commit is None:
             self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif is_api and "tree" in parts:
-            tree = [{"type": "file", "path": path, "size": len(data), "oid": OLD} for path, data in files.items()]
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": OLD}
+                for path, data in files.items()
+            ]
             self.answer(200, json.dumps(tree).encode())
         elif is_api:
             self.answer(200, json.dumps({"id": "me/model", "sha": commit}).encode())
         elif name == self.server.broken:
             self.answer(400)
         elif name in files:
-            self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[name]).hexdigest()})
+            self.answer(
+                200,
+                files[name],
+                {"X-Repo-Commit": commit, "ETag": hashlib.sha256(files[name]).hexdigest()},
+            )
         else:
             self.answer(403 if self.server.refusal == 403 else 404)
 
@@ -62,11 +74,17 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.refusal, server.broken = None, None
+        server.refusal = None
+        server.broken = None
         server.files = {commit: sharded(commit) for commit in (OLD, NEW)}
-        url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+        url = f"http://127.0.0.1:{server.server_port}"
+        constants = huggingface_hub.constants
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -79,16 +97,24 @@ def hub(tmp_path, monkeypatch):
 def sharded(commit):
     shards = {f"model-0000{n}-of-00002.safetensors": f"{commit} {n}".encode() for n in (1, 2)}
     index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))}).encode()
-    return {"config.json": json.dumps({"at": commit}).encode(), "model.safetensors.index.json": index} | shards
+    return {
+        "config.json": json.dumps({"at": commit}).encode(),
+        "model.safetensors.index.json": index,
+    } | shards
 
 
 def files_in(folder):
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
 
 
 @pytest.mark.parametrize("refusal", [None, 200, 401, 403, 404, 501])
 def test_each_revision_comes_whole_with_a_listing_or_without(hub, refusal, monkeypatch):
-    hub.refusal, kind = refusal, TransformersFolder()
+    hub.refusal = refusal
+    kind = TransformersFolder()
     for pin, commit in (("", NEW), ("@v1", OLD), ("@refs/pr/1", OLD), (f"@{OLD}", OLD)):
         kind.check(f"me/model{pin}")
         small = files_in(kind.fetch(f"me/model{pin}", weights=False))
@@ -100,21 +126,28 @@ def test_each_revision_comes_whole_with_a_listing_or_without(hub, refusal, monke
 
 
 def test_a_wrong_revision_is_named(hub):
-    with pytest.raises(CheckpointError, match="me/model@v9: there is no such branch, tag or commit"):
+    with pytest.raises(
+        CheckpointError, match="me/model@v9: there is no such branch, tag or commit"
+    ):
         TransformersFolder().fetch("me/model@v9")
     with pytest.raises(TopologyError, match="needs a branch, a tag or a commit after its @"):
         load_topology("pi05", checkpoint="me/model@")
 
 
 def test_a_file_that_a_mirror_fails_to_serve_is_not_taken_for_absent(hub):
-    hub.refusal, hub.broken = 404, "generation_config.json"
+    hub.refusal = 404
+    hub.broken = "generation_config.json"
     with pytest.raises(CheckpointError, match="Could not download me/model"):
         TransformersFolder().fetch("me/model")
 
 
 def test_a_pinned_checkpoint_keeps_its_known_size_and_a_path_may_have_an_at_sign(tmp_path):
     (name,) = (topology := load_topology("qwen3_omni")).checkpoints.values()
-    assert known_sizes(load_topology("qwen3_omni", checkpoint=f"{name}@v1")) == known_sizes(topology) != {}
+    assert (
+        known_sizes(load_topology("qwen3_omni", checkpoint=f"{name}@v1"))
+        == known_sizes(topology)
+        != {}
+    )
     pi05_fixtures.as_lerobot(folder := tmp_path / "run@2", 8, 7)
     assert load_topology("pi05", checkpoint=str(folder)).fetch("pi05", weights=True) == folder
 
@@ -125,20 +158,28 @@ def test_a_pinned_checkpoint_keeps_its_known_size_and_a_path_may_have_an_at_sign
     [
         lambda folder: pi05_fixtures.as_lerobot(folder, 8, 7),
         lambda folder: pi05_fixtures.as_openpi(folder, "trossen", 14, 14),
-        lambda folder: pi05_fixtures.as_trained(folder, "me/mine", 8, 7, {"extra_delta_transform": True}),
+        lambda folder: pi05_fixtures.as_trained(
+            folder, "me/mine", 8, 7, {"extra_delta_transform": True}
+        ),
     ],
 )
 def test_a_pinned_policy_comes_with_its_statistics_and_tokenizer(hub, tmp_path, save, refusal):
     save(folder := tmp_path / "model")
     (folder / "tokenizer").mkdir()
     (folder / "tokenizer.model").rename(folder / "tokenizer/tokenizer.model")
-    hub.refusal, hub.files[OLD] = refusal, files_in(folder)
+    hub.refusal = refusal
+    hub.files[OLD] = files_in(folder)
     stage = Stage(topology_with("pi05", tmp_path, "me/model@v1", robot={"tokenizer": None}))
-    pi05_fixtures.close(stage.ask(pi05_fixtures.golden_request(0))[0]["actions"], pi05_fixtures.CASE["actions"][:1])
+    pi05_fixtures.close(
+        stage.ask(pi05_fixtures.golden_request(0))[0]["actions"], pi05_fixtures.CASE["actions"][:1]
+    )
 
 
 def test_bagel_comes_from_a_mirror(hub, tmp_path):
     golden = bagel_fixtures.Golden(bagel_fixtures.TINY)
-    hub.refusal, hub.files[NEW] = 404, files_in(golden.folder)
+    hub.refusal = 404
+    hub.files[NEW] = files_in(golden.folder)
     fetched = files_in(load_topology("bagel", checkpoint="me/model").fetch("bagel", weights=True))
-    assert set(fetched) == {name for name in hub.files[NEW] if not name.startswith("cases") and ".png" not in name}
+    assert set(fetched) == {
+        name for name in hub.files[NEW] if not name.startswith("cases") and ".png" not in name
+    }

@@ -31,13 +31,23 @@ def choose(request):
 
 
 OUTPUTS = {"plain": Kind(), "audio": AudioKind(16000), "nested": Kind()}
-MODEL = Model({"cast": Task(choose=choose, walks=(cast,), params=Params, inputs={"dtype": Kind()}, outputs=OUTPUTS)})
+MODEL = Model(
+    {
+        "cast": Task(
+            choose=choose, walks=(cast,), params=Params, inputs={"dtype": Kind()}, outputs=OUTPUTS
+        )
+    }
+)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
 def test_floats_that_numpy_lacks_come_out_as_float32(dtype):
     outputs = Cluster(MODEL).run("cast", {"dtype": [dtype]})
-    for array in (outputs["plain"][0], outputs["audio"][0].samples, outputs["nested"][0]["inner"][0]):
+    for array in (
+        outputs["plain"][0],
+        outputs["audio"][0].samples,
+        outputs["nested"][0]["inner"][0],
+    ):
         assert (array.dtype, array.tolist()) == (np.float32, [0.5, -0.25])
 
 

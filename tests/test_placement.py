@@ -6,7 +6,7 @@ import torch
 import yaml
 
 from streamflow import TopologyError
-from streamflow.partitions.routing import Router
+from streamflow.partitions.frontend.routing import Router
 from streamflow.topology import Topology, load_topology
 from streamflow.topology.memory import check_devices
 from streamflow.topology.plan import describe
@@ -56,7 +56,12 @@ def test_replicas_and_ranks_take_consecutive_gpus_on_each_host(load):
         ("walks: [speek]", "", "", "Did you mean 'speak'?"),
         ("", "", "  more: {nodes: mind.thing}", "Did you mean 'mind.think'?"),
         ("", "", "  more: {nodes: mind}", "say which `walks` or ops each has"),
-        ("", "", "  more: {nodes: mind.think, worker: one, replicas: 2}", "its partitions must agree"),
+        (
+            "",
+            "",
+            "  more: {nodes: mind.think, worker: one, replicas: 2}",
+            "its partitions must agree",
+        ),
         ("host: a", "", "hosts: {b: {resources: {x: 1}}}", "No partition has the host 'b'"),
     ],
 )
@@ -80,7 +85,12 @@ def test_too_few_gpus(load, monkeypatch):
         ("device: cuda:0", "device: cuda:1", "workers: {two: {cuda_ipc: false}}", "shared memory"),
         ("host: a", "host: b", "", "nng over TCP with TLS"),
         ("host: a", "host: b", "between_hosts: mooncake", "Mooncake"),
-        ("host: a", "replicas: 2, host: [a, b]", "between_hosts: nng", "shared memory or nng over TCP"),
+        (
+            "host: a",
+            "replicas: 2, host: [a, b]",
+            "between_hosts: nng",
+            "shared memory or nng over TCP",
+        ),
     ],
 )
 def test_plan_gives_each_edges_transport(load, mind, throat, rest, transport):
@@ -95,7 +105,11 @@ def test_plan_gives_each_devices_memory(omni, tmp_path):
 
 
 def conversation(topic, turns):
-    said = [{"role": role, "content": [f"{topic} {n}"]} for n in range(turns) for role in ("user", "assistant")]
+    said = [
+        {"role": role, "content": [f"{topic} {n}"]}
+        for n in range(turns)
+        for role in ("user", "assistant")
+    ]
     return [{"role": "system", "content": ["Be brief."]}, *said[:-1]]
 
 
@@ -119,8 +133,13 @@ def test_a_conversation_keeps_to_its_replica_until_that_is_far_busier_or_down():
 
 
 def test_a_malformed_topology_loads_or_gets_an_error_that_points_at_it(tmp_path):
-    rng, refused, path = random.Random(0), 0, tmp_path / "mine.yaml"
-    texts = [(ROOT / f"topologies/{name}.yaml").read_bytes() for name in ("orpheus_two_hosts", "qwen3_omni_pd")]
+    rng = random.Random(0)
+    refused = 0
+    path = tmp_path / "mine.yaml"
+    texts = [
+        (ROOT / f"topologies/{name}.yaml").read_bytes()
+        for name in ("orpheus_two_hosts", "qwen3_omni_pd")
+    ]
     marks = [
         b"&a ",
         b"*a",
@@ -146,7 +165,9 @@ def test_a_malformed_topology_loads_or_gets_an_error_that_points_at_it(tmp_path)
     assert 100 < refused < 300
 
 
-@pytest.mark.parametrize("form", ["[{0}, {0}, {0}, {0}]", "{{<<: [{0}, {0}, {0}, {0}]}}", "{{? [{0}, {0}, {0}] : 1}}"])
+@pytest.mark.parametrize(
+    "form", ["[{0}, {0}, {0}, {0}]", "{{<<: [{0}, {0}, {0}, {0}]}}", "{{? [{0}, {0}, {0}] : 1}}"]
+)
 def test_aliases_cannot_make_a_small_file_huge(tmp_path, form):
     lines = ["a0: &a0 {x: 1}", *(f"a{n + 1}: &a{n + 1} {form.format(f'*a{n}')}" for n in range(40))]
     (path := tmp_path / "mine.yaml").write_text("\n".join(lines))

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from streamflow import TopologyError
-from streamflow.partitions.processes import thread_counts
+from streamflow.partitions.cluster.launcher import thread_counts
 from streamflow.topology import Topology, load_topology
 from streamflow.topology.plan import describe
 from tests.helpers import ROOT, run_command
@@ -15,10 +15,14 @@ VOICE = (ROOT / "topologies/voice.yaml").read_text()
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("validation used the network"))
+    monkeypatch.setattr(
+        socket.socket, "connect", lambda *_: pytest.fail("validation used the network")
+    )
 
     def load(content, **overrides):
-        (tmp_path / "mine.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        (tmp_path / "mine.yaml").write_bytes(
+            content if isinstance(content, bytes) else content.encode()
+        )
         return load_topology(tmp_path / "mine.yaml", **overrides)
 
     return load
@@ -38,7 +42,9 @@ def load(tmp_path, monkeypatch):
         VOICE.replace("\n  ", "\n\xa0\xa0"),
         VOICE.replace("\n", " \t\n").rstrip(),
         f"---\n{VOICE}workers:\n...\n",
-        VOICE.replace("model: voice", "model: \u201cvoice\u201d").replace("cpu}", "CPU}").replace("24,", '"24",'),
+        VOICE.replace("model: voice", "model: \u201cvoice\u201d")
+        .replace("cpu}", "CPU}")
+        .replace("24,", '"24",'),
     ],
     ids=range(12),
 )
@@ -50,26 +56,67 @@ def test_ordinary_ways_of_saving_a_file_read_the_same(load, content):
     ("old", "new", "message"),
     [
         ("partitions:", "partitons:", "10: partitons: Unknown key. Did you mean 'partitions'?"),
-        ("model: voice", "model: vioce", "3: model: No model named 'vioce' is installed. Did you mean 'voice'?"),
+        (
+            "model: voice",
+            "model: vioce",
+            "3: model: No model named 'vioce' is installed. Did you mean 'voice'?",
+        ),
         ("model: voice", "", "1: model: This key is required."),
         ("version: 1", "version: 2", "2: version: This streamflow reads versions up to 1."),
-        ("version: 1", "tasks: [speek]", "2: tasks: There is no task 'speek'. Did you mean 'speak'?"),
+        (
+            "version: 1",
+            "tasks: [speek]",
+            "2: tasks: There is no task 'speek'. Did you mean 'speak'?",
+        ),
         ("  llm:", "  lm:", "7: checkpoints.lm: There is no checkpoint 'lm'. Did you mean 'llm'?"),
         ("  llm:", "  # llm:", "5: checkpoints.llm: This key is required"),
         ("openai/whisper-base", "./absent", "6: checkpoints.whisper: "),
-        ("en_US-ljspeech-medium", "ljspeech", "8: checkpoints.piper: 'ljspeech' is neither a file nor a Piper voice"),
-        ("[talker]", "[taker]", "13: partitions.talker.nodes: There is no node 'taker'. Did you mean 'talker'?"),
-        ("[talker]", "[talker, thinker]", "13: partitions.talker.nodes: Node 'thinker' is already in partition"),
+        (
+            "en_US-ljspeech-medium",
+            "ljspeech",
+            "8: checkpoints.piper: 'ljspeech' is neither a file nor a Piper voice",
+        ),
+        (
+            "[talker]",
+            "[taker]",
+            "13: partitions.talker.nodes: There is no node 'taker'. Did you mean 'talker'?",
+        ),
+        (
+            "[talker]",
+            "[talker, thinker]",
+            "13: partitions.talker.nodes: Node 'thinker' is already in partition",
+        ),
         (
             "  thinker: {",
             "  # thinker: {",
-            "10: partitions: Node 'thinker' is in no partition. Add it to one, or do without it: `tasks: [transcribe, ",
+            "10: partitions: Node 'thinker' is in no partition. Add it to one, or do without it: "
+            "`tasks: [transcribe, ",
         ),
-        ("[talker], device: cpu", "[talker], device: gpu", "13: partitions.talker.device: 'gpu' is not a device."),
-        ("[talker], device", "[talker], devise", "13: partitions.talker.devise: Unknown key. Did you mean 'device'?"),
-        ("[talker], device: cpu", "[talker], device: cuda, worker: cpu", "13: partitions.talker.device: Worker 'cpu'"),
-        ("first_frames: 24", "frist_frames: 24", "19: nodes.code2wav.frist_frames: Unknown key. Did you mean 'first_"),
-        ("first_frames: 24", "first_frames: 0", "19: nodes.code2wav.first_frames: Input should be greater than or"),
+        (
+            "[talker], device: cpu",
+            "[talker], device: gpu",
+            "13: partitions.talker.device: 'gpu' is not a device.",
+        ),
+        (
+            "[talker], device",
+            "[talker], devise",
+            "13: partitions.talker.devise: Unknown key. Did you mean 'device'?",
+        ),
+        (
+            "[talker], device: cpu",
+            "[talker], device: cuda, worker: cpu",
+            "13: partitions.talker.device: Worker 'cpu'",
+        ),
+        (
+            "first_frames: 24",
+            "frist_frames: 24",
+            "19: nodes.code2wav.frist_frames: Unknown key. Did you mean 'first_",
+        ),
+        (
+            "first_frames: 24",
+            "first_frames: 0",
+            "19: nodes.code2wav.first_frames: Input should be greater than or",
+        ),
         ("first_frames: 24", "first_frames: yes", "19: nodes.code2wav.first_frames: "),
         (
             "version: 1",
@@ -96,19 +143,28 @@ def test_partitions_share_their_devices_worker_and_cores_are_not_oversubscribed(
     assert thread_counts(load_topology("voice"), cores=8) == {"cpu": 8}
     split = (ROOT / "topologies/voice_split.yaml").read_text()
     assert list(thread_counts(load(split), cores=8).values()) == [2, 2, 2, 2]
-    assert list(thread_counts(load(split + "workers: {thinker: {threads: 5}}"), cores=8).values()) == [1, 5, 1, 1]
+    assert list(
+        thread_counts(load(split + "workers: {thinker: {threads: 5}}"), cores=8).values()
+    ) == [1, 5, 1, 1]
 
 
 def test_overrides(load, tmp_path):
-    two_gpus = VOICE.replace("[thinker], device: cpu", "[thinker], device: cuda:1").replace("cpu}", "cuda}")
+    two_gpus = VOICE.replace("[thinker], device: cpu", "[thinker], device: cuda:1").replace(
+        "cpu}", "cuda}"
+    )
     on_cpu = load(two_gpus, device="cpu", checkpoint="Qwen/Qwen3-0.6B")
-    assert {name: worker.device for name, worker in on_cpu.workers.items()} == {"cuda:0": "cpu", "cuda:1": "cpu"}
+    assert {name: worker.device for name, worker in on_cpu.workers.items()} == {
+        "cuda:0": "cpu",
+        "cuda:1": "cpu",
+    }
     assert on_cpu.checkpoints["llm"] == "Qwen/Qwen3-0.6B"
     assert Topology.from_json(on_cpu.to_json()) == on_cpu
 
     (tmp_path / "local").mkdir()
     (tmp_path / "local/config.json").touch()
-    assert load(VOICE.replace("openai/whisper-base", "local")).checkpoints["whisper"] == str(tmp_path / "local")
+    assert load(VOICE.replace("openai/whisper-base", "local")).checkpoints["whisper"] == str(
+        tmp_path / "local"
+    )
 
 
 def test_a_topology_loads_only_what_its_tasks_use(load):
@@ -117,7 +173,9 @@ def test_a_topology_loads_only_what_its_tasks_use(load):
         "partitions: {all: {nodes: [talker, code2wav]}}"
     )
     assert (
-        topology.placement == load_topology("voice", tasks=["speak"]).placement == {"talker": "cpu", "code2wav": "cpu"}
+        topology.placement
+        == load_topology("voice", tasks=["speak"]).placement
+        == {"talker": "cpu", "code2wav": "cpu"}
     )
 
 

@@ -1,4 +1,7 @@
-"""The one checkpoint that every node reads, each its own parts. Its config.json is not: some copies are broken."""
+"""The one checkpoint that every node reads, each its own parts.
+
+Its config.json is not: some copies are broken.
+"""
 
 import math
 import re
@@ -17,7 +20,9 @@ from ..common.decoders import decoder_config
 
 CHECKPOINT = "bagel"
 FORMAT = TransformersFolder(
-    config="llm_config.json", weights=("ema.safetensors", "ae.safetensors"), extras=("vit_config.json",)
+    config="llm_config.json",
+    weights=("ema.safetensors", "ae.safetensors"),
+    extras=("vit_config.json",),
 )
 
 LATENT_STRIDE = 16
@@ -56,9 +61,14 @@ def load_part(setup: Setup, part: str, build: Callable[[Weights], Network]) -> N
     """A tensor that belongs to no part is an error in all of them."""
 
     def is_anothers(name: str) -> bool:
-        return next((owner for owner, pattern in _PARTS.items() if re.match(pattern, name)), part) != part
+        return (
+            next((owner for owner, pattern in _PARTS.items() if re.match(pattern, name)), part)
+            != part
+        )
 
-    weights = setup.weights(CHECKPOINT, "ae.safetensors" if part.startswith("vae") else "ema.safetensors")
+    weights = setup.weights(
+        CHECKPOINT, "ae.safetensors" if part.startswith("vae") else "ema.safetensors"
+    )
     network = build(weights)
     weights.finish(ignore=is_anothers)
     return network
@@ -76,7 +86,9 @@ def table_side(weights: Weights, name: str, without_a_file: int) -> int:
 def tokenizer_and_markers(setup: Setup) -> tuple[Any, list[int]]:
     """The ids that start and end a text, and those that start and end an image."""
     words = {word: token for token, word in enumerate(_MARKERS, 256)}
-    tokenizer = setup.shared("tokenizer", lambda: load_tokenizer(setup, CHECKPOINT, 260, words, family="qwen2"))
+    tokenizer = setup.shared(
+        "tokenizer", lambda: load_tokenizer(setup, CHECKPOINT, 260, words, family="qwen2")
+    )
     if missing := [word for word in _MARKERS if word not in tokenizer.get_added_vocab()]:
         raise CheckpointError(f"The tokenizer in {folder_of(setup)} lacks {', '.join(missing)}.")
     return tokenizer, tokenizer.convert_tokens_to_ids(_MARKERS)

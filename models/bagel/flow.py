@@ -7,8 +7,11 @@ from torch import Tensor
 
 
 def times(params: Any) -> list[float]:
-    """From 1 to 0, in float32, since a time that falls on an end of `cfg_interval` is compared with it."""
-    even, shift = torch.linspace(1, 0, params.steps + 1), params.timestep_shift
+    """From 1 to 0, in float32, since a time that falls on an end of `cfg_interval` is compared with
+    it.
+    """
+    even = torch.linspace(1, 0, params.steps + 1)
+    shift = params.timestep_shift
     return list((shift * even / (1 + (shift - 1) * even)).tolist())
 
 
@@ -19,7 +22,9 @@ def branches_at(params: Any, time: float) -> tuple[str, ...]:
     return ("main", "cfg_text", "cfg_img") if params.cfg_img_scale > 1 else ("main", "cfg_text")
 
 
-def guided(params: Any, main: Tensor, without_text: Tensor | None, without_images: Tensor | None) -> Tensor:
+def guided(
+    params: Any, main: Tensor, without_text: Tensor | None, without_images: Tensor | None
+) -> Tensor:
     """Each is a velocity, [tokens, 64]."""
 
     def away_from(other: Tensor | None, velocity: Tensor, scale: float) -> Tensor:

@@ -1,4 +1,7 @@
-"""From an image's file to the pixels that the VAE and the ViT take. It runs in the front process."""
+"""From an image's file to the pixels that the VAE and the ViT take.
+
+It runs in the front process.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +15,8 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.model import CONTEXT_FULL, MediaPart, read_image
 
-_MOST_PIXELS = 1_806_336
-MOST_IMAGES = 32
+_MAX_PIXELS = 1_806_336
+MAX_IMAGES = 32
 
 
 class Limits(NamedTuple):
@@ -25,12 +28,17 @@ class Limits(NamedTuple):
         """The published rule, with its roundings in their order."""
 
         def scaled(scale: float) -> tuple[int, int]:
-            across, down = (max(round(round(edge * scale) / self.stride), 1) * self.stride for edge in (width, height))
+            across, down = (
+                max(round(round(edge * scale) / self.stride), 1) * self.stride
+                for edge in (width, height)
+            )
             return across, down
 
-        width, height = scaled(max(min(self.longest / max(width, height), 1), self.shortest / min(width, height)))
-        if width * height > _MOST_PIXELS:
-            width, height = scaled(_MOST_PIXELS / (width * height))
+        width, height = scaled(
+            max(min(self.longest / max(width, height), 1), self.shortest / min(width, height))
+        )
+        if width * height > _MAX_PIXELS:
+            width, height = scaled(_MAX_PIXELS / (width * height))
         if max(width, height) > self.longest:
             width, height = scaled(self.longest / max(width, height))
         return width, height
@@ -46,15 +54,17 @@ class Picture:
 
 class PictureReader:
     def __init__(self, facts: Mapping[str, Any]) -> None:
-        self._stages, self._count = [Limits(*each) for each in facts.get("resizes", ())], 0
+        self._stages = [Limits(*each) for each in facts.get("resizes", ())]
+        self._count = 0
 
     def __call__(self, part: MediaPart) -> Picture:
         if part.kind != "image" or not self._stages:
             raise RequestError(f"What is being served takes no {part.kind}.")
         self._count += 1
-        if self._count > MOST_IMAGES:
-            raise RequestError(f"A request may have only {MOST_IMAGES} images.", code=CONTEXT_FULL)
-        image, stages = read_image(part.data), []
+        if self._count > MAX_IMAGES:
+            raise RequestError(f"A request may have only {MAX_IMAGES} images.", code=CONTEXT_FULL)
+        image = read_image(part.data)
+        stages = []
         for limits in self._stages:
             image = image.resize(limits.fit(*image.size), Image.Resampling.BICUBIC)
             stages.append(torch.from_numpy(np.array(image)))

@@ -53,7 +53,8 @@ class Reader(Writer):
         super().__init__(setup)
         tokenizer, (self._start, self._end, *self._around_image) = tokenizer_and_markers(setup)
         tokenizer.chat_template = None  # the model was trained with no roles and no tools
-        self.template, self.stop_ids = ChatTemplate(tokenizer, " "), {self._end}
+        self.template = ChatTemplate(tokenizer, " ")
+        self.stop_ids = {self._end}
         model = TextModel(setup)
         self.engine = setup.autoregressive_engine(model, model.kv_shape)
         longest = read_settings(setup, "llm_config.json").max_position_embeddings
@@ -65,23 +66,33 @@ class Reader(Writer):
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):
-            yield self.engine.extend(None, {"ids": [0] * rows, "positions": [0] * rows}, sampling=self.usual_sampling())
+            yield self.engine.extend(
+                None, {"ids": [0] * rows, "positions": [0] * rows}, sampling=self.usual_sampling()
+            )
 
     def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
         return {"ids": [token], "positions": [rows["positions"][-1] + 1]}
 
     @op()
-    def read(self, call: Call, context: Context, texts: list[str]) -> Generator[Job | Later[Any], Any, Context]:
+    def read(
+        self, call: Call, context: Context, texts: list[str]
+    ) -> Generator[Job | Later[Any], Any, Context]:
         ids = yield offload(self._ids, texts)
         rows, _ = self._rows(call, context, ids)
         extended = yield self.engine.extend(context["entries"], rows, keys=rows["ids"])
         return {**context, "entries": extended.context, "position": rows["positions"][-1] + 1}
 
     @op()
-    def look(self, call: Call, context: Context, patches: Tensor) -> Generator[Job, Extended, Context]:
+    def look(
+        self, call: Call, context: Context, patches: Tensor
+    ) -> Generator[Job, Extended, Context]:
         ids = [self._around_image[0], *[_A_PATCH] * len(patches), self._around_image[1]]
         self.token_limit(call, _length(context) + len(ids))
-        rows = {"ids": ids, "positions": [context["position"]] * len(ids), "patches": F.pad(patches, (0, 0, 1, 1))}
+        rows = {
+            "ids": ids,
+            "positions": [context["position"]] * len(ids),
+            "patches": F.pad(patches, (0, 0, 1, 1)),
+        }
         extended = yield self.engine.extend(context["entries"], rows, causal=False)
         return after_image(context, extended.context, len(ids))
 
@@ -89,7 +100,9 @@ class Reader(Writer):
     def prompt(
         self, call: Call, context: Context, texts: list[str]
     ) -> Generator[Later[Any], list[int], tuple[Rows, int, KVContext | None]]:
-        """The last texts and the start of the reply, the most tokens that it may have, and what they follow."""
+        """The last texts and the start of the reply, the most tokens that it may have, and what
+        they follow.
+        """
         ids = yield offload(self._ids, texts)
         rows, limit = self._rows(call, context, [*ids, self._start])
         return rows, limit, context["entries"]
@@ -103,7 +116,9 @@ class Reader(Writer):
 
     def _rows(self, call: Call, context: Context, ids: list[int]) -> tuple[Rows, int]:
         positions = list(range(context["position"], context["position"] + len(ids)))
-        return {"ids": ids, "positions": positions}, self.token_limit(call, _length(context) + len(ids))
+        return {"ids": ids, "positions": positions}, self.token_limit(
+            call, _length(context) + len(ids)
+        )
 
 
 def _length(context: Context) -> int:

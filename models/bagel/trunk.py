@@ -1,4 +1,6 @@
-"""The transformer's plain weights, which read text and ViT patches, and the context that it builds up."""
+"""The transformer's plain weights, which read text and ViT patches, and the context that it builds
+up.
+"""
 
 from typing import TypedDict
 
@@ -23,20 +25,30 @@ EMPTY = Context(entries=None, position=0, image_tokens=0)
 
 
 def after_image(context: Context, entries: KVContext, rows: int) -> Context:
-    return Context(entries=entries, position=context["position"] + 1, image_tokens=context["image_tokens"] + rows)
+    return Context(
+        entries=entries,
+        position=context["position"] + 1,
+        image_tokens=context["image_tokens"] + rows,
+    )
 
 
 class Trunk:
     def __init__(self, weights: Weights, setup: Setup) -> None:
-        stored, self.config = read_settings(setup, "llm_config.json"), trunk_config(setup)
-        self.vocabulary, own = stored.vocab_size, weights.under("language_model.model")
+        stored = read_settings(setup, "llm_config.json")
+        self.config = trunk_config(setup)
+        self.vocabulary = stored.vocab_size
+        own = weights.under("language_model.model")
         self.embed = Embedding(own.under("embed_tokens"), self.vocabulary, self.config.width)
         self.decoder = Decoder(own, self.config)
-        self._frequencies = rope_frequencies(stored.rope_theta, self.config.head_size, weights.device)
+        self._frequencies = rope_frequencies(
+            stored.rope_theta, self.config.head_size, weights.device
+        )
 
     @classmethod
     def of(cls, setup: Setup) -> "Trunk":
-        return setup.shared("trunk", lambda: load_part(setup, "trunk", lambda weights: cls(weights, setup)))
+        return setup.shared(
+            "trunk", lambda: load_part(setup, "trunk", lambda weights: cls(weights, setup))
+        )
 
     def rotary(self, positions: Tensor) -> Rotary:
         return Rotary(positions[:, None] * self._frequencies)

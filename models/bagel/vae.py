@@ -40,10 +40,13 @@ class _Half(Component):
 
 
 class VaeEncoder(_Half):
-    part, network = "vae_encoder", autoencoder.Encoder
+    part = "vae_encoder"
+    network = autoencoder.Encoder
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(torch.zeros(32, 32, 3, dtype=torch.uint8), torch.zeros(LATENT_WIDTH // 4, 4, 4))
+        yield self.engine.run(
+            torch.zeros(32, 32, 3, dtype=torch.uint8), torch.zeros(LATENT_WIDTH // 4, 4, 4)
+        )
 
     @op()
     def encode(self, call: Call, pixels: Tensor, noise: Tensor) -> Generator[Job, Tensor, Tensor]:
@@ -51,16 +54,23 @@ class VaeEncoder(_Half):
 
 
 class VaeDecoder(_Half):
-    part, network = "vae_decoder", autoencoder.Decoder
+    part = "vae_decoder"
+    network = autoencoder.Decoder
 
     def warm_up(self) -> Iterator[Job]:
         yield self.engine.run(torch.zeros(2, 2, LATENT_WIDTH))
 
     @op(outputs=3)
-    def decode(self, call: Call, shown: dict[str, Any]) -> Generator[Any, Any, tuple[Any, Any, Any]]:
+    def decode(
+        self, call: Call, shown: dict[str, Any]
+    ) -> Generator[Any, Any, tuple[Any, Any, Any]]:
         """A preview, or else the image and its latent."""
         pixels, finite = yield self.engine.run(shown["latent"])
         pixels, latent, finite = map(self.engine.fetch, (pixels, shown["latent"], finite))
         if not (yield finite):
             raise StreamflowError("The image is not finite.")
-        return (Items(), pixels.value, latent.value) if shown["final"] else (pixels.value, Items(), Items())
+        return (
+            (Items(), pixels.value, latent.value)
+            if shown["final"]
+            else (pixels.value, Items(), Items())
+        )

@@ -14,25 +14,48 @@ from streamflow.layers import MLP, Embedding, Linear, tanh_gelu
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
 from ..common.siglip import SiglipLayers
-from .checkpoint import CHECKPOINT, LATENT_STRIDE, latent_side, load_part, read_settings, table_side, trunk_config
+from .checkpoint import (
+    CHECKPOINT,
+    LATENT_STRIDE,
+    latent_side,
+    load_part,
+    read_settings,
+    table_side,
+    trunk_config,
+)
 from .images import Limits, as_signal
 
 
 class Siglip:
     def __init__(self, weights: Weights, setup: Setup) -> None:
-        config, outer = read_settings(setup, "vit_config.json"), trunk_config(setup).width
-        self.patch, width = config.patch_size, config.hidden_size
+        config = read_settings(setup, "vit_config.json")
+        outer = trunk_config(setup).width
+        self.patch = config.patch_size
+        width = config.hidden_size
         self.side = table_side(weights, "vit_pos_embed.pos_embed", config.image_size // self.patch)
-        self.latent_side, own = latent_side(weights), weights.under("vit_model.vision_model")
-        self._embed = Linear.load(own, 3 * self.patch**2, {"embeddings.patch_embedding": width}, bias=True)
+        self.latent_side = latent_side(weights)
+        own = weights.under("vit_model.vision_model")
+        self._embed = Linear.load(
+            own, 3 * self.patch**2, {"embeddings.patch_embedding": width}, bias=True
+        )
         self._places = Embedding(own.under("embeddings.position_embedding"), self.side**2, width)
-        self._layers = SiglipLayers(own, config, config.num_hidden_layers - 1)  # the last was dropped
-        self._connector = MLP(weights.under("connector"), ("fc1", "fc2"), (width, outer, outer), tanh_gelu)
-        self._outer_places = Embedding(weights.under("vit_pos_embed"), self.side**2, outer, name="pos_embed")
+        # The last was dropped.
+        self._layers = SiglipLayers(own, config, config.num_hidden_layers - 1)
+        self._connector = MLP(
+            weights.under("connector"), ("fc1", "fc2"), (width, outer, outer), tanh_gelu
+        )
+        self._outer_places = Embedding(
+            weights.under("vit_pos_embed"), self.side**2, outer, name="pos_embed"
+        )
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[batch, height, width, 3] bytes -> [batch, patches, the transformer's width]"""
-        patches = as_signal(pixels).unflatten(2, (-1, self.patch)).unflatten(1, (-1, self.patch)).transpose(2, 3)
+        patches = (
+            as_signal(pixels)
+            .unflatten(2, (-1, self.patch))
+            .unflatten(1, (-1, self.patch))
+            .transpose(2, 3)
+        )
         rows, columns = (torch.arange(count, device=pixels.device) for count in patches.shape[1:3])
         indices = (rows[:, None] * self.side + columns).flatten()
         places = self._places(indices)
@@ -61,13 +84,22 @@ class Vit(Component):
         return setup.memory()
 
     def facts(self) -> dict[str, Any]:
-        siglip, settings = self._siglip, self.settings
-        longest, longest_seen = siglip.latent_side * LATENT_STRIDE, siglip.side * siglip.patch
+        siglip = self._siglip
+        settings = self.settings
+        longest = siglip.latent_side * LATENT_STRIDE
+        longest_seen = siglip.side * siglip.patch
         for_vae = Limits(longest, settings.shortest_edge or longest // 2, LATENT_STRIDE)
-        return {"resizes": [list(for_vae), list(Limits(longest_seen, settings.shortest_vit_edge, siglip.patch))]}
+        return {
+            "resizes": [
+                list(for_vae),
+                list(Limits(longest_seen, settings.shortest_vit_edge, siglip.patch)),
+            ]
+        }
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(torch.zeros(2 * self._siglip.patch, 2 * self._siglip.patch, 3, dtype=torch.uint8))
+        yield self.engine.run(
+            torch.zeros(2 * self._siglip.patch, 2 * self._siglip.patch, 3, dtype=torch.uint8)
+        )
 
     @op()
     def see(self, call: Call, pixels: Tensor) -> Generator[Job, Tensor, Tensor]:

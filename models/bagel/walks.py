@@ -1,4 +1,7 @@
-"""BAGEL's nodes and Walks. A context is built a segment at a time, and stays in its worker between Walks."""
+"""BAGEL's nodes and Walks.
+
+A context is built a segment at a time, and stays in its worker between Walks.
+"""
 
 from streamflow.graph import Keep, Loop, Node, Parallel, Stream, Turn, Walk
 
@@ -10,7 +13,8 @@ from .vit import Vit
 
 vit = Node("vit", Vit)
 llm = Node("llm", Reader)
-vae_encoder, vae_decoder = Node("vae_encoder", VaeEncoder), Node("vae_decoder", VaeDecoder)
+vae_encoder = Node("vae_encoder", VaeEncoder)
+vae_decoder = Node("vae_decoder", VaeDecoder)
 main, cfg_text, cfg_img = (Node(name, Painter) for name in ("main", "cfg_text", "cfg_img"))
 
 
@@ -37,7 +41,9 @@ def decode(context: Stream, texts: Stream) -> dict[str, Stream]:
 @Walk
 def ponder(context: Stream, texts: Stream) -> dict[str, Stream]:
     """The thought goes both to the client and to the task."""
-    return dict.fromkeys(("text", "thought"), write_reply(llm, *llm.prompt(context, texts)).outputs["text"])
+    return dict.fromkeys(
+        ("text", "thought"), write_reply(llm, *llm.prompt(context, texts)).outputs["text"]
+    )
 
 
 @Walk
@@ -57,4 +63,10 @@ def generate(
     canvas, usage = main.begin(noise, whole)
     _, progress, shown = Loop(step, limit=steps)(canvas)
     preview, image, latent = vae_decoder.decode(shown)
-    return {"progress": progress, "preview": preview, "image": image, "latent": latent, "usage": usage}
+    return {
+        "progress": progress,
+        "preview": preview,
+        "image": image,
+        "latent": latent,
+        "usage": usage,
+    }

@@ -24,12 +24,19 @@ def numbers(value: Any, name: str) -> Tensor:
 
 
 def pixels(value: Any, name: str) -> Tensor:
-    """[height, width, 3] from 0 to 255. It takes a file, or an array of bytes or of floats from 0 to 1."""
+    """[height, width, 3] from 0 to 255. It takes a file, or an array of bytes or of floats from 0
+    to 1.
+    """
     array = np.array(read_image(value)) if isinstance(value, bytes) else value
-    if not (isinstance(array, np.ndarray) and array.ndim == 3 and array.size and 3 in array.shape[::2]):
-        found = f"has the shape {array.shape}" if isinstance(array, np.ndarray) else f"is {value!r:.60}"
+    if not (
+        isinstance(array, np.ndarray) and array.ndim == 3 and array.size and 3 in array.shape[::2]
+    ):
+        found = (
+            f"has the shape {array.shape}" if isinstance(array, np.ndarray) else f"is {value!r:.60}"
+        )
         raise RequestError(
-            f"{name} must be an image's file, or an RGB array with its channels first or last. It {found}."
+            f"{name} must be an image's file, or an RGB array with its channels first or last. "
+            f"It {found}."
         )
     array = array if array.shape[2] == 3 else array.transpose(1, 2, 0)
     if array.dtype == np.uint8:
@@ -42,6 +49,6 @@ def pixels(value: Any, name: str) -> Tensor:
 def resized(image: Tensor, height: int, width: int, antialias: bool) -> Tensor:
     """Bilinear, in float32. The channels are last."""
     planes = image.permute(2, 0, 1)[None].float()
-    return torch.nn.functional.interpolate(planes, (height, width), mode="bilinear", antialias=antialias)[0].permute(
-        1, 2, 0
-    )
+    return torch.nn.functional.interpolate(
+        planes, (height, width), mode="bilinear", antialias=antialias
+    )[0].permute(1, 2, 0)

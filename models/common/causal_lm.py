@@ -14,7 +14,11 @@ from streamflow.layers import Decoder, Embedding, Linear, Rotary, rope_frequenci
 from .decoders import decoder_config
 
 UNUSED = ["*.rotary_emb.inv_freq"]
-_FAMILIES: dict[str, dict[str, bool]] = {"llama": {}, "qwen2": {"qkv_bias": True}, "qwen3": {"qk_norm": True}}
+_FAMILIES: dict[str, dict[str, bool]] = {
+    "llama": {},
+    "qwen2": {"qkv_bias": True},
+    "qwen3": {"qk_norm": True},
+}
 
 
 def read_lm_config(folder: Path) -> Any:
@@ -25,9 +29,14 @@ def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
     """Each channel pair's frequency, and the factor on sines and cosines."""
     kind = config.rope_parameters["rope_type"]
     if kind == "default":
-        return rope_frequencies(config.rope_parameters["rope_theta"], head_size, torch.device("cpu")), 1.0
-    if kind not in ("linear", "llama3", "yarn"):  # the others change with the length, which stale keys cannot follow
-        raise CheckpointError(f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are.")
+        return rope_frequencies(
+            config.rope_parameters["rope_theta"], head_size, torch.device("cpu")
+        ), 1.0
+    # The others change with the length, which stale keys cannot follow.
+    if kind not in ("linear", "llama3", "yarn"):
+        raise CheckpointError(
+            f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
+        )
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     return ROPE_INIT_FUNCTIONS[kind](config)

@@ -26,7 +26,10 @@ def gather(pieces: Stream) -> dict[str, Stream]:
 def items_of(
     request: Request, name: str, default: list[Any] | None = None
 ) -> Generator[Visit, dict[str, Any], list[Any]]:
-    """Those of an input, once it has ended. Without a `default`, it must have been given, and not be empty."""
+    """Those of an input, once it has ended.
+
+    Without a `default`, it must have been given, and not be empty.
+    """
     if default is not None and name not in request.inputs:
         return default
     if not (items := (yield gather(pieces=request.input(name)))["pieces"]):
@@ -39,7 +42,9 @@ def read_messages(
 ) -> Generator[Visit, dict[str, Any], list[Message]]:
     """The input `messages`, then `text` or `audio` as one more from the user."""
     if not request.inputs or {"text", "audio"} <= set(request.inputs):
-        raise RequestError("Give the input 'messages', 'text' or 'audio'. Only 'messages' can go with another.")
+        raise RequestError(
+            "Give the input 'messages', 'text' or 'audio'. Only 'messages' can go with another."
+        )
     given = {}
     for name, handle in request.inputs.items():
         given[name] = (yield gather(pieces=handle))["pieces"]
@@ -54,7 +59,9 @@ def read_messages(
 
 
 def read_aloud(request: Request, walk: Walk) -> Choices:
-    """`walk` speaks its input `text`, and has an item in its output `utterances` for each passage that it spoke."""
+    """`walk` speaks its input `text`, and has an item in its output `utterances` for each passage
+    that it spoke.
+    """
     check_voice(request)
     if not (yield walk(text=request.input("text")))["utterances"]:
         raise RequestError("The text has nothing that can be pronounced.", "text")
@@ -73,7 +80,9 @@ WRITTEN = {"text": TextKind(), "logprobs": Kind(), "tool_calls": Kind(), "usage"
 
 
 def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | None = None) -> Reply:
-    """`writer` is a `Writer`, and `prompt` holds the rows for its first step, which follow the context `before`."""
+    """`writer` is a `Writer`, and `prompt` holds the rows for its first step, which follow the
+    context `before`.
+    """
 
     def token(rows: Stream, context: Stream) -> Turn:
         rows, context, word, stop = writer.think(rows, context)
@@ -82,4 +91,6 @@ def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | No
     last, context, words, contexts = Loop(token, limit=limit)(*writer.prefill(prompt, before))
     text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
     usage = writer.count(words.chunked(Gather()), last, context)
-    return Reply(tokens, contexts, {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage})
+    return Reply(
+        tokens, contexts, {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage}
+    )

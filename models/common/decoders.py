@@ -9,7 +9,9 @@ from streamflow.layers import DecoderConfig
 def decoder_config(config: Any, **family: Any) -> DecoderConfig:
     """`family` gives what the model's class implies and its config does not say."""
     if config.hidden_act != "silu":
-        raise CheckpointError(f"The checkpoint uses the activation {config.hidden_act!r}; only silu is supported.")
+        raise CheckpointError(
+            f"The checkpoint uses the activation {config.hidden_act!r}; only silu is supported."
+        )
     attention_bias = getattr(config, "attention_bias", False)
     layer_types = getattr(config, "layer_types", None) or ()
     stated = {
@@ -17,12 +19,15 @@ def decoder_config(config: Any, **family: Any) -> DecoderConfig:
         "width": config.hidden_size,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
-        "head_size": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "head_size": getattr(config, "head_dim", None)
+        or config.hidden_size // config.num_attention_heads,
         "mlp_width": config.intermediate_size,
         "norm_eps": config.rms_norm_eps,
         "qkv_bias": attention_bias,
         "output_bias": attention_bias,
         "mlp_bias": getattr(config, "mlp_bias", False),
-        "windows": tuple(config.sliding_window if kind == "sliding_attention" else None for kind in layer_types),
+        "windows": tuple(
+            config.sliding_window if kind == "sliding_attention" else None for kind in layer_types
+        ),
     }
     return DecoderConfig(**stated | family)

@@ -17,6 +17,8 @@ def _picture() -> bytes:
 _SECONDS = np.arange(24000) / 16000
 
 QUESTION = "Why is the sky blue on a clear day, and red at sunset?"
-WHISTLE = Audio((np.sin(2 * np.pi * (300 + 400 * _SECONDS) * _SECONDS) / 4).astype(np.float32), 16000)
+WHISTLE = Audio(
+    (np.sin(2 * np.pi * (300 + 400 * _SECONDS) * _SECONDS) / 4).astype(np.float32), 16000
+)
 PICTURE = _picture()
 BRIEFLY = {"max_tokens": 12}

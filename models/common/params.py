@@ -39,9 +39,12 @@ class ChatParams(ScoredParams):
     @model_validator(mode="after")
     def _has_the_chosen_tool(self) -> Self:
         names = [tool.name for tool in self.tools]
-        if self.tool_choice != "auto" and not (self.chosen_tool in names if self.chosen_tool else names):
+        if self.tool_choice != "auto" and not (
+            self.chosen_tool in names if self.chosen_tool else names
+        ):
             raise RequestError(
-                f"`tool_choice` is not among the tools. {suggest(self.chosen_tool, names)}", "tool_choice"
+                f"`tool_choice` is not among the tools. {suggest(self.chosen_tool, names)}",
+                "tool_choice",
             )
         return self
 
@@ -64,12 +67,16 @@ def language_names() -> dict[str, str]:
 
 
 def check_language(request: Request) -> None:
-    language, languages = request.params.language, request.facts["languages"]
+    language = request.params.language
+    languages = request.facts["languages"]
     if language is not None and language not in languages:
-        raise RequestError(f"There is no language {language!r}. {suggest(language, languages)}", "language")
+        raise RequestError(
+            f"There is no language {language!r}. {suggest(language, languages)}", "language"
+        )
 
 
 def check_voice(request: Request) -> None:
-    voice, voices = request.params.voice, request.facts["voices"]
+    voice = request.params.voice
+    voices = request.facts["voices"]
     if voice is not None and voice not in voices:
         raise RequestError(f"There is no voice {voice!r}. {suggest(voice, voices)}", "voice")

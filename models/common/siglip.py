@@ -17,15 +17,21 @@ _NAMES = EncoderNames(
 
 
 def _block(weights: Weights, config: Any) -> EncoderBlock:
-    width, heads, inner = config.hidden_size, config.num_attention_heads, config.intermediate_size
-    return EncoderBlock(weights, _NAMES, width=width, heads=heads, inner=inner, activation=tanh_gelu, eps=_EPS)
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    inner = config.intermediate_size
+    return EncoderBlock(
+        weights, _NAMES, width=width, heads=heads, inner=inner, activation=tanh_gelu, eps=_EPS
+    )
 
 
 class SiglipLayers:
     """From embedded patches to their final, normed states."""
 
     def __init__(self, weights: Weights, config: Any, layers: int) -> None:
-        self._blocks = [_block(weights.under(f"encoder.layers.{layer}"), config) for layer in range(layers)]
+        self._blocks = [
+            _block(weights.under(f"encoder.layers.{layer}"), config) for layer in range(layers)
+        ]
         self._norm = LayerNorm.load(weights.under("post_layernorm"), config.hidden_size, _EPS)
 
     def __call__(self, x: Tensor) -> Tensor:

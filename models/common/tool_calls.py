@@ -11,11 +11,22 @@ import jinja2
 ToolCall = dict[str, str]
 """`name`, and `arguments` as JSON text."""
 
-_NAME, _ARGUMENTS = "probe_tool", {"probe_key": 1}
+_NAME = "probe_tool"
+_ARGUMENTS = {"probe_key": 1}
 _MARKER = r"<[^<>\s]+>"
-_SCHEMA = {"type": "object", "properties": {"probe_key": {"type": "integer", "description": "A number."}}}
-_TOOL = {"type": "function", "function": {"name": _NAME, "description": "A probe.", "parameters": _SCHEMA}}
-_CALL = {"id": "call12345", "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_SCHEMA = {
+    "type": "object",
+    "properties": {"probe_key": {"type": "integer", "description": "A number."}},
+}
+_TOOL = {
+    "type": "function",
+    "function": {"name": _NAME, "description": "A probe.", "parameters": _SCHEMA},
+}
+_CALL = {
+    "id": "call12345",
+    "type": "function",
+    "function": {"name": _NAME, "arguments": _ARGUMENTS},
+}
 _QUESTION = {"role": "user", "content": "Hello"}
 
 
@@ -32,10 +43,17 @@ class CallSyntax(NamedTuple):
 
     def opening(self, name: str | None) -> str:
         """The start of a reply that has to be a call, of this tool if one is named."""
-        return self.before + '{"name":' + (f' {json.dumps(name)}, "{self.arguments_key}":' if name else "")
+        return (
+            self.before
+            + '{"name":'
+            + (f' {json.dumps(name)}, "{self.arguments_key}":' if name else "")
+        )
 
     def parse(self, text: str, ended: bool) -> tuple[ToolCall, str] | None:
-        """The call with which `text` starts, and the rest. None if it is unfinished or malformed."""
+        """The call with which `text` starts, and the rest.
+
+        None if it is unfinished or malformed.
+        """
         body = text.removeprefix(self.before.strip()).lstrip()
         try:
             fields, length = json.JSONDecoder().raw_decode(body)
@@ -44,7 +62,11 @@ class CallSyntax(NamedTuple):
         rest = body[length:].lstrip()
         if not (ended or rest.startswith(self.after)):
             return None
-        if not (isinstance(fields, dict) and isinstance(name := fields.get("name"), str) and name.isascii()):
+        if not (
+            isinstance(fields, dict)
+            and isinstance(name := fields.get("name"), str)
+            and name.isascii()
+        ):
             return None
         keys = (self.arguments_key, "arguments", "parameters")  # models mix these up
         arguments = next((fields[key] for key in keys if key in fields), {})
@@ -53,12 +75,17 @@ class CallSyntax(NamedTuple):
 
 
 def learn_syntax(render: Callable[..., str]) -> CallSyntax | None:
-    """`render(messages, tools)` applies the template. None if it shows no tools, or writes calls in another way."""
+    """`render(messages, tools)` applies the template.
+
+    None if it shows no tools, or writes calls in another way.
+    """
     try:
         if _NAME not in render([_QUESTION], [_TOOL]):
             return None
         plain = render([_QUESTION, {"role": "assistant", "content": "Hello"}], None)
-        called = render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], [_TOOL])
+        called = render(
+            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], [_TOOL]
+        )
     except (jinja2.TemplateError, TypeError):
         return None
     written = re.search(
@@ -71,14 +98,21 @@ def learn_syntax(render: Callable[..., str]) -> CallSyntax | None:
         return None
     # A marker that an ordinary reply has too only frames the turn.
     before, after = (
-        marker if marker and marker.strip() not in plain else "" for marker in written.group("before", "after")
+        marker if marker and marker.strip() not in plain else ""
+        for marker in written.group("before", "after")
     )
     return CallSyntax(before, after, written["key"])
 
 
 def takes_parallel_calls(render: Callable[..., str]) -> bool:
-    """Whether the template shows a message's second call. Llama 3's refuse it, and some leave it out."""
-    second = _CALL | {"id": "call67890", "function": {"name": "second_probe", "arguments": _ARGUMENTS}}
+    """Whether the template shows a message's second call.
+
+    Llama 3's refuse it, and some leave it out.
+    """
+    second = _CALL | {
+        "id": "call67890",
+        "function": {"name": "second_probe", "arguments": _ARGUMENTS},
+    }
     message = {"role": "assistant", "content": "", "tool_calls": [_CALL, second]}
     try:
         return "second_probe" in render([_QUESTION, message], [_TOOL])
@@ -87,7 +121,9 @@ def takes_parallel_calls(render: Callable[..., str]) -> bool:
 
 
 def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The conversation as if the calls had been made one after another, each followed by its own result."""
+    """The conversation as if the calls had been made one after another, each followed by its own
+    result.
+    """
     turns: list[list[dict[str, Any]]] = []
     unanswered: dict[Any, deque[list[dict[str, Any]]]] = {}
     for message in messages:

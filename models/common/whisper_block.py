@@ -1,4 +1,6 @@
-"""A transformer block under the tensor names of Whisper, from which other audio encoders descend."""
+"""A transformer block under the tensor names of Whisper, from which other audio encoders
+descend.
+"""
 
 from torch.nn import functional as F
 
@@ -17,5 +19,11 @@ def load_whisper_block(
     weights: Weights, width: int, heads: int, mlp_width: int, key_bias: bool = False
 ) -> EncoderBlock:
     return EncoderBlock(
-        weights, _NAMES, width=width, heads=heads, inner=mlp_width, activation=F.gelu, key_bias=key_bias
+        weights,
+        _NAMES,
+        width=width,
+        heads=heads,
+        inner=mlp_width,
+        activation=F.gelu,
+        key_bias=key_bias,
     )

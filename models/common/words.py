@@ -14,15 +14,24 @@ Word = tuple[int, Odds | None]
 
 
 def sampled_word(
-    engine: AutoregressiveEngine, extended: Extended, ends: Callable[[int], bool], tokenizer: Any, others: int | None
+    engine: AutoregressiveEngine,
+    extended: Extended,
+    ends: Callable[[int], bool],
+    tokenizer: Any,
+    others: int | None,
 ) -> Later[Word | None]:
-    """None for a token that `ends` the text. It has odds, with so many `others`, unless that is None."""
+    """None for a token that `ends` the text.
+
+    It has odds, with so many `others`, unless that is None.
+    """
     token = extended.sampled.item()
     if others is None:
         return token.map(lambda token: None if ends(token) else (token, None))
     logits = engine.fetch(extended.outputs["logits"])
     return logits.map(
-        lambda row: None if ends(token.value) else (token.value, _odds(row, token.value, others, tokenizer))
+        lambda row: (
+            None if ends(token.value) else (token.value, _odds(row, token.value, others, tokenizer))
+        )
     )
 
 
@@ -31,15 +40,25 @@ def _odds(logits: Tensor, token: int, others: int, tokenizer: Any) -> Odds:
 
     def entry(token: int) -> Odds:
         spelt = _token_bytes(tokenizer, token)
-        return {"token": spelt.decode(errors="replace"), "bytes": list(spelt), "logprob": logprobs[token].item()}
+        return {
+            "token": spelt.decode(errors="replace"),
+            "bytes": list(spelt),
+            "logprob": logprobs[token].item(),
+        }
 
-    return entry(token) | {"id": token, "top_logprobs": list(map(entry, logprobs.topk(others).indices.tolist()))}
+    return entry(token) | {
+        "id": token,
+        "top_logprobs": list(map(entry, logprobs.topk(others).indices.tolist())),
+    }
 
 
 def _token_bytes(tokenizer: Any, token: int) -> bytes:
-    piece, text = tokenizer.id_to_token(token) or "", tokenizer.decode([token], skip_special_tokens=False)
+    piece = tokenizer.id_to_token(token) or ""
+    text = tokenizer.decode([token], skip_special_tokens=False)
     if "\ufffd" not in text:  # alone, a SentencePiece token loses its leading space
-        return piece.replace("\u2581", " ").encode() if piece.startswith("\u2581") else text.encode()
+        return (
+            piece.replace("\u2581", " ").encode() if piece.startswith("\u2581") else text.encode()
+        )
     if piece.startswith("<0x"):
         return bytes.fromhex(piece[3:-1])
     return b"".join(_byte_of_character().get(character, character.encode()) for character in piece)

@@ -9,7 +9,16 @@ from pydantic import Field
 
 from streamflow import RequestError
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import AutoregressiveEngine, Extended, Job, KVContext, Later, Sampling, offload, remember
+from streamflow.engines import (
+    AutoregressiveEngine,
+    Extended,
+    Job,
+    KVContext,
+    Later,
+    Sampling,
+    offload,
+    remember,
+)
 from streamflow.graph import Items, op
 from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
 
@@ -21,11 +30,11 @@ from .words import Word, sampled_word
 Rows = Mapping[str, Any]
 """A step's row inputs, `ids` among them. `keys`, if present, identify the rows in place of the ids.
 
-`seen`, if present, has the ids so far, for the repetition penalty, and `recent` has the reply's last few, for stop
-strings.
+`seen`, if present, has the ids so far, for the repetition penalty, and `recent` has the reply's
+last few, for stop strings.
 """
 
-_MOST_CHARACTERS_PER_TOKEN = 32
+_MAX_CHARACTERS_PER_TOKEN = 32
 _KNOBS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
@@ -46,26 +55,41 @@ class Writer(Component):
     stop_ids: Collection[int]
 
     def facts(self) -> dict[str, Any]:
-        return {"context_size": self.context_size, "calls_tools": self.template.call_syntax is not None}
+        return {
+            "context_size": self.context_size,
+            "calls_tools": self.template.call_syntax is not None,
+        }
 
     def encode(self, call: Call, messages: list[Message]) -> Later[list[Any]]:
-        """The prompt's ids, with each part that is not text left as it is, in its place. Yield it to wait."""
+        """The prompt's ids, with each part that is not text left as it is, in its place.
+
+        Yield it to wait.
+        """
         return offload(self._encode, call, messages)
 
     def _encode(self, call: Call, messages: list[Message]) -> list[Any]:
         tools = [{"type": "function", "function": tool.model_dump()} for tool in call.params.tools]
         calls = [made for message in messages for made in message.get("tool_calls", ())]
         if (tools or calls) and not self.template.call_syntax:
-            raise RequestError("This model's chat template has no tools.", "tools" if tools else "messages")
-        texts = [part for message in messages for part in message["content"] if isinstance(part, str)]
-        texts += [json.dumps(each["function"], ensure_ascii=False, default=str) for each in (*tools, *calls)]
+            raise RequestError(
+                "This model's chat template has no tools.", "tools" if tools else "messages"
+            )
+        texts = [
+            part for message in messages for part in message["content"] if isinstance(part, str)
+        ]
+        texts += [
+            json.dumps(each["function"], ensure_ascii=False, default=str)
+            for each in (*tools, *calls)
+        ]
         self.require_room(texts)
         return self.template.encode(messages, tools, self._opening(call))
 
     def require_room(self, texts: list[str]) -> None:
-        """Refuses texts that are far too long, so that the work on any prompt is bounded by the context's size."""
+        """Refuses texts that are far too long, so that the work on any prompt is bounded by the
+        context's size.
+        """
         characters = sum(map(len, texts))
-        if characters > self.context_size * _MOST_CHARACTERS_PER_TOKEN:
+        if characters > self.context_size * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
         if self.template.encoder.is_far_over("".join(texts), self.context_size):
             raise self._too_long(f"over {2 * self.context_size} tokens")
@@ -75,7 +99,9 @@ class Writer(Component):
             raise self._too_long(f"{prompt_length} tokens")
         if prompt_length > (most := call.params.max_prompt_tokens or prompt_length):
             raise RequestError(
-                f"The prompt has {prompt_length} tokens, over the limit of {most}.", "messages", CONTEXT_FULL
+                f"The prompt has {prompt_length} tokens, over the limit of {most}.",
+                "messages",
+                CONTEXT_FULL,
             )
         return int(min(self._setting(call, "max_tokens"), self.context_size - prompt_length))
 
@@ -86,25 +112,45 @@ class Writer(Component):
         return Sampling(0, *(getattr(self.settings, name) for name in _KNOBS))
 
     @op(outputs=2)
-    def prefill(self, call: Call, rows: Rows, context: KVContext | None) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """If another worker is to write the reply, this one reads all but the prompt's last row. Else `think` does."""
+    def prefill(
+        self, call: Call, rows: Rows, context: KVContext | None
+    ) -> Generator[Job, Extended, tuple[Any, ...]]:
+        """If another worker is to write the reply, this one reads all but the prompt's last row.
+
+        Else `think` does.
+        """
         if not call.hands_over or len(rows["ids"]) == 1:
             return rows, context
         leading = {name: values[:-1] for name, values in rows.items()}
         keys = leading.pop("keys", leading["ids"])
-        extended = yield self.engine.extend(context, leading, keys=keys, sampling=self.usual_sampling())
-        return {name: values[-1:] for name, values in rows.items()} | {"seen": list(set(rows["ids"]))}, extended.context
+        extended = yield self.engine.extend(
+            context, leading, keys=keys, sampling=self.usual_sampling()
+        )
+        return {name: values[-1:] for name, values in rows.items()} | {
+            "seen": list(set(rows["ids"]))
+        }, extended.context
 
     @op(outputs=4)
-    def think(self, call: Call, rows: Rows, context: KVContext | None) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """One token: the next rows and context, its `Word` unless it is the end token, and whether the reply ends."""
+    def think(
+        self, call: Call, rows: Rows, context: KVContext | None
+    ) -> Generator[Job, Extended, tuple[Any, ...]]:
+        """One token: the next rows and context, its `Word` unless it is the end token, and whether
+        the reply ends.
+        """
         inputs = dict(rows)
-        keys, seen = inputs.pop("keys", rows["ids"]), inputs.pop("seen", None) or list(set(rows["ids"]))
+        keys = inputs.pop("keys", rows["ids"])
+        seen = inputs.pop("seen", None) or list(set(rows["ids"]))
         earlier = inputs.pop("recent", None) or Later(list)
-        sampling = Sampling(call.seed, *(self._setting(call, name) for name in _KNOBS), penalised=seen)  # type: ignore[misc]
+        sampling = Sampling(
+            call.seed, *(self._setting(call, name) for name in _KNOBS), penalised=seen
+        )  # type: ignore[misc]
         extended = yield self.engine.extend(context, inputs, keys=keys, sampling=sampling)
-        token, is_end = extended.sampled.item(), functools.partial(self._is_end, call)
-        following = {**self.next_rows(rows, token), "seen": sampling.repetition_penalty != 1 and remember(seen, token)}
+        token = extended.sampled.item()
+        is_end = functools.partial(self._is_end, call)
+        following = {
+            **self.next_rows(rows, token),
+            "seen": sampling.repetition_penalty != 1 and remember(seen, token),
+        }
         word = sampled_word(self.engine, extended, is_end, self._backend, call.params.logprobs)
         if not call.params.stop:
             return following, extended.context, word, token.map(is_end)
@@ -115,10 +161,16 @@ class Writer(Component):
 
     @op(outputs=4)
     def spell(self, call: Call, words: Chunk) -> tuple[Items, ...]:
-        """Text, an item of odds for each item of text, calls, and the text's tokens. An empty chunk flushes them."""
+        """Text, an item of odds for each item of text, calls, and the text's tokens.
+
+        An empty chunk flushes them.
+        """
         if not call.index:
             syntax = self.template.call_syntax if call.params.tools else None
-            call.state.update(spelling=Spelling(self._backend, call.params.stop, syntax, self._opening(call)), odds=[])
+            call.state.update(
+                spelling=Spelling(self._backend, call.params.stop, syntax, self._opening(call)),
+                odds=[],
+            )
         if not words.new:
             call.finish()
         spelling: Spelling = call.state["spelling"]
@@ -127,14 +179,22 @@ class Writer(Component):
         call.state["odds"] = [] if text else odds
         tokens = [token for token, _ in said]
         scored = bool(text) and call.params.logprobs is not None
-        return Items([text] if text else []), Items([odds] if scored else []), Items(calls), Items(tokens)
+        return (
+            Items([text] if text else []),
+            Items([odds] if scored else []),
+            Items(calls),
+            Items(tokens),
+        )
 
     @op()
-    def count(self, call: Call, reply: list[Word], last: Rows, context: KVContext) -> dict[str, Any]:
+    def count(
+        self, call: Call, reply: list[Word], last: Rows, context: KVContext
+    ) -> dict[str, Any]:
         ended = self._is_end(call, last["ids"][0].value)
         stopped = ended or ("recent" in last and self._has_stop(call, last["recent"].value))
         return {
-            "prompt_tokens": context.length - len(reply) + (not ended),  # the last token sampled has no entry
+            # The last token sampled has no entry.
+            "prompt_tokens": context.length - len(reply) + (not ended),
             "cached_tokens": context.reused,
             "completion_tokens": len(reply),
             "token_ids": [token for token, _ in reply],
@@ -147,7 +207,11 @@ class Writer(Component):
 
     def _opening(self, call: Call) -> str:
         syntax = self.template.call_syntax
-        return syntax.opening(call.params.chosen_tool) if syntax and call.params.tool_choice != "auto" else ""
+        return (
+            syntax.opening(call.params.chosen_tool)
+            if syntax and call.params.tool_choice != "auto"
+            else ""
+        )
 
     def _is_end(self, call: Call, token: int) -> bool:
         return token in self.stop_ids and not call.params.ignore_eos
@@ -162,7 +226,8 @@ class Writer(Component):
 
     def _too_long(self, size: str) -> RequestError:
         return RequestError(
-            f"The prompt has {size}, which leaves no room for a reply in the context of {self.context_size} tokens.",
+            f"The prompt has {size}, which leaves no room for a reply in the context of "
+            f"{self.context_size} tokens.",
             "messages",
             CONTEXT_FULL,
         )

@@ -17,7 +17,8 @@ from .snac_decoder import CONTEXT_FRAMES, SAMPLES_PER_FRAME, SLOTS, SnacDecoder,
 
 def _load(setup: Setup) -> SnacDecoder:
     folder = setup.checkpoints["snac"]
-    config, file = read_snac_config(folder), None if (folder / "model.safetensors").exists() else "pytorch_model.bin"
+    config = read_snac_config(folder)
+    file = None if (folder / "model.safetensors").exists() else "pytorch_model.bin"
     return SnacDecoder(setup.weights("snac", file), config)
 
 
@@ -35,8 +36,11 @@ class Codec(Component):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.engine = setup.batched_engine(_load(setup))
-        first, largest = setup.settings.first_frames, self.windows().size // SLOTS
-        self._sizes = Buckets(min(first << power, largest) for power in range(largest.bit_length() + 1))
+        first = setup.settings.first_frames
+        largest = self.windows().size // SLOTS
+        self._sizes = Buckets(
+            min(first << power, largest) for power in range(largest.bit_length() + 1)
+        )
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -48,8 +52,15 @@ class Codec(Component):
             yield self._decode(Chunk([0] * frames * SLOTS), 0, 0, 1.0)
 
     def windows(self) -> Ramp:
-        first, largest, right = self.settings.first_frames, self.settings.max_frames, self.settings.look_ahead_frames
-        return Ramp(first * SLOTS, max(first, largest) * SLOTS, left=CONTEXT_FRAMES * SLOTS, right=right * SLOTS)
+        first = self.settings.first_frames
+        largest = self.settings.max_frames
+        right = self.settings.look_ahead_frames
+        return Ramp(
+            first * SLOTS,
+            max(first, largest) * SLOTS,
+            left=CONTEXT_FRAMES * SLOTS,
+            right=right * SLOTS,
+        )
 
     @op()
     def decode(self, call: Call, window: Chunk) -> Generator[Any, Tensor, Tensor]:
@@ -57,11 +68,18 @@ class Codec(Component):
         passage, done = (passage, done) if window.left else (passage + 1, 0)
         frames = len(window.new) // SLOTS
         call.state["reached"] = passage, done + frames
-        samples = yield self._decode(window, done, derive_seed(call.seed, passage), float(call.params.temperature != 0))
+        samples = yield self._decode(
+            window, done, derive_seed(call.seed, passage), float(call.params.temperature != 0)
+        )
         return (yield self.engine.fetch(samples[: frames * SAMPLES_PER_FRAME]))
 
     def _decode(self, window: Chunk, done: int, seed: int, loudness: float) -> Job:
-        known, left = torch.tensor(window.items).view(-1, SLOTS), window.left // SLOTS
-        codes = known.new_zeros(self._sizes.fit(len(window.new) // SLOTS) + 2 * CONTEXT_FRAMES, SLOTS)
+        known = torch.tensor(window.items).view(-1, SLOTS)
+        left = window.left // SLOTS
+        codes = known.new_zeros(
+            self._sizes.fit(len(window.new) // SLOTS) + 2 * CONTEXT_FRAMES, SLOTS
+        )
         codes[CONTEXT_FRAMES - left :][: len(known)] = known
-        return self.engine.run(codes, torch.tensor([done, done + len(known) - left, seed]), torch.tensor(loudness))
+        return self.engine.run(
+            codes, torch.tensor([done, done + len(known) - left, seed]), torch.tensor(loudness)
+        )

@@ -11,7 +11,16 @@ from torch import Tensor
 from streamflow import CheckpointError
 from streamflow.checkpoints import Weights
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import Extended, Job, KVContext, Later, Sampling, TokenStep, derive_seed, remember
+from streamflow.engines import (
+    Extended,
+    Job,
+    KVContext,
+    Later,
+    Sampling,
+    TokenStep,
+    derive_seed,
+    remember,
+)
 from streamflow.graph import Items, op
 from streamflow.layers import Linear, SwitchedLinear
 from streamflow.model import OPENAI_VOICES, Call, Component, EngineSettings, Memory, Setup
@@ -21,29 +30,46 @@ from ..common.chat_template import load_tokenizer
 from ..common.reading import Passages, strip_markup
 from .snac_decoder import CODES, SLOTS
 
-_BEFORE_TEXT, _AFTER_TEXT = [128259, 128000], [128009, 128260, 128261, 128257]
-_END_OF_SPEECH, _FIRST_AUDIO_ID = 128258, 128266
+_BEFORE_TEXT = [128259, 128000]
+_AFTER_TEXT = [128009, 128260, 128261, 128257]
+_END_OF_SPEECH = 128258
+_FIRST_AUDIO_ID = 128266
 _STOP = CODES
 """The end of speech is sampled as one more code."""
 _INSIDE_AN_AUDIO_TOKEN = re.compile(r"(?<=<)(?=custom_token_)")
-_SPARE_FRAMES, _FRAMES_PER_BYTE, _MORE_FOR_A_DIGIT = 36, 2, 4  # speech takes under a frame for each letter
+# Speech takes under a frame for each letter.
+_SPARE_FRAMES = 36
+_FRAMES_PER_BYTE = 2
+_MORE_FOR_A_DIGIT = 4
 _KNOBS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class CodeModel:
-    """Of the head's 157,000 rows, a step computes for each request the 4096 of its slot, and the one that stops."""
+    """Of the head's 157,000 rows, a step computes for each request the 4096 of its slot, and the
+    one that stops.
+    """
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self._backbone = Backbone(weights, config)
         self.kv_shape = self._backbone.kv_shape
         if (tokens := self._backbone.vocabulary) < _FIRST_AUDIO_ID + SLOTS * CODES:
-            raise CheckpointError(f"The checkpoint has only {tokens} tokens, so it has none for audio.")
-        head = "model.embed_tokens.weight" if self._backbone.tied else "lm_head.weight", tokens, config.hidden_size
-        self._codes = SwitchedLinear(weights, *head, first=_FIRST_AUDIO_ID, choices=SLOTS, outputs=CODES)
+            raise CheckpointError(
+                f"The checkpoint has only {tokens} tokens, so it has none for audio."
+            )
+        head = (
+            "model.embed_tokens.weight" if self._backbone.tied else "lm_head.weight",
+            tokens,
+            config.hidden_size,
+        )
+        self._codes = SwitchedLinear(
+            weights, *head, first=_FIRST_AUDIO_ID, choices=SLOTS, outputs=CODES
+        )
         self._stop = Linear(weights.take(*head, part=lambda rows: rows[_END_OF_SPEECH, None]))
         weights.finish(ignore=UNUSED)
 
-    def __call__(self, step: TokenStep, ids: Tensor, offsets: Tensor, slot: Tensor, may_stop: Tensor) -> dict[str, Any]:
+    def __call__(
+        self, step: TokenStep, ids: Tensor, offsets: Tensor, slot: Tensor, may_stop: Tensor
+    ) -> dict[str, Any]:
         hidden = self._backbone(step, ids + offsets)
         stop = torch.where(may_stop[:, None], self._stop(hidden), -torch.inf)
         return {"token": step.sample(torch.cat((self._codes(hidden, slot), stop), 1))}
@@ -54,7 +80,9 @@ class SpeakerSettings(EngineSettings):
     top_k: int = Field(0, ge=0, lt=2**31)
     top_p: float = Field(0.8, gt=0, le=1)
     repetition_penalty: float = Field(1.3, ge=0.1, le=10)
-    voices: tuple[str, ...] = Field(("tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe"), min_length=1)
+    voices: tuple[str, ...] = Field(
+        ("tara", "leah", "jess", "leo", "dan", "mia", "zac", "zoe"), min_length=1
+    )
     passage_characters: int = Field(120, ge=0, le=300)
     max_frames: int = Field(2048, ge=1)
 
@@ -107,38 +135,58 @@ class Speaker(Component):
         text = " ".join(passage[0].split())
         if not any(map(str.isalnum, text)):
             return Items(), Items()
-        pieces = _INSIDE_AN_AUDIO_TOKEN.split(f"{self._voices.get(call.params.voice, self.settings.voices[0])}: {text}")
+        pieces = _INSIDE_AN_AUDIO_TOKEN.split(
+            f"{self._voices.get(call.params.voice, self.settings.voices[0])}: {text}"
+        )
         options = {"add_special_tokens": False, "split_special_tokens": True}
         ids = [token for piece in pieces for token in self._tokenizer.encode(piece, **options)]
-        frames = _SPARE_FRAMES + _FRAMES_PER_BYTE * len(text.encode()) + _MORE_FOR_A_DIGIT * sum(map(str.isdigit, text))
+        frames = (
+            _SPARE_FRAMES
+            + _FRAMES_PER_BYTE * len(text.encode())
+            + _MORE_FOR_A_DIGIT * sum(map(str.isdigit, text))
+        )
         return _BEFORE_TEXT + ids + _AFTER_TEXT, SLOTS * min(frames, self.settings.max_frames)
 
     @op(outputs=2)
-    def prefill(self, call: Call, prompt: list[int]) -> Generator[Job, Extended, tuple[list[int], KVContext | None]]:
+    def prefill(
+        self, call: Call, prompt: list[int]
+    ) -> Generator[Job, Extended, tuple[list[int], KVContext | None]]:
         """As `Writer.prefill`."""
         if not call.hands_over:
             return prompt, None
-        return prompt[-1:], (yield self._extend(_Passage(0, prompt[:-1]), self._usual_knobs())).context
+        return prompt[-1:], (
+            yield self._extend(_Passage(0, prompt[:-1]), self._usual_knobs())
+        ).context
 
     @op()
     def begin(self, call: Call, ids: list[int], context: KVContext | None) -> _Passage:
         return _Passage(derive_seed(call.seed, call.index), ids, context)
 
     @op(outputs=3)
-    def write(self, call: Call, state: _Passage) -> Generator[Job, Extended, tuple[_Passage, Later[Any], Later[bool]]]:
+    def write(
+        self, call: Call, state: _Passage
+    ) -> Generator[Job, Extended, tuple[_Passage, Later[Any], Later[bool]]]:
         """One token: the next state, the code unless speech has ended, and whether it has."""
         given = [(getattr(call.params, name), getattr(self.settings, name)) for name in _KNOBS]
-        extended = yield self._extend(state, [default if value is None else value for value, default in given])
-        code, slot = extended.sampled.item(), state.written % SLOTS
+        extended = yield self._extend(
+            state, [default if value is None else value for value, default in given]
+        )
+        code = extended.sampled.item()
+        slot = state.written % SLOTS
         seen = (*state.seen[:slot], remember(state.seen[slot], code), *state.seen[slot + 1 :])
         following = _Passage(state.seed, [code], extended.context, state.written + 1, seen)
-        return following, code.map(lambda code: None if code == _STOP else code), code.map(_STOP.__eq__)
+        return (
+            following,
+            code.map(lambda code: None if code == _STOP else code),
+            code.map(_STOP.__eq__),
+        )
 
     def _usual_knobs(self) -> list[Any]:
         return [getattr(self.settings, name) for name in _KNOBS]
 
     def _extend(self, state: _Passage, knobs: list[Any]) -> Job:
-        slot, last_slot = state.written % SLOTS, (state.written - 1) % SLOTS
+        slot = state.written % SLOTS
+        last_slot = (state.written - 1) % SLOTS
         offsets = [_FIRST_AUDIO_ID + CODES * last_slot] if state.written else [0] * len(state.ids)
         return self.engine.extend(
             state.context,

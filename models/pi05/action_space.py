@@ -1,4 +1,7 @@
-"""Which of a checkpoint's actions are offsets from the state. A bad guess would move an arm, so none is made."""
+"""Which of a checkpoint's actions are offsets from the state.
+
+A bad guess would move an arm, so none is made.
+"""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,16 +19,27 @@ _JOINTS = {
 """What openpi makes relative, if anything. Grippers never are."""
 _ACTION_SIZES = {"droid": 8, "libero": 7, "aloha": 14}
 _ROBOT_OF_ASSET = {"droid": "droid", "libero": "libero", "trossen": "aloha"}
-_ROBOT_OF_FIELD = {"action_space": "droid", "extra_delta_transform": "libero", "use_delta_joint_actions": "aloha"}
+_ROBOT_OF_FIELD = {
+    "action_space": "droid",
+    "extra_delta_transform": "libero",
+    "use_delta_joint_actions": "aloha",
+}
 _COMMON_FIELDS = {"repo_id", "assets", "base_config"}
-# A member of openpi's DroidActionSpace is pickled by name or by value, depending on the version of Python.
+# A member of openpi's DroidActionSpace is pickled by name or by value, depending on the version of
+# Python.
 _DROID_IS_RELATIVE = {"JOINT_POSITION": True, 1: True, "JOINT_VELOCITY": False, 2: False}
 
 _CHOICES = {
-    "droid": f"{_JOINTS['droid']} if it was trained on joint positions, or to [] if on velocities, as pi05_droid was",
+    "droid": (
+        f"{_JOINTS['droid']} if it was trained on joint positions, or to [] if on velocities, as "
+        "pi05_droid was"
+    ),
     "libero": f"{_JOINTS['libero']} if it was trained with `extra_delta_transform`, or else to []",
     "aloha": f"{_JOINTS['aloha']} if it was trained with `use_delta_joint_actions`, or else to []",
-    None: "the dimensions from which the state was subtracted in training, or to [] if there were none",
+    None: (
+        "the dimensions from which the state was subtracted in training, or to [] if there were "
+        "none"
+    ),
 }
 
 
@@ -38,10 +52,14 @@ class ActionSpace(NamedTuple):
 
 
 def read_action_space(config: Config, statistics: Statistics, settings: Any) -> ActionSpace:
-    """The topology's word comes first, then the checkpoint's. Raises CheckpointError if neither has one."""
+    """The topology's word comes first, then the checkpoint's.
+
+    Raises CheckpointError if neither has one.
+    """
     trained_for = _robot_trained_for(config, statistics)
     robot = settings.robot or trained_for
-    if statistics.source is None:  # the client scales the actions, and only then can the state be added
+    # The client scales the actions, and only then can the state be added.
+    if statistics.source is None:
         return ActionSpace(robot, list(settings.relative_actions or ()), bool(settings.adapt_aloha))
 
     relative = settings.relative_actions
@@ -49,14 +67,18 @@ def read_action_space(config: Config, statistics: Statistics, settings: Any) -> 
         relative = _recorded_relative(config, statistics, trained_for, settings.adapt_aloha)
     if relative is None:
         raise CheckpointError(
-            f"{config.folder} does not record its action space, and the wrong one would move a robot wrongly. "
-            f"Set `nodes.robot.relative_actions` in the topology to {_CHOICES.get(robot, _CHOICES[None])}."
+            f"{config.folder} does not record its action space, and the wrong one would move a "
+            "robot wrongly. "
+            "Set `nodes.robot.relative_actions` in the topology to "
+            f"{_CHOICES.get(robot, _CHOICES[None])}."
         )
     sizes = [len(known[0]) for known in (statistics.state, statistics.action) if known]
     if relative and sizes and max(relative) >= min(sizes):
         raise CheckpointError(
-            f"The action's dimension {max(relative)} cannot be relative: the state and the actions of "
-            f"{config.folder} have only {min(sizes)} in common. Correct `nodes.robot.relative_actions`."
+            f"The action's dimension {max(relative)} cannot be relative: "
+            "the state and the actions of "
+            f"{config.folder} have only {min(sizes)} in common. "
+            "Correct `nodes.robot.relative_actions`."
         )
 
     adapt_aloha = settings.adapt_aloha
@@ -70,7 +92,10 @@ def _action_size(statistics: Statistics) -> int | None:
 
 
 def _robot_trained_for(config: Config, statistics: Statistics) -> str | None:
-    """Each of openpi's data configs has a field that no other has. A copy made for another robot may keep it."""
+    """Each of openpi's data configs has a field that no other has.
+
+    A copy made for another robot may keep it.
+    """
     for field, robot in _ROBOT_OF_FIELD.items():
         if field in config.training_data:
             return robot if _action_size(statistics) in (None, _ACTION_SIZES[robot]) else None
@@ -80,7 +105,9 @@ def _robot_trained_for(config: Config, statistics: Statistics) -> str | None:
 def _recorded_relative(
     config: Config, statistics: Statistics, robot: str | None, adapt_aloha: bool | None
 ) -> list[int] | None:
-    step = lerobot_steps(config.folder, "pre").get("relative_actions_processor", {}).get("config", {})
+    step = (
+        lerobot_steps(config.folder, "pre").get("relative_actions_processor", {}).get("config", {})
+    )
     if step.get("enabled"):
         return _lerobot_relative(config.folder, step, _action_size(statistics))
     if config.keys.get("use_relative_actions"):  # its config and its processor disagree
@@ -103,7 +130,9 @@ def _lerobot_relative(folder: Path, step: dict[str, Any], size: int | None) -> l
     names = [str(name).lower() for name in step.get("action_names") or ()]
     excluded = [str(word).lower() for word in step.get("exclude_joints") or () if word]
     if not (size := size or len(names)):
-        raise CheckpointError(f"{folder} does not say how many actions it has. Set `nodes.robot.relative_actions`.")
+        raise CheckpointError(
+            f"{folder} does not say how many actions it has. Set `nodes.robot.relative_actions`."
+        )
     absolute = {index for index, name in enumerate(names) if any(word in name for word in excluded)}
     return [index for index in range(size) if index not in absolute]
 
@@ -117,18 +146,29 @@ def _trained_relative(config: Config, robot: str) -> bool | None:
         member = getattr(data["action_space"], "arguments", ())
         return _DROID_IS_RELATIVE.get(member[-1]) if member else None
     # This config's class has no field of its own, so only its name tells it from a user's class.
-    if robot == "droid" and config.training.get("name") == "pi05_droid_finetune" and set(data) <= _COMMON_FIELDS:
+    if (
+        robot == "droid"
+        and config.training.get("name") == "pi05_droid_finetune"
+        and set(data) <= _COMMON_FIELDS
+    ):
         return False
     return None
 
 
-def _published_relative(statistics: Statistics, robot: str, adapt_aloha: bool | None) -> bool | None:
+def _published_relative(
+    statistics: Statistics, robot: str, adapt_aloha: bool | None
+) -> bool | None:
     """A converted checkpoint has only its statistics, which are named after the robot.
 
-    openpi's pi0.5 configs use `droid` for both of its action spaces, and `trossen` and `libero` for one each. In those
-    two the model gives small moves either way, so a range that does not span zero shows some other training.
+    openpi's pi0.5 configs use `droid` for both of its action spaces, and `trossen` and `libero` for
+    one each. In those two the model gives small moves either way, so a range that does not span
+    zero shows some other training.
     """
-    if robot == "droid" or statistics.action is None or _action_size(statistics) != _ACTION_SIZES[robot]:
+    if (
+        robot == "droid"
+        or statistics.action is None
+        or _action_size(statistics) != _ACTION_SIZES[robot]
+    ):
         return None
     low, span = statistics.action
     if not all(low[joint] < 0 < low[joint] + span[joint] for joint in _JOINTS[robot]):
@@ -147,6 +187,8 @@ def _recorded_adaptation(config: Config, statistics: Statistics, robot: str | No
     if statistics.asset == "trossen":  # these statistics are of adapted joints
         return True
     raise CheckpointError(
-        f"{config.folder} does not record whether it was trained with openpi's `adapt_to_pi`, which turns some of "
-        "ALOHA's joints the other way. Set `nodes.robot.adapt_aloha` in the topology to true or false."
+        f"{config.folder} does not record whether it was trained with openpi's `adapt_to_pi`, "
+        "which turns some of "
+        "ALOHA's joints the other way. Set `nodes.robot.adapt_aloha` in the topology to true or "
+        "false."
     )

@@ -1,4 +1,6 @@
-"""A checkpoint of lerobot's, openpi's or transformers'. They share their tensors' names and nothing else."""
+"""A checkpoint of lerobot's, openpi's or transformers'. They share their tensors' names and nothing
+else.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -27,22 +29,38 @@ class PolicyFolder(TransformersFolder):
         return [
             *super().mentioned_files(folder),
             *(step["state_file"] for step in steps if step.get("state_file")),
-            *(f"assets/{name}/norm_stats.json" for name in ([asset] if asset else _PUBLISHED_ASSETS)),
+            *(
+                f"assets/{name}/norm_stats.json"
+                for name in ([asset] if asset else _PUBLISHED_ASSETS)
+            ),
         ]
 
 
 FORMAT = PolicyFolder(
-    config=("config.json", METADATA), extras=("policy_*.safetensors", METADATA, *_PROCESSORS, *_TOKENIZERS)
+    config=("config.json", METADATA),
+    extras=("policy_*.safetensors", METADATA, *_PROCESSORS, *_TOKENIZERS),
 )
 
-_SIGLIP = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16}
+_SIGLIP = {
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_hidden_layers": 27,
+    "num_attention_heads": 16,
+}
 _SIGLIP |= {"image_size": 224, "patch_size": 14}
 _UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "rtc_config", "use_peft")
-_PALIGEMMA, EXPERT = "paligemma_with_expert.paligemma", "paligemma_with_expert.gemma_expert"
+_PALIGEMMA = "paligemma_with_expert.paligemma"
+EXPERT = "paligemma_with_expert.gemma_expert"
 _PARTS = {
     "vision": (f"{_PALIGEMMA}.model.vision_tower.", f"{_PALIGEMMA}.model.multi_modal_projector."),
     "prefix": (f"{_PALIGEMMA}.model.language_model.", f"{_PALIGEMMA}.lm_head."),
-    "expert": (f"{EXPERT}.model.", "action_in_proj.", "action_out_proj.", "time_mlp_in.", "time_mlp_out."),
+    "expert": (
+        f"{EXPERT}.model.",
+        "action_in_proj.",
+        "action_out_proj.",
+        "time_mlp_in.",
+        "time_mlp_out.",
+    ),
 }
 _NEVER_USED = (f"{EXPERT}.lm_head.", f"{_PALIGEMMA}.model.language_model.embed_tokens.")
 
@@ -64,7 +82,13 @@ class Gemma(NamedTuple):
 
 
 _VARIANTS = {"gemma_2b": Gemma(2048, 16384), "gemma_300m": Gemma(1024, 4096)}
-_GEMMA_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_GEMMA_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
 
 
 class Config:
@@ -75,50 +99,88 @@ class Config:
         self.keys = keys = self.training.get("model", {}) | read_json(self.folder / "config.json")
         self.is_openpi = "action_horizon" in keys
         if self.training and not keys.get("pi05"):
-            raise CheckpointError(f"{self.folder} is no pi0.5 checkpoint: its {METADATA} is of another model.")
-        if (kind := keys.get("type") or keys.get("model_type") or (self.is_openpi and "pi05")) != "pi05":
-            raise CheckpointError(f"{self.folder} is no pi0.5 checkpoint: its config's type is {kind or 'missing'}.")
+            raise CheckpointError(
+                f"{self.folder} is no pi0.5 checkpoint: its {METADATA} is of another model."
+            )
+        if (
+            kind := keys.get("type") or keys.get("model_type") or (self.is_openpi and "pi05")
+        ) != "pi05":
+            raise CheckpointError(
+                f"{self.folder} is no pi0.5 checkpoint: its config's type is {kind or 'missing'}."
+            )
         for key in _UNSUPPORTED:
-            if (value := keys.get(key)) and (not isinstance(value, dict) or value.get("enabled", True)):
-                raise CheckpointError(f"{self.folder} has `{key}`, which changes the actions and is not supported.")
+            if (value := keys.get(key)) and (
+                not isinstance(value, dict) or value.get("enabled", True)
+            ):
+                raise CheckpointError(
+                    f"{self.folder} has `{key}`, which changes the actions and is not supported."
+                )
         if keys.get("n_obs_steps", 1) != 1:
-            raise CheckpointError(f"{self.folder} has `n_obs_steps` other than 1, which is not supported.")
+            raise CheckpointError(
+                f"{self.folder} has `n_obs_steps` other than 1, which is not supported."
+            )
         if not (chunk := keys.get("action_horizon") or keys.get("chunk_size")):
-            raise CheckpointError(f"{self.folder}: config.json must give `chunk_size` or `action_horizon`.")
+            raise CheckpointError(
+                f"{self.folder}: config.json must give `chunk_size` or `action_horizon`."
+            )
         self.chunk: int = chunk
         self.action_width: int = keys.get("action_dim") or keys.get("max_action_dim", 32)
         self.steps: int = keys.get("num_inference_steps", 10)
-        self.periods: tuple[float, float] = keys.get("min_period", 0.004), keys.get("max_period", 4.0)
+        self.periods: tuple[float, float] = (
+            keys.get("min_period", 0.004),
+            keys.get("max_period", 4.0),
+        )
         nested = keys.get("vlm_config", {})
         self.vision = SimpleNamespace(**_SIGLIP | nested.get("vision_config", {}))
         if set(keys.get("image_resolution") or ()) - {self.vision.image_size}:
-            raise CheckpointError(f"{self.folder} has an `image_resolution` that is not {self.vision.image_size}.")
-        self.prefix = self._gemma(nested.get("text_config"), keys.get("paligemma_variant", "gemma_2b"))
-        self.expert = self._gemma(keys.get("dit_config"), keys.get("action_expert_variant", "gemma_300m"))
+            raise CheckpointError(
+                f"{self.folder} has an `image_resolution` that is not {self.vision.image_size}."
+            )
+        self.prefix = self._gemma(
+            nested.get("text_config"), keys.get("paligemma_variant", "gemma_2b")
+        )
+        self.expert = self._gemma(
+            keys.get("dit_config"), keys.get("action_expert_variant", "gemma_300m")
+        )
 
     def _gemma(self, stated: dict[str, Any] | None, variant: str) -> Gemma:
         if stated:
             return Gemma(*(stated[key] for key in (*_GEMMA_KEYS, "head_dim", "vocab_size")))
         if variant not in _VARIANTS:
             raise CheckpointError(
-                f"{self.folder} has the variant {variant!r}. Only {', '.join(_VARIANTS)} are supported."
+                f"{self.folder} has the variant {variant!r}. "
+                f"Only {', '.join(_VARIANTS)} are supported."
             )
         return _VARIANTS[variant]
 
 
 def load_part(setup: Setup, part: str, build: Callable[[Weights, Config], Network]) -> Network:
-    """`build` sees PaliGemma's tensors under `paligemma`. A tensor that belongs to no part is an error in all."""
-    config, weights = Config(setup), setup.weights(CHECKPOINT)
+    """`build` sees PaliGemma's tensors under `paligemma`.
+
+    A tensor that belongs to no part is an error in all.
+    """
+    config = Config(setup)
+    weights = setup.weights(CHECKPOINT)
     wrapper = "model." * ("model.action_in_proj.bias" in weights)
 
     def stored(name: str) -> str:
-        name = wrapper + (_PALIGEMMA + name.removeprefix("paligemma") if name.startswith("paligemma.") else name)
+        name = wrapper + (
+            _PALIGEMMA + name.removeprefix("paligemma") if name.startswith("paligemma.") else name
+        )
         # Which of these a file has depends on the version of transformers that built its model.
         embedding = name.replace("paligemma.lm_head", "paligemma.model.language_model.embed_tokens")
-        spellings = name, name.replace("vision_model.", ""), embedding, embedding.replace("_model.", "_model.model.")
+        spellings = (
+            name,
+            name.replace("vision_model.", ""),
+            embedding,
+            embedding.replace("_model.", "_model.model."),
+        )
         return next((each for each in spellings if each in weights), name)
 
     network = build(weights.renamed(stored), config)
-    others = (*_NEVER_USED, *(prefix for name, prefixes in _PARTS.items() if name != part for prefix in prefixes))
+    others = (
+        *_NEVER_USED,
+        *(prefix for name, prefixes in _PARTS.items() if name != part for prefix in prefixes),
+    )
     weights.finish(lambda name: name.removeprefix(wrapper).startswith(others))
     return network

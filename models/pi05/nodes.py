@@ -56,7 +56,8 @@ class Prefix(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._sizes, model = Config(setup).prefix, load_part(setup, "prefix", networks.Prefix)
+        self._sizes = Config(setup).prefix
+        model = load_part(setup, "prefix", networks.Prefix)
         self._blank = torch.zeros(1, self._sizes.width, dtype=setup.dtype)
         self.engine = setup.autoregressive_engine(model, model.kv_shape)
 
@@ -68,13 +69,21 @@ class Prefix(Component):
         yield self._extend(self._blank, [0] * 24)
 
     @op()
-    def read(self, call: Call, patches: Tensor, tokens: list[int]) -> Generator[Job, Extended, KVContext]:
+    def read(
+        self, call: Call, patches: Tensor, tokens: list[int]
+    ) -> Generator[Job, Extended, KVContext]:
         if max(tokens) >= self._sizes.vocabulary:
-            raise RequestError(f"The token {max(tokens)} is not among the model's {self._sizes.vocabulary}.", "tokens")
+            raise RequestError(
+                f"The token {max(tokens)} is not among the model's {self._sizes.vocabulary}.",
+                "tokens",
+            )
         return (yield self._extend(patches, tokens)).context
 
     def _extend(self, patches: Tensor, tokens: list[int]) -> Job:
-        rows = {"ids": [networks.A_PATCH] * len(patches) + tokens, "patches": F.pad(patches, (0, 0, 0, len(tokens)))}
+        rows = {
+            "ids": [networks.A_PATCH] * len(patches) + tokens,
+            "patches": F.pad(patches, (0, 0, 0, len(tokens))),
+        }
         return self.engine.extend(None, rows, causal=False)
 
 
@@ -85,7 +94,9 @@ class ExpertSettings(GemmaSettings):
 
 def _load_expert(setup: Setup) -> tuple[networks.Expert, int]:
     steps = setup.settings.steps or Config(setup).steps
-    return load_part(setup, "expert", lambda weights, config: networks.Expert(weights, config, steps)), steps
+    return load_part(
+        setup, "expert", lambda weights, config: networks.Expert(weights, config, steps)
+    ), steps
 
 
 class Expert(Component):
@@ -95,7 +106,8 @@ class Expert(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        (model, self._steps), config = _load_expert(setup), Config(setup)
+        (model, self._steps) = _load_expert(setup)
+        config = Config(setup)
         self._shape = config.chunk, config.action_width
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("actions",))
 
@@ -110,7 +122,9 @@ class Expert(Component):
         yield self._extend(torch.zeros(self._shape), None, 0)
 
     @op(outputs=2)
-    def denoise(self, call: Call, actions: Tensor, prefix: KVContext) -> Generator[Job, Extended, tuple[Any, ...]]:
+    def denoise(
+        self, call: Call, actions: Tensor, prefix: KVContext
+    ) -> Generator[Job, Extended, tuple[Any, ...]]:
         extended = yield self._extend(actions, prefix, call.index)
         return extended.outputs["actions"], extended.context
 

@@ -1,4 +1,7 @@
-"""From what a robot sends to the model's inputs, and from the model's actions to the robot's. It runs in the front."""
+"""From what a robot sends to the model's inputs, and from the model's actions to the robot's.
+
+It runs in the front.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ from ..common.arrays import numbers, pixels, resized
 from .statistics import Range
 
 ALOHA_RESET_POSE = [0, -1.5, 1.5, 0, 0, 0]
-LONGEST_TASK = 4096
+MAX_TASK_LENGTH = 4096
 
 Vector = NDArray[np.float64]
 
@@ -53,8 +56,15 @@ _LAYOUTS = {
         2,
         8,
     ),
-    "libero": _Layout({"observation/state": 8}, ["observation/image", "observation/wrist_image"], 2, 7),
-    "aloha": _Layout({"state": 14}, [f"images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")], 1, 14),
+    "libero": _Layout(
+        {"observation/state": 8}, ["observation/image", "observation/wrist_image"], 2, 7
+    ),
+    "aloha": _Layout(
+        {"state": 14},
+        [f"images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")],
+        1,
+        14,
+    ),
     "lerobot": _Layout({"observation.state": None}, [], 0, None),
 }
 
@@ -84,7 +94,8 @@ class Observation:
 
 
 def read_observation(value: Any, facts: Mapping[str, Any]) -> list[Observation]:
-    conventions, (_, width) = Conventions(**facts["conventions"]), facts["noise_shape"]
+    conventions = Conventions(**facts["conventions"])
+    (_, width) = facts["noise_shape"]
     if not isinstance(value, dict):
         raise RequestError(f"An observation is a map, not {type(value).__name__}.")
     nested = value["images"] if isinstance(value.get("images"), dict) else {}
@@ -94,23 +105,35 @@ def read_observation(value: Any, facts: Mapping[str, Any]) -> list[Observation]:
     layout = _LAYOUTS[robot]
     state = np.concatenate([_state(given, key, size) for key, size in layout.state.items()])
     action_size = layout.actions or (len(conventions.action[0]) if conventions.action else width)
-    for what, size, known in (("state", len(state), conventions.state), ("action", action_size, conventions.action)):
+    for what, size, known in (
+        ("state", len(state), conventions.state),
+        ("action", action_size, conventions.action),
+    ):
         if size != len(known[0]) if known else size > width:
             expected = len(known[0]) if known else f"at most {width}"
-            raise RequestError(f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}.")
+            raise RequestError(
+                f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}."
+            )
     if any(not 0 <= joint < min(len(state), action_size) for joint in conventions.relative_actions):
-        raise RequestError("The checkpoint's relative actions include a dimension that this robot lacks.")
+        raise RequestError(
+            "The checkpoint's relative actions include a dimension that this robot lacks."
+        )
     if is_adapted := robot == "aloha" and conventions.adapt_aloha:
         state = _from_aloha(state)
     images = [
-        _fitted(image, facts["image_size"], conventions.is_openpi) for image in _images(given, layout, conventions)
+        _fitted(image, facts["image_size"], conventions.is_openpi)
+        for image in _images(given, layout, conventions)
     ]
     prompt = _prompt(given, state, robot, conventions, width)
     return [Observation(torch.stack(images), prompt, state, conventions, action_size, is_adapted)]
 
 
 def _robot_of(given: Mapping[str, Any], conventions: Conventions) -> str:
-    possible = {name: next(iter(each.state)) for name, each in _LAYOUTS.items() if conventions.robot in (name, None)}
+    possible = {
+        name: next(iter(each.state))
+        for name, each in _LAYOUTS.items()
+        if conventions.robot in (name, None)
+    }
     for name, key in possible.items():
         if key in given:
             return name
@@ -123,7 +146,9 @@ def _state(given: Mapping[str, Any], key: str, size: int | None) -> Vector:
         raise RequestError(f"The observation lacks {key!r}.")
     state = np.atleast_1d(numbers(given[key], repr(key)).numpy())
     if state.shape != (size or max(len(state), 1),):
-        raise RequestError(f"{key!r} must be a vector of {size or 'some'} numbers, not of the shape {state.shape}.")
+        raise RequestError(
+            f"{key!r} must be a vector of {size or 'some'} numbers, not of the shape {state.shape}."
+        )
     return state
 
 
@@ -140,8 +165,13 @@ def _from_aloha(state: Vector) -> Vector:
 def _images(given: Mapping[str, Any], layout: _Layout, conventions: Conventions) -> list[Tensor]:
     keys = layout.cameras or conventions.cameras
     for key in given:
-        if key.startswith(("images.", "observation.images.")) and key not in (*keys, "images.cam_low"):
-            raise RequestError(f"The checkpoint has no camera {key!r:.80}. It has {', '.join(keys)}.")
+        if key.startswith(("images.", "observation.images.")) and key not in (
+            *keys,
+            "images.cam_low",
+        ):
+            raise RequestError(
+                f"The checkpoint has no camera {key!r:.80}. It has {', '.join(keys)}."
+            )
     if missing := [key for key in keys[: layout.required_cameras] if key not in given]:
         raise RequestError(f"The observation lacks {missing[0]!r}.")
     if not (images := [pixels(given[key], repr(key)) for key in keys if key in given]):
@@ -151,23 +181,38 @@ def _images(given: Mapping[str, Any], layout: _Layout, conventions: Conventions)
 
 def _fitted(image: Tensor, size: int, as_openpi: bool) -> Tensor:
     """Centred on black. openpi works in bytes and antialiases, and lerobot does neither."""
-    ratio, canvas = max(image.shape[:2]) / size, torch.zeros(size, size, 3)
+    ratio = max(image.shape[:2]) / size
+    canvas = torch.zeros(size, size, 3)
     height, width = (max(int(edge / ratio), 1) for edge in image.shape[:2])
-    scaled = resized(image.byte(), height, width, True).round() if as_openpi else resized(image, height, width, False)
+    scaled = (
+        resized(image.byte(), height, width, True).round()
+        if as_openpi
+        else resized(image, height, width, False)
+    )
     canvas[(size - height) // 2 :, (size - width) // 2 :][:height, :width] = scaled
     return (canvas / 127.5 - 1).permute(2, 0, 1)
 
 
-def _prompt(given: Mapping[str, Any], state: Vector, robot: str, conventions: Conventions, width: int) -> list[str]:
+def _prompt(
+    given: Mapping[str, Any], state: Vector, robot: str, conventions: Conventions, width: int
+) -> list[str]:
     task = given.get("prompt", given.get("task", conventions.default_prompt))
     if task is None:
-        raise RequestError("The observation needs a 'prompt', since the topology has no `nodes.robot.default_prompt`.")
+        raise RequestError(
+            "The observation needs a 'prompt', since the topology has no "
+            "`nodes.robot.default_prompt`."
+        )
     task = task.item() if isinstance(task, np.ndarray) and task.size == 1 else task
     task = task.decode(errors="replace") if isinstance(task, bytes) else task
-    if not (isinstance(task, str) and task.strip() and len(task) <= LONGEST_TASK):
-        raise RequestError(f"The observation needs a 'prompt': a text of 1 to {LONGEST_TASK} characters.")
-    task, with_state = task.strip().replace("_", " ").replace("\n", " "), conventions.state_in_prompt
-    if not (with_state if with_state is not None else not (conventions.is_openpi and robot == "libero")):
+    if not (isinstance(task, str) and task.strip() and len(task) <= MAX_TASK_LENGTH):
+        raise RequestError(
+            f"The observation needs a 'prompt': a text of 1 to {MAX_TASK_LENGTH} characters."
+        )
+    task = task.strip().replace("_", " ").replace("\n", " ")
+    with_state = conventions.state_in_prompt
+    if not (
+        with_state if with_state is not None else not (conventions.is_openpi and robot == "libero")
+    ):
         return [task, "\n"]
     if conventions.state:
         low, span = np.array(conventions.state)

@@ -11,11 +11,16 @@ from streamflow import CheckpointError
 from streamflow.checkpoints import read_json
 
 _ADVICE = (
-    "Set `nodes.robot.statistics` to openpi's norm_stats.json for your robot, or serve a lerobot fine-tune that has "
+    "Set `nodes.robot.statistics` to openpi's norm_stats.json for your robot, or serve a lerobot "
+    "fine-tune that has "
     "its own. If clients normalise for themselves, set it to `none`."
 )
 _BOUNDS = {"QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max")}
-_KNOWN_STEPS = {"to_batch_processor", "pi05_prepare_state_tokenizer_processor_step", "tokenizer_processor"}
+_KNOWN_STEPS = {
+    "to_batch_processor",
+    "pi05_prepare_state_tokenizer_processor_step",
+    "tokenizer_processor",
+}
 _KNOWN_STEPS |= {
     "absolute_actions_processor",
     "relative_actions_processor",
@@ -47,7 +52,9 @@ def lerobot_steps(folder: Path, which: str) -> dict[str, dict[str, Any]]:
     }
     for name, step in steps.items():
         if name not in _KNOWN_STEPS and step.get("config", {}).get("enabled", True):
-            raise CheckpointError(f"{folder} has the processor step `{name}`, which is not supported.")
+            raise CheckpointError(
+                f"{folder} has the processor step `{name}`, which is not supported."
+            )
     return steps
 
 
@@ -59,10 +66,13 @@ def read_statistics(folder: Path, chosen: str | None) -> Statistics:
         return _from_openpi(path / "norm_stats.json" if path.is_dir() else path)
     if len(found := sorted(folder.glob("assets/**/norm_stats.json"))) > 1:
         names = ", ".join(str(path.parent.relative_to(folder)) for path in found)
-        raise CheckpointError(f"{folder} has several statistics. Set `nodes.robot.statistics` to one of: {names}.")
+        raise CheckpointError(
+            f"{folder} has several statistics. Set `nodes.robot.statistics` to one of: {names}."
+        )
     if found:
         return _from_openpi(found[0])
-    before, after = lerobot_steps(folder, "pre"), lerobot_steps(folder, "post")
+    before = lerobot_steps(folder, "pre")
+    after = lerobot_steps(folder, "post")
     return Statistics(
         _from_lerobot(folder, before.get("normalizer_processor", {}), "STATE", "observation.state"),
         _from_lerobot(folder, after.get("unnormalizer_processor", {}), "ACTION", "action"),
@@ -73,7 +83,9 @@ def read_statistics(folder: Path, chosen: str | None) -> Statistics:
 def _from_openpi(path: Path) -> Statistics:
     def range_of(name: str) -> Range:
         try:
-            low, high = (np.array(stored["norm_stats"][name][key], np.float64) for key in ("q01", "q99"))
+            low, high = (
+                np.array(stored["norm_stats"][name][key], np.float64) for key in ("q01", "q99")
+            )
             used = np.flatnonzero((low != 0) | (high != 0)).max() + 1  # the rest is padding
             return _checked(path, low[:used], (high - low + 1e-6)[:used])
         except (KeyError, TypeError, ValueError, IndexError):
@@ -85,9 +97,13 @@ def _from_openpi(path: Path) -> Statistics:
 
 
 def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Range | None:
-    modes, eps = (step.get("config", {}).get(name, usual) for name, usual in (("norm_map", {}), ("eps", 1e-8)))
+    modes, eps = (
+        step.get("config", {}).get(name, usual) for name, usual in (("norm_map", {}), ("eps", 1e-8))
+    )
     if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
-        raise CheckpointError(f"{folder} normalises images by {modes['VISUAL']}, which is not supported.")
+        raise CheckpointError(
+            f"{folder} normalises images by {modes['VISUAL']}, which is not supported."
+        )
     if (mode := modes.get(kind, "QUANTILES")) == "IDENTITY":
         return None
     if mode not in (*_BOUNDS, "MEAN_STD"):
@@ -97,7 +113,9 @@ def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Ra
         stored = load_file(folder / step["state_file"])
         first, second = (stored[name].double().flatten().numpy() for name in names)
     except (KeyError, OSError, SafetensorError):
-        raise CheckpointError(f"{folder} has no statistics {' and '.join(names)}. {_ADVICE}") from None
+        raise CheckpointError(
+            f"{folder} has no statistics {' and '.join(names)}. {_ADVICE}"
+        ) from None
     if mode == "MEAN_STD":
         return _checked(folder, first - second - eps, 2 * (second + eps))
     return _checked(folder, first, np.where(second == first, eps, second - first))
@@ -105,5 +123,7 @@ def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Ra
 
 def _checked(source: Path, low: Any, span: Any) -> Range:
     if not (np.isfinite([low, span]).all() and (span > 0).all()):
-        raise CheckpointError(f"The statistics in {source} are not finite, or have a range that runs backwards.")
+        raise CheckpointError(
+            f"The statistics in {source} are not finite, or have a range that runs backwards."
+        )
     return [low.tolist(), span.tolist()]

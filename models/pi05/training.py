@@ -11,7 +11,9 @@ METADATA = "metadata.pt"
 
 
 class Foreign:
-    """Stands for an object of openpi's, flax's or tyro's, and keeps only the arguments that it was made from."""
+    """Stands for an object of openpi's, flax's or tyro's, and keeps only the arguments that it was
+    made from.
+    """
 
     arguments: tuple[Any, ...] = ()
 
@@ -26,7 +28,10 @@ class Foreign:
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Imports and runs nothing that the file names. `torch.load` would either do that, or refuse the file."""
+    """Imports and runs nothing that the file names.
+
+    `torch.load` would either do that, or refuse the file.
+    """
 
     def find_class(self, module: str, name: str) -> type[Foreign]:
         return Foreign
@@ -36,7 +41,10 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 def read_training(folder: Path) -> dict[str, Any]:
-    """openpi's `TrainConfig` as nested dicts, with `model` and `data` among its keys. Empty if there is none."""
+    """openpi's `TrainConfig` as nested dicts, with `model` and `data` among its keys.
+
+    Empty if there is none.
+    """
     path = folder / METADATA
     if not path.is_file():
         return {}
@@ -47,4 +55,6 @@ def read_training(folder: Path) -> dict[str, Any]:
                 config = _InertUnpickler(file).load()["config"]
         return {**config, "model": dict(config["model"]), "data": dict(config["data"])}
     except Exception as error:  # a damaged pickle can raise anything
-        raise CheckpointError(f"Cannot read openpi's training config from {path}: {error!r}") from None
+        raise CheckpointError(
+            f"Cannot read openpi's training config from {path}: {error!r}"
+        ) from None

@@ -22,24 +22,40 @@ _FRAMES_PER_ROW = 8
 
 
 class AudioTower:
-    """Each piece of mel frames is convolved alone, and attention stays within a window of several pieces."""
+    """Each piece of mel frames is convolved alone, and attention stays within a window of several
+    pieces.
+    """
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        weights, config = weights.under("thinker.audio_tower"), config.thinker_config.audio_config
-        width, channels = config.d_model, config.downsample_hidden_size
-        self.bins, self.piece = config.num_mel_bins, 2 * config.n_window
+        weights = weights.under("thinker.audio_tower")
+        config = config.thinker_config.audio_config
+        width = config.d_model
+        channels = config.downsample_hidden_size
+        self.bins = config.num_mel_bins
+        self.piece = 2 * config.n_window
         self.window = config.n_window_infer // self.piece * self.piece
         self._convolutions = [
-            (weights.take(f"{name}.weight", channels, inputs, 3, 3), weights.take(f"{name}.bias", channels))
+            (
+                weights.take(f"{name}.weight", channels, inputs, 3, 3),
+                weights.take(f"{name}.bias", channels),
+            )
             for name, inputs in (("conv2d1", 1), ("conv2d2", channels), ("conv2d3", channels))
         ]
-        self._to_rows = Linear.load(weights, channels * math.ceil(self.bins / _FRAMES_PER_ROW), {"conv_out": width})
+        self._to_rows = Linear.load(
+            weights, channels * math.ceil(self.bins / _FRAMES_PER_ROW), {"conv_out": width}
+        )
         rates = torch.exp(-math.log(10000) / (width // 2 - 1) * torch.arange(width // 2))
         angles = torch.arange(math.ceil(self.piece / _FRAMES_PER_ROW))[:, None] * rates
-        self._sinusoids = torch.cat((angles.sin(), angles.cos()), 1).to(weights.device, weights.dtype)
+        self._sinusoids = torch.cat((angles.sin(), angles.cos()), 1).to(
+            weights.device, weights.dtype
+        )
         self._blocks = [
             load_whisper_block(
-                weights.under(f"layers.{layer}"), width, config.encoder_attention_heads, config.encoder_ffn_dim, True
+                weights.under(f"layers.{layer}"),
+                width,
+                config.encoder_attention_heads,
+                config.encoder_ffn_dim,
+                True,
             )
             for layer in range(config.encoder_layers)
         ]
@@ -51,12 +67,16 @@ class AudioTower:
         return pieces * len(self._sinusoids) + math.ceil(rest / _FRAMES_PER_ROW)
 
     def __call__(self, mel: Tensor, rows: Tensor, clip_frames: Tensor) -> Tensor:
-        """mel: [batch, frames in whole pieces, bins]. For each, its real rows and its whole clip's frames."""
+        """mel: [batch, frames in whole pieces, bins].
+
+        For each, its real rows and its whole clip's frames.
+        """
         batch = len(mel)
         x = mel.to(self._sinusoids.dtype).view(-1, 1, self.piece, self.bins).mT
         for level, (weight, bias) in enumerate(self._convolutions, 1):
             x = F.gelu(F.conv2d(x, weight, bias, stride=2, padding=1))
-            # A longer clip's last piece is padded with silence, but a clip shorter than one piece is not padded at all.
+            # A longer clip's last piece is padded with silence, but a clip shorter than one piece
+            # is not padded at all.
             inside = torch.arange(x.shape[-1], device=x.device) * 2**level < clip_frames[:, None]
             x = (x.unflatten(0, (batch, -1)) * inside[:, None, None, None]).flatten(0, 1)
         x = self._to_rows(x.permute(0, 3, 1, 2).flatten(2)) + self._sinusoids
@@ -86,7 +106,9 @@ class AudioEncoder(Encoder):
 
     def warm_up(self) -> Iterator[Job]:
         for frames in self._buckets:
-            yield self.engine.run(torch.zeros(frames, self._tower.bins), torch.tensor(1), torch.tensor(frames))
+            yield self.engine.run(
+                torch.zeros(frames, self._tower.bins), torch.tensor(1), torch.tensor(frames)
+            )
 
     def rows_of(self, data: Tensor) -> Generator[Any, Any, Tensor]:
         """[samples] -> [rows, width]"""
@@ -94,11 +116,15 @@ class AudioEncoder(Encoder):
         encoded = []
         for window in mel.split(self._tower.window):
             rows = self._tower.rows_for(len(window))
-            padded = yield self.engine.run(self._buckets.pad(window)[0], torch.tensor(rows), torch.tensor(len(mel)))
+            padded = yield self.engine.run(
+                self._buckets.pad(window)[0], torch.tensor(rows), torch.tensor(len(mel))
+            )
             encoded.append(padded[:rows])
         return torch.cat(encoded)
 
     def _mel(self, data: Tensor) -> Tensor:
         samples = F.pad(data, (0, max(self._features.n_fft - len(data), 0))).numpy()
-        features = self._features(samples, sampling_rate=HEARD.rate, padding="longest", truncation=False)
+        features = self._features(
+            samples, sampling_rate=HEARD.rate, padding="longest", truncation=False
+        )
         return torch.from_numpy(features["input_features"][0]).T

@@ -22,7 +22,8 @@ _PARTS = {
     "code2wav": ["code2wav.*"],
 }
 _CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content "
+    "}}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant{{ '\n' }}"
 )
 
@@ -36,7 +37,9 @@ def folder_of(setup: Setup) -> Path:
 def omni_config(setup: Setup, *, speech: bool = False) -> Any:
     config = read_config(folder_of(setup), ("qwen3_omni_moe",))
     if speech and not config.enable_audio_output:
-        raise CheckpointError(f"{folder_of(setup)} cannot speak. Serve it with `tasks: [chat]` in the topology.")
+        raise CheckpointError(
+            f"{folder_of(setup)} cannot speak. Serve it with `tasks: [chat]` in the topology."
+        )
     return config
 
 
@@ -44,19 +47,28 @@ def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network])
     """A tensor that belongs to no part is an error in all of them."""
     weights = setup.weights(CHECKPOINT)
     network = build(weights, omni_config(setup, speech=part in ("talker", "code2wav")))
-    weights.finish(ignore=[pattern for other, patterns in _PARTS.items() if other != part for pattern in patterns])
+    weights.finish(
+        ignore=[
+            pattern for other, patterns in _PARTS.items() if other != part for pattern in patterns
+        ]
+    )
     return network
 
 
 def load_template(setup: Setup, config: Any) -> ChatTemplate:
     words = {f"<|{name}|>": getattr(config, f"{name}_token_id") for name in ("im_start", "im_end")}
     words |= {role: getattr(config, f"{role}_token_id") for role in ("system", "user", "assistant")}
-    return ChatTemplate(load_tokenizer(setup, CHECKPOINT, config.thinker_config.text_config.vocab_size, words), _CHATML)
+    return ChatTemplate(
+        load_tokenizer(setup, CHECKPOINT, config.thinker_config.text_config.vocab_size, words),
+        _CHATML,
+    )
 
 
 def sparse_decoder(config: Any, shared_inner: int = 0) -> DecoderConfig:
     if config.mlp_only_layers or config.decoder_sparse_step != 1:
-        raise CheckpointError("The checkpoint mixes dense layers among its experts, which is not supported.")
+        raise CheckpointError(
+            "The checkpoint mixes dense layers among its experts, which is not supported."
+        )
     experts = ExpertsConfig(
         count=config.num_experts,
         chosen=config.num_experts_per_tok,

@@ -47,15 +47,24 @@ class Code2Wav(Component):
             yield self.engine.run(codes, *self._vocoder.first_state)
 
     def chunks(self) -> Ramp:
-        return Ramp(self.settings.first_frames, max(self.settings.first_frames, self.settings.max_frames))
+        return Ramp(
+            self.settings.first_frames, max(self.settings.first_frames, self.settings.max_frames)
+        )
 
     @op()
     def decode(self, call: Call, frames: Chunk) -> Generator[Any, Any, Tensor]:
-        """Padding would spoil the state, so a chunk is run as powers of two, which are the warmed sizes."""
-        state, pieces = call.state.get("vocoder", self._vocoder.first_state), []
-        for codes in torch.tensor(frames.new).split([size for size in self._sizes if size & len(frames.new)]):
+        """Padding would spoil the state, so a chunk is run as powers of two, which are the warmed
+        sizes.
+        """
+        state = call.state.get("vocoder", self._vocoder.first_state)
+        pieces = []
+        for codes in torch.tensor(frames.new).split(
+            [size for size in self._sizes if size & len(frames.new)]
+        ):
             samples, *state = yield self.engine.run(codes, *state)
             pieces.append(samples)
         call.state["vocoder"] = state
-        sound: Tensor = yield self.engine.fetch(torch.cat(pieces)[0 if call.index else self._vocoder.lag :])
+        sound: Tensor = yield self.engine.fetch(
+            torch.cat(pieces)[0 if call.index else self._vocoder.lag :]
+        )
         return sound

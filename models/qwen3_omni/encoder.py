@@ -1,4 +1,6 @@
-"""What the two encoders share: a client sends earlier turns' media again, and they need not be encoded again."""
+"""What the two encoders share: a client sends earlier turns' media again, and they need not be
+encoded again.
+"""
 
 from collections import OrderedDict
 from collections.abc import Generator
@@ -32,11 +34,15 @@ class Encoder(Component):
         raise NotImplementedError
 
     @op()
-    def encode(self, call: Call, media: dict[bytes, Tensor]) -> Generator[Job, Any, dict[bytes, Tensor]]:
+    def encode(
+        self, call: Call, media: dict[bytes, Tensor]
+    ) -> Generator[Job, Any, dict[bytes, Tensor]]:
         """From data by key to rows by key."""
         encoded = {}
         for key, data in media.items():
-            encoded[key] = self._recent[key] if key in self._recent else (yield from self.rows_of(data))
+            encoded[key] = (
+                self._recent[key] if key in self._recent else (yield from self.rows_of(data))
+            )
             self._remember(key, encoded[key])
         return encoded
 

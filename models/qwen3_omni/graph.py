@@ -9,7 +9,15 @@ from streamflow.chunk_policies import Fixed
 from streamflow.graph import Keep, Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
-from ..common.conversation import WRITTEN, Choices, Message, gather, read_aloud, read_messages, write_reply
+from ..common.conversation import (
+    WRITTEN,
+    Choices,
+    Message,
+    gather,
+    read_aloud,
+    read_messages,
+    write_reply,
+)
 from ..common.examples import BRIEFLY, PICTURE, QUESTION, WHISTLE
 from ..common.params import ChatParams, check_language, check_voice
 from ..common.reading import Passages, Pieces
@@ -30,7 +38,7 @@ code2wav = Node("code2wav", Code2Wav)
 
 _TEXT_LEAD = 1024
 """How many tokens the Thinker may write ahead of the Talker."""
-_MOST_TOKENS_PER_SECOND = 25
+_MAX_TOKENS_PER_SECOND = 25
 """In a transcript. It ends a Thinker that has failed to stop."""
 
 
@@ -62,7 +70,9 @@ def chat(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]:
 
 
 @Walk
-def transcribe(messages: Stream, heard: Stream, seen: Stream, most_tokens: Stream) -> dict[str, Stream]:
+def transcribe(
+    messages: Stream, heard: Stream, seen: Stream, most_tokens: Stream
+) -> dict[str, Stream]:
     prompt, limit, _ = thinker.prompt(messages, heard, seen)
     written = write_reply(thinker, prompt, thinker.lower(limit, most_tokens)).outputs
     return {"transcript": written["text"], "logprobs": written["logprobs"]}
@@ -73,7 +83,9 @@ def converse(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]
     prompt, limit, user_turns = thinker.prompt(messages, heard, seen)
     reply = write_reply(thinker, prompt, limit)
     tokens = thinker.dictate(reply.tokens, limit.repeated()).buffered(_TEXT_LEAD)
-    last, audio = _speech(thinker.brief(user_turns, reply.contexts), tokens.chunked(Fixed(1, endless=True)))
+    last, audio = _speech(
+        thinker.brief(user_turns, reply.contexts), tokens.chunked(Fixed(1, endless=True))
+    )
     return reply.outputs | {"audio": audio, "usage": talker.account(reply.outputs["usage"], last)}
 
 
@@ -85,17 +97,25 @@ def speak(text: Stream) -> dict[str, Stream]:
 
 
 def _answer(messages: list[Message], walk: Walk, **inputs: Any) -> Choices:
-    media = [part for message in messages for part in message["content"] if not isinstance(part, str)]
+    media = [
+        part for message in messages for part in message["content"] if not isinstance(part, str)
+    ]
     rows: dict[str, Any] = {}
     for name, encode, field in (("heard", hear, "samples"), ("seen", see, "frames")):
         data = {part["key"]: part[field] for part in media if field in part}
         rows[name] = (yield encode(media=data))["rows"] if data else {}
-    light = [message | {"content": list(map(_without_data, message["content"]))} for message in messages]
+    light = [
+        message | {"content": list(map(_without_data, message["content"]))} for message in messages
+    ]
     yield walk(messages=light, **rows, **inputs)
 
 
 def _without_data(part: Any) -> Any:
-    return part if isinstance(part, str) else {key: part[key] for key in part.keys() - {"samples", "frames"}}
+    return (
+        part
+        if isinstance(part, str)
+        else {key: part[key] for key in part.keys() - {"samples", "frames"}}
+    )
 
 
 def _chat_task(request: Request) -> Choices:
@@ -105,11 +125,15 @@ def _chat_task(request: Request) -> Choices:
 def _transcribe_task(request: Request) -> Choices:
     check_language(request)
     samples = torch.cat((yield gather(pieces=request.input("audio")))["pieces"])
-    language, hint = request.facts["languages"].get(request.params.language, ""), request.params.prompt
-    ask = " ".join(f"Transcribe the {language.title()} audio into text.".split())  # as its makers evaluate it
+    language = request.facts["languages"].get(request.params.language, "")
+    hint = request.params.prompt
+    # As its makers evaluate it.
+    ask = " ".join(f"Transcribe the {language.title()} audio into text.".split())
     messages = [{"role": "system", "content": [hint]}] * bool(hint)
     messages.append({"role": "user", "content": [audio_media(samples), ask]})
-    yield from _answer(messages, transcribe, most_tokens=(len(samples) // HEARD.rate + 1) * _MOST_TOKENS_PER_SECOND)
+    yield from _answer(
+        messages, transcribe, most_tokens=(len(samples) // HEARD.rate + 1) * _MAX_TOKENS_PER_SECOND
+    )
 
 
 def _converse_task(request: Request) -> Choices:
@@ -121,7 +145,8 @@ def _speak_task(request: Request) -> Choices:
     yield from read_aloud(request, speak)
 
 
-TEXT, SPOKEN = TextKind(), AudioKind(OUTPUT_RATE)
+TEXT = TextKind()
+SPOKEN = AudioKind(OUTPUT_RATE)
 PROMPTS = {"messages": MessagesKind(MediaReader), "text": TEXT, "audio": HEARD}
 _PARTS = [{"type": "image", "image": PICTURE}, {"type": "audio", "audio": WHISTLE}, QUESTION]
 _EXAMPLE = {"messages": [{"role": "user", "content": _PARTS}]}

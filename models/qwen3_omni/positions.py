@@ -1,4 +1,7 @@
-"""Positions on three axes: time, height and width. They may be fractional, and are not the KV length."""
+"""Positions on three axes: time, height and width.
+
+They may be fractional, and are not the KV length.
+"""
 
 from typing import Any
 
@@ -25,15 +28,23 @@ def following(positions: Any) -> float:
 
 
 class ThreeAxisRope:
-    """The axes take turns at the frequencies. Once height and width have had their shares, time has the rest."""
+    """The axes take turns at the frequencies.
+
+    Once height and width have had their shares, time has the rest.
+    """
 
     def __init__(self, config: Any, device: torch.device) -> None:
         rope = config.rope_parameters
         if rope["rope_type"] != "default":
-            raise CheckpointError(f"RoPE scaling of type {rope['rope_type']!r} is not supported for this model.")
+            raise CheckpointError(
+                f"RoPE scaling of type {rope['rope_type']!r} is not supported for this model."
+            )
         self._frequencies = rope_frequencies(rope["rope_theta"], config.head_dim, device)
         shares = rope["mrope_section"]
-        axes = [index % 3 if index // 3 < shares[index % 3] else 0 for index in range(config.head_dim // 2)]
+        axes = [
+            index % 3 if index // 3 < shares[index % 3] else 0
+            for index in range(config.head_dim // 2)
+        ]
         self._axes = torch.tensor(axes).to(device)
 
     def __call__(self, positions: Tensor) -> Rotary:

@@ -13,7 +13,10 @@ from .positions import counting, following, grid
 
 
 def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
-    """The Thinker's inputs for [rows, planes, width]. Sound has one plane, and pictures have DeepStack's too."""
+    """The Thinker's inputs for [rows, planes, width].
+
+    Sound has one plane, and pictures have DeepStack's too.
+    """
     rows = {"is_media": is_media, "media": planes[:, 0]}
     if planes.shape[1] > 1:
         rows["deepstack"] = planes[:, 1:]
@@ -22,10 +25,18 @@ def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
 
 class Prompt:
     def __init__(
-        self, config: Any, encoded: list[Any], heard: Mapping[bytes, Tensor], seen: Mapping[bytes, Tensor]
+        self,
+        config: Any,
+        encoded: list[Any],
+        heard: Mapping[bytes, Tensor],
+        seen: Mapping[bytes, Tensor],
     ) -> None:
-        """`encoded` has ids and, among them, media. `heard` and `seen` have the encoders' rows for those, by key."""
-        self._config, self._thinker = config, config.thinker_config
+        """`encoded` has ids and, among them, media.
+
+        `heard` and `seen` have the encoders' rows for those, by key.
+        """
+        self._config = config
+        self._thinker = config.thinker_config
         self.ids: list[int] = []
         self._keys: list[Any] = []
         self._digest = hashlib.blake2b(digest_size=16)
@@ -40,7 +51,11 @@ class Prompt:
 
     def rows(self, upload: Callable[[Tensor], Tensor], dtype: torch.dtype) -> dict[str, Any]:
         """For the Thinker, with the media on its device and in its dtype."""
-        rows = {"ids": self.ids, "keys": self._keys, "positions": torch.cat(self._positions).float()}
+        rows = {
+            "ids": self.ids,
+            "keys": self._keys,
+            "positions": torch.cat(self._positions).float(),
+        }
         if self._media:
             media = [(upload(indices), upload(planes).to(dtype)) for indices, planes in self._media]
             deepest = max((planes for _, planes in media), key=lambda planes: planes.shape[1])
@@ -52,14 +67,17 @@ class Prompt:
 
     def user_turns(self) -> dict[str, Any]:
         """For the Talker, which reads only these, and then the `header` of the reply."""
-        config, role = self._config, None
+        config = self._config
+        role = None
         in_user_turn: list[bool] = []
         for token, after in itertools.pairwise([*self.ids, None]):
             if token == config.im_start_token_id:
-                role, last_start = after, len(in_user_turn)
+                role = after
+                last_start = len(in_user_turn)
             in_user_turn.append(role == config.user_token_id)
         kept = torch.tensor(in_user_turn)
-        indices, is_media = kept.nonzero()[:, 0], self._is_media()
+        indices = kept.nonzero()[:, 0]
+        is_media = self._is_media()
         # The rows left out are all text, so each of them had moved the later ones on by one.
         positions = (torch.cat(self._positions) - (~kept).cumsum(0)[:, None])[kept]
         return {
@@ -87,11 +105,19 @@ class Prompt:
         self._add(ids, ids, counting(len(ids)))
 
     def _add_media(self, media: Media, sound: Tensor | None, sight: Tensor | None) -> None:
-        config, tracks = self._thinker, []
+        config = self._thinker
+        tracks = []
         if sight is not None:
             groups, down, across = sight.shape[:3]
             offsets = grid(groups, down, across, media["seconds"] * config.position_id_per_seconds)
-            tracks.append(("vision", getattr(config, f"{media['kind']}_token_id"), offsets, sight.flatten(0, 2)))
+            tracks.append(
+                (
+                    "vision",
+                    getattr(config, f"{media['kind']}_token_id"),
+                    offsets,
+                    sight.flatten(0, 2),
+                )
+            )
         if sound is not None:
             tracks.append(("audio", config.audio_token_id, counting(len(sound)), sound[:, None]))
         names, placeholders, each_offsets, each_planes = zip(*tracks, strict=True)
@@ -99,9 +125,13 @@ class Prompt:
         self._add_text([getattr(config, f"{name}_start_token_id") for name in names])
 
         offsets = torch.cat(each_offsets)
-        order = offsets[:, 0].argsort(stable=True)  # a video's frames and its sound are interleaved by time
-        self._media += zip((order.argsort() + len(self.ids)).split(counts), each_planes, strict=True)
-        # The Talker reads these rows' hidden states, which depend on turns that it is not shown. So the key does too.
+        # A video's frames and its sound are interleaved by time.
+        order = offsets[:, 0].argsort(stable=True)
+        self._media += zip(
+            (order.argsort() + len(self.ids)).split(counts), each_planes, strict=True
+        )
+        # The Talker reads these rows' hidden states, which depend on turns that it is not shown. So
+        # the key does too.
         self._digest.update(media["key"])
         ids = torch.tensor(placeholders).repeat_interleave(torch.tensor(counts))[order].tolist()
         self._add(ids, [self._digest.digest()] * len(ids), offsets[order])

@@ -1,4 +1,7 @@
-"""The Talker's network. One step makes a whole frame: its first code, and then the predictor's for the other groups."""
+"""The Talker's network.
+
+One step makes a whole frame: its first code, and then the predictor's for the other groups.
+"""
 
 from typing import Any
 
@@ -8,7 +11,16 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.engines import TokenStep
-from streamflow.layers import MLP, Decoder, Embedding, Linear, LocalAttention, Rotary, rope_frequencies, silu
+from streamflow.layers import (
+    MLP,
+    Decoder,
+    Embedding,
+    Linear,
+    LocalAttention,
+    Rotary,
+    rope_frequencies,
+    silu,
+)
 
 from ..common.decoders import decoder_config
 from .checkpoint import sparse_decoder
@@ -23,45 +35,71 @@ class _CodePredictor:
     def __init__(self, weights: Weights, config: Any) -> None:
         self._shape = shape = decoder_config(config, qk_norm=True)
         self._decoder = Decoder(weights.under("model"), shape)
-        groups, codes = range(config.num_code_groups - 1), config.vocab_size
-        self._tables = [Embedding(weights.under(f"model.codec_embedding.{g}"), codes, shape.width) for g in groups]
+        groups = range(config.num_code_groups - 1)
+        codes = config.vocab_size
+        self._tables = [
+            Embedding(weights.under(f"model.codec_embedding.{g}"), codes, shape.width)
+            for g in groups
+        ]
         self._heads = [Linear.load(weights, shape.width, {f"lm_head.{g}": codes}) for g in groups]
-        frequencies = rope_frequencies(config.rope_parameters["rope_theta"], shape.head_size, weights.device)
-        self._angles = torch.arange(config.num_code_groups, device=weights.device)[:, None] * frequencies
+        frequencies = rope_frequencies(
+            config.rope_parameters["rope_theta"], shape.head_size, weights.device
+        )
+        self._angles = (
+            torch.arange(config.num_code_groups, device=weights.device)[:, None] * frequencies
+        )
 
-    def __call__(self, step: TokenStep, state: Tensor, first: Tensor) -> tuple[list[Tensor], Tensor]:
-        """From the Talker's state and its first code's embedding: the other codes, and the sum of all embeddings."""
-        shape, batch = self._shape, len(state)
-        entries = state.new_zeros(shape.layers, batch, len(self._angles), 2, shape.kv_heads, shape.head_size)
-        x, start, codes, embeddings = torch.stack((state, first), 1), 0, [], [first]
+    def __call__(
+        self, step: TokenStep, state: Tensor, first: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """From the Talker's state and its first code's embedding: the other codes, and the sum of
+        all embeddings.
+        """
+        shape = self._shape
+        batch = len(state)
+        entries = state.new_zeros(
+            shape.layers, batch, len(self._angles), 2, shape.kv_heads, shape.head_size
+        )
+        x = torch.stack((state, first), 1)
+        start = 0
+        codes = []
+        embeddings = [first]
         for draw, (head, table) in enumerate(zip(self._heads, self._tables, strict=True), 1):
             count = x.shape[1]
             rotary = Rotary(self._angles[start : start + count].repeat(batch, 1))
             states = self._decoder(x.flatten(0, 1), LocalAttention(entries, start, count), rotary)
             codes.append(step.sample(head(states[count - 1 :: count]), draw, sampler=1))
             embeddings.append(table(codes[-1].clamp(min=0)))
-            x, start = embeddings[-1][:, None], start + count
+            x = embeddings[-1][:, None]
+            start = start + count
         return codes, torch.stack(embeddings).sum(0)
 
 
 class SpeechModel:
     def __init__(self, weights: Weights, config: Any) -> None:
-        talker, text = config.talker_config, config.talker_config.text_config
-        # Only the decoder is sharded. Ops call the projections, and the predictor is too small to gain.
-        own, shape = weights.whole().under("talker"), sparse_decoder(text, text.shared_expert_intermediate_size)
-        self.kv_shape, self.width = shape.kv_shape, shape.width
+        talker = config.talker_config
+        text = config.talker_config.text_config
+        # Only the decoder is sharded. Ops call the projections, and the predictor is too small to
+        # gain.
+        own = weights.whole().under("talker")
+        shape = sparse_decoder(text, text.shared_expert_intermediate_size)
+        self.kv_shape = shape.kv_shape
+        self.width = shape.width
         sizes = (talker.thinker_hidden_size, text.intermediate_size, shape.width)
         project_text, self.project_hidden = (
             MLP(own.under(f"{name}_projection"), ("linear_fc1", "linear_fc2"), sizes, silu)
             for name in ("text", "hidden")
         )
-        # A word's term depends on its id alone. So all are worked out now, and the Thinker need send only ids.
+        # A word's term depends on its id alone. So all are worked out now, and the Thinker need
+        # send only ids.
         words = config.thinker_config.text_config.vocab_size
         table = weights.take("thinker.model.embed_tokens.weight", words, talker.thinker_hidden_size)
         self._words = torch.cat([project_text(rows) for rows in table.split(_ROWS_PER_PROJECTION)])
         del table
 
-        self.embed_codes = Embedding(own.under("model.codec_embedding"), text.vocab_size, shape.width)
+        self.embed_codes = Embedding(
+            own.under("model.codec_embedding"), text.vocab_size, shape.width
+        )
         self._rope = ThreeAxisRope(text, weights.device)
         self._decoder = Decoder(weights.under("talker.model"), shape)
         self._head = Linear.load(own, shape.width, {"codec_head": text.vocab_size})
@@ -71,8 +109,13 @@ class SpeechModel:
         bias[talker.codec_eos_token_id] = 0
         self._bias = bias.to(weights.device)
 
-    def __call__(self, step: TokenStep, words: Tensor, sound: Tensor, positions: Tensor) -> dict[str, Tensor]:
-        """Each row is a text term, unless its word is NO_TEXT, plus `sound`. The output `sound` is for the next row."""
+    def __call__(
+        self, step: TokenStep, words: Tensor, sound: Tensor, positions: Tensor
+    ) -> dict[str, Tensor]:
+        """Each row is a text term, unless its word is NO_TEXT, plus `sound`.
+
+        The output `sound` is for the next row.
+        """
         x = sound + F.embedding(words.clamp(min=0), self._words) * (words != NO_TEXT)[:, None]
         state = self._decoder(x, step, self._rope(positions)).index_select(0, step.last_rows)
         first = step.sample(self._head(state) + self._bias)

@@ -26,11 +26,18 @@ class LanguageModel:
     def __init__(self, weights: Weights, config: Any) -> None:
         text = config.thinker_config.text_config
         shape = sparse_decoder(text)
-        # The Talker wants one layer's states for media. Kept in the cache, they are there for a reused prefix too.
-        self._recorded_layer = config.talker_config.accept_hidden_layer - 1 if config.enable_audio_output else None
-        self.kv_shape = shape.kv_shape._replace(record_width=shape.width * config.enable_audio_output)
+        # The Talker wants one layer's states for media. Kept in the cache, they are there for a
+        # reused prefix too.
+        self._recorded_layer = (
+            config.talker_config.accept_hidden_layer - 1 if config.enable_audio_output else None
+        )
+        self.kv_shape = shape.kv_shape._replace(
+            record_width=shape.width * config.enable_audio_output
+        )
         self._rope = ThreeAxisRope(text, weights.device)
-        self._embed = Embedding(weights.under("thinker.model.embed_tokens"), text.vocab_size, shape.width)
+        self._embed = Embedding(
+            weights.under("thinker.model.embed_tokens"), text.vocab_size, shape.width
+        )
         self._decoder = Decoder(weights.under("thinker.model"), shape)
         self._head = Linear.head(weights, shape.width, "thinker.lm_head", text.vocab_size)
 
@@ -87,13 +94,18 @@ class Thinker(Writer):
         return super().facts() | {"languages": language_names()}
 
     def warm_up(self) -> Iterator[Job]:
-        """Prompts with pictures, with sound and with neither. Each has other inputs, and so graphs of its own."""
+        """Prompts with pictures, with sound and with neither.
+
+        Each has other inputs, and so graphs of its own.
+        """
         config = self._config.thinker_config
         picture_planes = 1 + len(config.vision_config.deepstack_visual_indexes)
         for planes, count in itertools.product((picture_planes, 1, 0), (24, 1)):
             rows = {"ids": [0] * count, "positions": counting(count).float()}
             if planes:
-                blank = torch.zeros(count, planes, config.text_config.hidden_size, dtype=self._dtype)
+                blank = torch.zeros(
+                    count, planes, config.text_config.hidden_size, dtype=self._dtype
+                )
                 rows |= media_rows(torch.ones(count, dtype=torch.bool), blank)
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
@@ -102,9 +114,15 @@ class Thinker(Writer):
 
     @op(outputs=3)
     def prompt(
-        self, call: Call, messages: list[Message], heard: dict[bytes, Tensor], seen: dict[bytes, Tensor]
+        self,
+        call: Call,
+        messages: list[Message],
+        heard: dict[bytes, Tensor],
+        seen: dict[bytes, Tensor],
     ) -> Generator[Later[Any], Any, tuple[Rows, int, dict[str, Any]]]:
-        """The prompt, the most tokens that the reply may have, and the part of the prompt that the Talker reads."""
+        """The prompt, the most tokens that the reply may have, and the part of the prompt that the
+        Talker reads.
+        """
         encoded = yield self.encode(call, messages)
         prompt = Prompt(self._config, encoded, heard, seen)
         limit = self.token_limit(call, len(prompt.ids))
@@ -121,10 +139,13 @@ class Thinker(Writer):
         call.finish()
         if not len(turns["media_rows"]):
             return turns
-        records = self.engine.upload(context.records(self.engine.cache.shape))  # on the host, if it was preempted
+        # On the host, if it was preempted.
+        records = self.engine.upload(context.records(self.engine.cache.shape))
         return turns | {"hidden": records[self.engine.upload(turns["media_rows"])]}
 
     @op()
     def dictate(self, call: Call, token: int, limit: int) -> int | Items:
-        """As in the reference, the last token sampled is not spoken, even if the limit and not a stop made it last."""
+        """As in the reference, the last token sampled is not spoken, even if the limit and not a
+        stop made it last.
+        """
         return Items() if 0 < call.index == limit - 1 else token

@@ -11,7 +11,16 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights, read_json
 from streamflow.engines import Job
-from streamflow.layers import MLP, EncoderBlock, EncoderNames, LayerNorm, Linear, Rotary, rope_frequencies, tanh_gelu
+from streamflow.layers import (
+    MLP,
+    EncoderBlock,
+    EncoderNames,
+    LayerNorm,
+    Linear,
+    Rotary,
+    rope_frequencies,
+    tanh_gelu,
+)
 from streamflow.model import Memory, Setup
 
 from .checkpoint import folder_of, load_part
@@ -29,15 +38,26 @@ class _Merger:
         self._joined = config.hidden_size * config.spatial_merge_size**2
         self._normed = self._joined if norm_joined else config.hidden_size
         self._norm = LayerNorm.load(weights.under("ln_q"), self._normed, _NORM_EPS)
-        self._mlp = MLP(weights, ("mlp.0", "mlp.2"), (self._joined, self._joined, config.out_hidden_size), F.gelu)
+        self._mlp = MLP(
+            weights,
+            ("mlp.0", "mlp.2"),
+            (self._joined, self._joined, config.out_hidden_size),
+            F.gelu,
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._mlp(self._norm(x.view(-1, self._normed)).view(-1, self._joined))
 
 
 def _load_block(weights: Weights, config: Any) -> EncoderBlock:
-    names = EncoderNames(("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2"))
-    sizes = {"width": config.hidden_size, "heads": config.num_heads, "inner": config.intermediate_size}
+    names = EncoderNames(
+        ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2")
+    )
+    sizes = {
+        "width": config.hidden_size,
+        "heads": config.num_heads,
+        "inner": config.intermediate_size,
+    }
     return EncoderBlock(weights, names, **sizes, activation=tanh_gelu, eps=_NORM_EPS)
 
 
@@ -45,14 +65,26 @@ class VisionTower:
     """Attention stays within a group of frames, so groups are independent."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        weights, config = weights.under("thinker.visual"), config.thinker_config.vision_config
-        self.patch, self.merge, self.group = config.patch_size, config.spatial_merge_size, config.temporal_patch_size
-        width, side = config.hidden_size, math.isqrt(config.num_position_embeddings)
-        kernel = weights.take("patch_embed.proj.weight", width, 3, self.group, self.patch, self.patch)
+        weights = weights.under("thinker.visual")
+        config = config.thinker_config.vision_config
+        self.patch = config.patch_size
+        self.merge = config.spatial_merge_size
+        self.group = config.temporal_patch_size
+        width = config.hidden_size
+        side = math.isqrt(config.num_position_embeddings)
+        kernel = weights.take(
+            "patch_embed.proj.weight", width, 3, self.group, self.patch, self.patch
+        )
         self._embed = Linear(kernel.flatten(1), weights.take("patch_embed.proj.bias", width))
-        self._places = weights.take("pos_embed.weight", side * side, width).T.reshape(1, width, side, side)
-        self._frequencies = rope_frequencies(_ROPE_THETA, width // config.num_heads // 2, weights.device)
-        self._blocks = [_load_block(weights.under(f"blocks.{layer}"), config) for layer in range(config.depth)]
+        self._places = weights.take("pos_embed.weight", side * side, width).T.reshape(
+            1, width, side, side
+        )
+        self._frequencies = rope_frequencies(
+            _ROPE_THETA, width // config.num_heads // 2, weights.device
+        )
+        self._blocks = [
+            _load_block(weights.under(f"blocks.{layer}"), config) for layer in range(config.depth)
+        ]
         self._merger = _Merger(weights.under("merger"), config, norm_joined=False)
         self._deepstack = {
             layer: _Merger(weights.under(f"merger_list.{index}"), config, norm_joined=True)
@@ -60,18 +92,27 @@ class VisionTower:
         }
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Normalised [batch, groups, frames, height, width, 3] -> [batch, groups, down, across, planes, width].
+        """Normalised [batch, groups, frames, height, width, 3] -> [batch, groups, down, across,
+        planes, width].
 
-        Plane 0 takes the place of the embedding. The others are DeepStack's, added after the Thinker's first layers.
+        Plane 0 takes the place of the embedding. The others are DeepStack's, added after the
+        Thinker's first layers.
         """
         batch, groups, _, height, width, _ = pixels.shape
-        down, across = height // self.patch, width // self.patch
-        patches = pixels.view(-1, self.group, down, self.patch, across, self.patch, 3).permute(0, 2, 4, 6, 1, 3, 5)
-        places = F.interpolate(self._places.float(), (down, across), mode="bilinear", align_corners=True)
+        down = height // self.patch
+        across = width // self.patch
+        patches = pixels.view(-1, self.group, down, self.patch, across, self.patch, 3).permute(
+            0, 2, 4, 6, 1, 3, 5
+        )
+        places = F.interpolate(
+            self._places.float(), (down, across), mode="bilinear", align_corners=True
+        )
         x = self._embed(patches.flatten(3).to(self._places.dtype))
         x = self._by_squares(x + places.permute(0, 2, 3, 1).to(x.dtype))
         axes = (torch.arange(size, device=x.device) for size in (down, across))
-        coordinates = self._by_squares(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None])[0]
+        coordinates = self._by_squares(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None])[
+            0
+        ]
         rotary = Rotary((coordinates[:, :, None] * self._frequencies).flatten(1).repeat(len(x), 1))
         planes = []
         for layer, block in enumerate(self._blocks):
@@ -82,9 +123,13 @@ class VisionTower:
         return rows.view(batch, groups, down // self.merge, across // self.merge, *rows.shape[1:])
 
     def _by_squares(self, grid: Tensor) -> Tensor:
-        """[n, down, across, values] -> [n, patches, values], with those that will be merged next to each other."""
+        """[n, down, across, values] -> [n, patches, values], with those that will be merged next to
+        each other.
+        """
         count, down, across, values = grid.shape
-        squares = grid.reshape(count, down // self.merge, self.merge, across // self.merge, self.merge, values)
+        squares = grid.reshape(
+            count, down // self.merge, self.merge, across // self.merge, self.merge, values
+        )
         return squares.transpose(2, 3).reshape(count, -1, values)
 
 
@@ -102,13 +147,16 @@ class VisionEncoder(Encoder):
         self._tower = load_part(setup, "vision_encoder", VisionTower)
         self._side = self._tower.patch * self._tower.merge
         folder = folder_of(setup)
-        self._processor = read_json(folder / "processor_config.json").get("image_processor") or read_json(
-            folder / "preprocessor_config.json"
-        )
+        self._processor = read_json(folder / "processor_config.json").get(
+            "image_processor"
+        ) or read_json(folder / "preprocessor_config.json")
         self._mean, self._std = (
-            torch.tensor(self._processor.get(name, 0.5)).to(setup.device) for name in ("image_mean", "image_std")
+            torch.tensor(self._processor.get(name, 0.5)).to(setup.device)
+            for name in ("image_mean", "image_std")
         )
-        self.engine = setup.batched_engine(lambda pixels: self._tower((pixels / 255 - self._mean) / self._std))
+        self.engine = setup.batched_engine(
+            lambda pixels: self._tower((pixels / 255 - self._mean) / self._std)
+        )
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -129,12 +177,19 @@ class VisionEncoder(Encoder):
         }
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(torch.zeros(1, self._tower.group, 2 * self._side, 2 * self._side, 3, dtype=torch.uint8))
+        yield self.engine.run(
+            torch.zeros(1, self._tower.group, 2 * self._side, 2 * self._side, 3, dtype=torch.uint8)
+        )
 
     def rows_of(self, data: Tensor) -> Generator[Job, Any, Tensor]:
-        """uint8 [frames, height, width, 3] -> [groups, down, across, planes, width]. An image fills a group."""
+        """uint8 [frames, height, width, 3] -> [groups, down, across, planes, width].
+
+        An image fills a group.
+        """
         size = data.shape[1:]
-        groups = data.expand(max(len(data), self._tower.group), *size).unflatten(0, (-1, self._tower.group))
+        groups = data.expand(max(len(data), self._tower.group), *size).unflatten(
+            0, (-1, self._tower.group)
+        )
         encoded = []
         for some in groups.split(max(_PIXELS_PER_JOB // groups[0, ..., 0].numel(), 1)):
             encoded.append((yield self.engine.run(some)))

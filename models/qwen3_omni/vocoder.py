@@ -1,4 +1,6 @@
-"""Code2Wav's network, as a function of a few frames and the state that the frames before them left."""
+"""Code2Wav's network, as a function of a few frames and the state that the frames before them
+left.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,18 +29,27 @@ _DILATIONS = (1, 3, 9)
 
 
 class _Tails:
-    """One step's reading and rewriting of the last inputs of every convolution, which are kept end to end."""
+    """One step's reading and rewriting of the last inputs of every convolution, which are kept end
+    to end.
+    """
 
     def __init__(self, stored: Tensor, started: Tensor) -> None:
-        self._stored, self._started = stored, started.view(-1, 1, 1)
+        self._stored = stored
+        self._started = started.view(-1, 1, 1)
         self._offset = 0
         self.updated: list[Tensor] = []
 
     def extend(self, x: Tensor, length: int, lag: int) -> Tensor:
-        """[batch, time, channels], after `length` earlier inputs. A stream's first `lag` inputs count as zeros."""
+        """[batch, time, channels], after `length` earlier inputs.
+
+        A stream's first `lag` inputs count as zeros.
+        """
         batch, _, channels = x.shape
-        start, self._offset = self._offset, self._offset + length * channels
-        joined = torch.cat((self._stored[:, start : self._offset].view(batch, length, channels), x), 1)
+        start = self._offset
+        self._offset = self._offset + length * channels
+        joined = torch.cat(
+            (self._stored[:, start : self._offset].view(batch, length, channels), x), 1
+        )
         if lag:
             joined[:, length : length + lag].mul_(self._started)
         self.updated.append(joined[:, -length:].flatten(1))
@@ -51,8 +62,9 @@ Layer = Callable[[Tensor, _Tails], Tensor]
 class _Builder:
     """Makes the convolutional layers, in the order in which they run.
 
-    The reference trims the start of each overlapping transposed convolution's output. Here those samples are computed,
-    so that a first chunk has the shape of any other; later layers see them as zeros, and the caller drops them.
+    The reference trims the start of each overlapping transposed convolution's output. Here those
+    samples are computed, so that a first chunk has the shape of any other; later layers see them as
+    zeros, and the caller drops them.
     """
 
     def __init__(self) -> None:
@@ -60,27 +72,38 @@ class _Builder:
         self.tail_values = 0
 
     def causal(self, weight: Tensor, bias: Tensor, dilation: int = 1, groups: int = 1) -> Layer:
-        convolve, lag = Conv1d(weight, bias, dilation=dilation, groups=groups), self.lag
+        convolve = Conv1d(weight, bias, dilation=dilation, groups=groups)
+        lag = self.lag
         length = (weight.shape[2] - 1) * dilation
         self.tail_values += length * weight.shape[1] * groups
         return lambda x, tails: convolve(tails.extend(x, length, lag) if length else x)
 
-    def convolution(self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1) -> Layer:
-        return self.causal(weights.take("weight", outputs, inputs, kernel), weights.take("bias", outputs), dilation)
+    def convolution(
+        self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1
+    ) -> Layer:
+        return self.causal(
+            weights.take("weight", outputs, inputs, kernel), weights.take("bias", outputs), dilation
+        )
 
-    def upsampler(self, weights: Weights, inputs: int, outputs: int, stride: int, overlap: bool) -> Layer:
+    def upsampler(
+        self, weights: Weights, inputs: int, outputs: int, stride: int, overlap: bool
+    ) -> Layer:
         """A transposed convolution, as a causal one that makes `stride` samples side by side."""
         taps = 1 + overlap
-        weight = weights.take("weight", inputs, outputs, taps * stride).view(inputs, outputs, taps, stride)
+        weight = weights.take("weight", inputs, outputs, taps * stride).view(
+            inputs, outputs, taps, stride
+        )
         weight = weight.permute(3, 1, 0, 2).flip(3).reshape(stride * outputs, inputs, taps)
         convolve = self.causal(weight, weights.take("bias", outputs).repeat(stride))
         self.lag = (self.lag + overlap) * stride
         return lambda x, tails: convolve(x, tails).reshape(len(x), -1, outputs)
 
     def conv_next(self, weights: Weights, width: int) -> Layer:
-        kernel, bias = weights.take("dwconv.conv.weight", width, 1, _KERNEL), weights.take("dwconv.conv.bias", width)
+        kernel = weights.take("dwconv.conv.weight", width, 1, _KERNEL)
+        bias = weights.take("dwconv.conv.bias", width)
         convolve = self.causal(kernel, bias, groups=width)
-        norm, scale = LayerNorm.load(weights.under("norm"), width, 1e-6), weights.take("gamma", width)
+        norm = LayerNorm.load(weights.under("norm"), width, 1e-6)
+        scale = weights.take("gamma", width)
         mlp = MLP(weights, ("pwconv1", "pwconv2"), (width, 4 * width, width), F.gelu)
         return lambda x, tails: x.addcmul(mlp(norm(convolve(x, tails))), scale)
 
@@ -106,29 +129,48 @@ def _through(layers: list[Layer], x: Tensor, tails: _Tails) -> Tensor:
 
 class Vocoder:
     def __init__(self, weights: Weights, config: Any) -> None:
-        weights, config = weights.under("code2wav"), config.code2wav_config
+        weights = weights.under("code2wav")
+        config = config.code2wav_config
         self._shape = shape = decoder_config(config, layer_scale=True)
-        self.groups, self._remembered = config.num_quantizers, config.sliding_window - 1
-        self._embed = Embedding(weights.under("code_embedding"), self.groups * config.codebook_size, shape.width)
+        self.groups = config.num_quantizers
+        self._remembered = config.sliding_window - 1
+        self._embed = Embedding(
+            weights.under("code_embedding"), self.groups * config.codebook_size, shape.width
+        )
         self._code_offsets = torch.arange(self.groups, device=weights.device) * config.codebook_size
         self._transformer = Decoder(weights.under("pre_transformer"), shape)
-        self._frequencies = rope_frequencies(config.rope_parameters["rope_theta"], shape.head_size, weights.device)
+        self._frequencies = rope_frequencies(
+            config.rope_parameters["rope_theta"], shape.head_size, weights.device
+        )
 
-        build, self._layers, width = _Builder(), [], shape.width
+        build = _Builder()
+        self._layers = []
+        width = shape.width
         for index, stride in enumerate(config.upsampling_ratios):
             stage = weights.under(f"upsample.{index}")
-            self._layers.append(build.upsampler(stage.under("0.conv"), width, width, stride, overlap=False))
+            self._layers.append(
+                build.upsampler(stage.under("0.conv"), width, width, stride, overlap=False)
+            )
             self._layers.append(build.conv_next(stage.under("1"), width))
-        self._layers.append(build.convolution(weights.under("decoder.0.conv"), width, config.decoder_dim, _KERNEL))
+        self._layers.append(
+            build.convolution(weights.under("decoder.0.conv"), width, config.decoder_dim, _KERNEL)
+        )
         width = config.decoder_dim
         for index, stride in enumerate(config.upsample_rates, 1):
             stage = weights.under(f"decoder.{index}.block")
             self._layers.append(build.snake(stage.under("0"), width))
-            self._layers.append(build.upsampler(stage.under("1.conv"), width, width // 2, stride, overlap=True))
+            self._layers.append(
+                build.upsampler(stage.under("1.conv"), width, width // 2, stride, overlap=True)
+            )
             width //= 2
-            self._layers += [build.residual(stage.under(str(n)), width, gap) for n, gap in enumerate(_DILATIONS, 2)]
+            self._layers += [
+                build.residual(stage.under(str(n)), width, gap)
+                for n, gap in enumerate(_DILATIONS, 2)
+            ]
         self._layers.append(build.snake(weights.under(f"decoder.{index + 1}"), width))
-        self._layers.append(build.convolution(weights.under(f"decoder.{index + 2}.conv"), width, 1, _KERNEL))
+        self._layers.append(
+            build.convolution(weights.under(f"decoder.{index + 2}.conv"), width, 1, _KERNEL)
+        )
 
         self.lag = build.lag
         """How many samples at the start of a stream's first chunk are no part of the sound."""
@@ -139,14 +181,28 @@ class Vocoder:
             torch.zeros(build.tail_values, dtype=weights.dtype, device=weights.device),
         )
 
-    def __call__(self, codes: Tensor, before: Tensor, entries: Tensor, tails: Tensor) -> tuple[Tensor, ...]:
-        """codes: [batch, frames, groups], then the state. Returns [batch, samples], then the next state."""
+    def __call__(
+        self, codes: Tensor, before: Tensor, entries: Tensor, tails: Tensor
+    ) -> tuple[Tensor, ...]:
+        """codes: [batch, frames, groups], then the state.
+
+        Returns [batch, samples], then the next state.
+        """
         batch, frames, _ = codes.shape
         x = self._embed(codes + self._code_offsets).mean(2).flatten(0, 1)
         positions = before[:, None] + torch.arange(frames, device=codes.device)
         entries = F.pad(entries.transpose(0, 1), (0, 0, 0, 0, 0, 0, 0, frames)).contiguous()
-        attention = LocalAttention(entries, self._remembered, frames, first=self._remembered - before)
+        attention = LocalAttention(
+            entries, self._remembered, frames, first=self._remembered - before
+        )
         x = self._transformer(x, attention, Rotary(positions.view(-1, 1) * self._frequencies))
         state = _Tails(tails, before > 0)
-        samples = _through(self._layers, x.view(batch, frames, -1), state).flatten(1).float().clamp(-1, 1)
-        return samples, before + frames, entries[:, :, frames:].transpose(0, 1), torch.cat(state.updated, 1)
+        samples = (
+            _through(self._layers, x.view(batch, frames, -1), state).flatten(1).float().clamp(-1, 1)
+        )
+        return (
+            samples,
+            before + frames,
+            entries[:, :, frames:].transpose(0, 1),
+            torch.cat(state.updated, 1),
+        )

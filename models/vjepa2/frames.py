@@ -12,7 +12,7 @@ from streamflow.model import Video
 
 from ..common.arrays import pixels, resized
 
-MOST_FRAMES = 256
+MAX_FRAMES = 256
 _WIDEST = 16
 """A frame's longer edge over its shorter."""
 
@@ -25,8 +25,12 @@ def _each(value: Any, most: int) -> Iterable[Tensor]:
 
 
 def read_clip(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
-    """A video's file is sampled evenly. Each frame is scaled to a little over the encoder's size, and cropped to it."""
-    size, frames = facts["frame_size"], _each(value, MOST_FRAMES)
+    """A video's file is sampled evenly.
+
+    Each frame is scaled to a little over the encoder's size, and cropped to it.
+    """
+    size = facts["frame_size"]
+    frames = _each(value, MAX_FRAMES)
     if isinstance(value, bytes):
         count = min((video := Video(value)).frame_count, facts["frames_per_clip"])
         indices = np.arange(count) * video.frame_count // count
@@ -38,10 +42,16 @@ def read_clip(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
 def _cropped(frame: Tensor, size: int) -> Tensor:
     edges = frame.shape[:2]
     if max(edges) > _WIDEST * min(edges):
-        raise RequestError(f"A frame is {edges[1]}x{edges[0]}; one edge may be at most {_WIDEST} times the other.")
+        raise RequestError(
+            f"A frame is {edges[1]}x{edges[0]}; one edge may be at most {_WIDEST} times the other."
+        )
     height, width = (size * 256 // 224 * edge // min(edges) for edge in edges)
     top, left = (round((edge - size) / 2) for edge in (height, width))
-    return resized(frame, height, width, antialias=True)[top : top + size, left : left + size].round().byte()
+    return (
+        resized(frame, height, width, antialias=True)[top : top + size, left : left + size]
+        .round()
+        .byte()
+    )
 
 
 def read_views(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:

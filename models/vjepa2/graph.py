@@ -16,11 +16,12 @@ from streamflow.model import Kind, Model, Params, ParsedKind, Request, Task
 from ..common.arrays import numbers
 from ..common.conversation import Choices, gather, items_of
 from ..common.examples import PICTURE
-from .frames import MOST_FRAMES, read_clip
+from .frames import MAX_FRAMES, read_clip
 from .masked import ClipEncoder, MaskedPredictor
 from .transformer import PATCH, TUBELET
 
-encoder, predictor = Node("encoder", ClipEncoder), Node("predictor", MaskedPredictor)
+encoder = Node("encoder", ClipEncoder)
+predictor = Node("predictor", MaskedPredictor)
 
 
 @Walk
@@ -43,8 +44,12 @@ class PredictParams(Params):
 
 
 def _read_tokens(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
-    tokens, most = numbers(value, "A token").flatten(), MOST_FRAMES // TUBELET * (facts["frame_size"] // PATCH) ** 2
-    if not (0 < len(tokens) <= most and ((tokens >= 0) & (tokens < most) & (tokens == tokens.round())).all()):
+    tokens = numbers(value, "A token").flatten()
+    most = MAX_FRAMES // TUBELET * (facts["frame_size"] // PATCH) ** 2
+    if not (
+        0 < len(tokens) <= most
+        and ((tokens >= 0) & (tokens < most) & (tokens == tokens.round())).all()
+    ):
         raise RequestError(f"Give 1 to {most} tokens, each a whole number from 0 to {most - 1}.")
     return [tokens.long()]
 
@@ -66,11 +71,19 @@ def _predict_task(request: Request) -> Choices:
     (target,) = yield from items_of(request, "target")
     (context,) = yield from items_of(request, "context", [tokens[~torch.isin(tokens, target)]])
     if not len(context) or context.max() >= len(tokens):
-        raise RequestError(f"The context must be among the clip's {len(tokens)} tokens, and not empty.", "context")
-    yield predict(clip=clip, tokens=context if request.params.blind else tokens, context=context, target=target)
+        raise RequestError(
+            f"The context must be among the clip's {len(tokens)} tokens, and not empty.", "context"
+        )
+    yield predict(
+        clip=clip,
+        tokens=context if request.params.blind else tokens,
+        context=context,
+        target=target,
+    )
 
 
-VIDEO, TOKENS = ParsedKind(read_clip, MOST_FRAMES), ParsedKind(_read_tokens)
+VIDEO = ParsedKind(read_clip, MAX_FRAMES)
+TOKENS = ParsedKind(_read_tokens)
 
 MODEL = Model(
     checkpoints={"vjepa2": TransformersFolder()},

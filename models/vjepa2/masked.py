@@ -1,4 +1,6 @@
-"""The nodes of a checkpoint in transformers' layout: the clip's encoder, and the predictor of masked tokens."""
+"""The nodes of a checkpoint in transformers' layout: the clip's encoder, and the predictor of
+masked tokens.
+"""
 
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar
@@ -14,7 +16,7 @@ from streamflow.graph import op
 from streamflow.layers import Linear
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
-from .frames import MOST_FRAMES
+from .frames import MAX_FRAMES
 from .transformer import PATCH, TUBELET, Encoder, Sizes, Stack
 
 
@@ -24,24 +26,43 @@ def _stack(weights: Weights, config: Any, prefix: str) -> Stack:
         for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio")
     )
     sizes = Sizes(width, layers, heads, int(width * ratio))
-    return Stack(weights.under("layer"), weights.under("layernorm"), sizes, config.crop_size // PATCH, fused=False)
+    return Stack(
+        weights.under("layer"),
+        weights.under("layernorm"),
+        sizes,
+        config.crop_size // PATCH,
+        fused=False,
+    )
 
 
 def _encoder(weights: Weights, config: Any) -> Encoder:
-    return Encoder(weights.under("embeddings.patch_embeddings.proj"), _stack(weights, config, ""), config.hidden_size)
+    return Encoder(
+        weights.under("embeddings.patch_embeddings.proj"),
+        _stack(weights, config, ""),
+        config.hidden_size,
+    )
 
 
 class _Predictor:
     def __init__(self, weights: Weights, config: Any) -> None:
-        outer, width, self._dtype = config.hidden_size, config.pred_hidden_size, weights.dtype
-        self._in = Linear.load(weights, outer, {"embeddings.predictor_embeddings": width}, bias=True)
-        self._masks = weights.take("embeddings.mask_tokens", config.pred_num_mask_tokens, 1, 1, width)[:, 0]
+        outer = config.hidden_size
+        width = config.pred_hidden_size
+        self._dtype = weights.dtype
+        self._in = Linear.load(
+            weights, outer, {"embeddings.predictor_embeddings": width}, bias=True
+        )
+        self._masks = weights.take(
+            "embeddings.mask_tokens", config.pred_num_mask_tokens, 1, 1, width
+        )[:, 0]
         self._stack = _stack(weights, config, "pred_")
         self._out = Linear.load(weights, width, {"proj": outer}, bias=True)
 
     def __call__(self, latents: Tensor, context: Tensor, target: Tensor, mask: Tensor) -> Tensor:
         unknown = self._masks[mask % len(self._masks)].expand(-1, target.shape[1], -1)
-        x = self._stack(torch.cat((self._in(latents.to(self._dtype)), unknown), 1), torch.cat((context, target), 1))
+        x = self._stack(
+            torch.cat((self._in(latents.to(self._dtype)), unknown), 1),
+            torch.cat((context, target), 1),
+        )
         return self._out(x[:, context.shape[1] :]).float()
 
 
@@ -62,17 +83,22 @@ class _Part(Component):
 
     @classmethod
     def _load(cls, setup: Setup) -> tuple[Any, Any]:
-        config, weights = read_config(setup.checkpoints["vjepa2"], ("vjepa2",)), setup.weights("vjepa2")
+        config = read_config(setup.checkpoints["vjepa2"], ("vjepa2",))
+        weights = setup.weights("vjepa2")
         if (config.patch_size, config.tubelet_size, config.hidden_act) != (PATCH, TUBELET, "gelu"):
-            raise CheckpointError(f"Only patches of {TUBELET}x{PATCH}x{PATCH} and the activation gelu are supported.")
-        network = (_encoder if cls.part == "encoder" else _Predictor)(weights.under(cls.part), config)
+            raise CheckpointError(
+                f"Only patches of {TUBELET}x{PATCH}x{PATCH} and the activation gelu are supported."
+            )
+        network = (_encoder if cls.part == "encoder" else _Predictor)(
+            weights.under(cls.part), config
+        )
         weights.finish(ignore=["predictor.*" if cls.part == "encoder" else "encoder.*"])
         return network, config
 
 
 class ClipSettings(NodeSettings):
     max_batch: int | None = Field(4, ge=1)
-    frames: int | None = Field(None, ge=1, le=MOST_FRAMES)
+    frames: int | None = Field(None, ge=1, le=MAX_FRAMES)
 
 
 class ClipEncoder(_Part):
@@ -86,7 +112,8 @@ class ClipEncoder(_Part):
     def warm_up(self) -> Iterator[Job]:
         size = self._config.crop_size
         yield self.engine.run(
-            torch.zeros(TUBELET, size, size, 3, dtype=torch.uint8), torch.arange((size // PATCH) ** 2)
+            torch.zeros(TUBELET, size, size, 3, dtype=torch.uint8),
+            torch.arange((size // PATCH) ** 2),
         )
 
     @op()
@@ -97,7 +124,9 @@ class ClipEncoder(_Part):
     def present(self, call: Call, latents: Tensor) -> Generator[Any, Tensor, Tensor]:
         side = self._config.crop_size // PATCH
         return (
-            yield self.engine.fetch(latents.mean(0) if call.params.pool else latents.unflatten(0, (-1, side, side)))
+            yield self.engine.fetch(
+                latents.mean(0) if call.params.pool else latents.unflatten(0, (-1, side, side))
+            )
         )
 
 
@@ -105,10 +134,20 @@ class MaskedPredictor(_Part):
     part = "predictor"
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(torch.zeros(8, self._config.hidden_size), *torch.arange(16).view(2, 8), torch.tensor(0))
+        yield self.engine.run(
+            torch.zeros(8, self._config.hidden_size), *torch.arange(16).view(2, 8), torch.tensor(0)
+        )
 
     @op()
-    def predict(self, call: Call, latents: Tensor, context: Tensor, target: Tensor) -> Generator[Any, Tensor, Tensor]:
-        known = latents if call.params.blind else self.engine.upload(latents)[self.engine.upload(context)]
-        predicted = yield self.engine.run(known, context, target, torch.tensor(call.params.mask_token))
+    def predict(
+        self, call: Call, latents: Tensor, context: Tensor, target: Tensor
+    ) -> Generator[Any, Tensor, Tensor]:
+        known = (
+            latents
+            if call.params.blind
+            else self.engine.upload(latents)[self.engine.upload(context)]
+        )
+        predicted = yield self.engine.run(
+            known, context, target, torch.tensor(call.params.mask_token)
+        )
         return (yield self.engine.fetch(predicted))

@@ -1,4 +1,7 @@
-"""The cross-entropy method, over moves in x, y and z and of the gripper. The arm is never turned."""
+"""The cross-entropy method, over moves in x, y and z and of the gripper.
+
+The arm is never turned.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -10,7 +13,8 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.model import Params
 
-_WIDEST_GRIP, _LEAST_GRIP = 0.75, 0.25
+_WIDEST_GRIP = 0.75
+_MIN_GRIP = 0.25
 
 
 class PlanParams(Params):
@@ -29,7 +33,9 @@ class PlanParams(Params):
     @model_validator(mode="after")
     def _has_enough_samples(self) -> Self:
         if self.elites > self.samples:
-            raise RequestError(f"{self.elites} `elites` cannot be chosen from {self.samples} samples.", "elites")
+            raise RequestError(
+                f"{self.elites} `elites` cannot be chosen from {self.samples} samples.", "elites"
+            )
         return self
 
 
@@ -45,22 +51,30 @@ class Search:
 
     @classmethod
     def start(cls, params: PlanParams) -> "Search":
-        return cls(torch.zeros(params.horizon, 4), _per_axis(params.max_move, 1).expand(params.horizon, 4))
+        return cls(
+            torch.zeros(params.horizon, 4), _per_axis(params.max_move, 1).expand(params.horizon, 4)
+        )
 
     def sampled(self, params: PlanParams, noise: Tensor) -> "Search":
         bound = _per_axis(params.max_move, _WIDEST_GRIP)
         return replace(
-            self, moves=(noise * self.spread[:, None] + self.mean[:, None]).clamp(-bound, bound), energies=()
+            self,
+            moves=(noise * self.spread[:, None] + self.mean[:, None]).clamp(-bound, bound),
+            energies=(),
         )
 
     def refined(self, params: PlanParams, energies: Tensor) -> "Search":
         best = self.moves[:, energies.topk(params.elites, largest=False).indices]
-        mean = best.mean(1).lerp(self.mean, _per_axis(params.mean_momentum, params.gripper_mean_momentum))
-        spread = best.std(1).lerp(self.spread, _per_axis(params.spread_momentum, params.gripper_spread_momentum))
+        mean = best.mean(1).lerp(
+            self.mean, _per_axis(params.mean_momentum, params.gripper_mean_momentum)
+        )
+        spread = best.std(1).lerp(
+            self.spread, _per_axis(params.spread_momentum, params.gripper_spread_momentum)
+        )
         return Search(mean, spread)
 
     def plan(self) -> Tensor:
-        return as_actions(self.mean * (self.mean.abs() >= _per_axis(0, _LEAST_GRIP)))
+        return as_actions(self.mean * (self.mean.abs() >= _per_axis(0, _MIN_GRIP)))
 
 
 def as_actions(moves: Tensor) -> Tensor:

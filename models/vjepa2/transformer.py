@@ -13,8 +13,10 @@ from streamflow.engines import TokenStep
 from streamflow.layers import EncoderBlock, EncoderNames, LayerNorm, Linear
 
 EPS = 1e-6
-PATCH, TUBELET = 16, 2
-_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PATCH = 16
+TUBELET = 2
+_MEAN = (0.485, 0.456, 0.406)
+_STD = (0.229, 0.224, 0.225)
 
 
 class Sizes(NamedTuple):
@@ -27,33 +29,62 @@ class Sizes(NamedTuple):
 def rotation(tokens: Tensor, side: int, head_size: int) -> Callable[[Tensor], Tensor]:
     """For rows with these indices in a grid of time, row and column.
 
-    It is no true rotation: the two channels of a pair have different frequencies. The weights were trained that way.
+    It is no true rotation: the two channels of a pair have different frequencies. The weights were
+    trained that way.
     """
     size = head_size // 6 * 2
-    frequencies = (torch.arange(size, device=tokens.device) % (size // 2) * (-math.log(10000) / (size // 2))).exp()
+    frequencies = (
+        torch.arange(size, device=tokens.device) % (size // 2) * (-math.log(10000) / (size // 2))
+    ).exp()
     places = torch.stack((tokens // side**2, tokens // side % side, tokens % side), 1)
-    angles = F.pad((places[:, :, None] * frequencies).flatten(1), (0, head_size - 3 * size))[:, None]
-    cos, sin = angles.cos(), angles.sin() * (torch.arange(head_size, device=tokens.device) % 2 * 2 - 1)
-    return lambda x: torch.addcmul(x * cos, x.unflatten(2, (-1, 2)).flip(3).flatten(2), sin).to(x.dtype)
+    angles = F.pad((places[:, :, None] * frequencies).flatten(1), (0, head_size - 3 * size))[
+        :, None
+    ]
+    cos = angles.cos()
+    sin = angles.sin() * (torch.arange(head_size, device=tokens.device) % 2 * 2 - 1)
+    return lambda x: torch.addcmul(x * cos, x.unflatten(2, (-1, 2)).flip(3).flatten(2), sin).to(
+        x.dtype
+    )
 
 
 class Stack:
-    """Blocks and a final norm. Meta's files hold query, key and value as one tensor, and transformers' as three."""
+    """Blocks and a final norm.
 
-    def __init__(self, blocks: Weights, norm: Weights, sizes: Sizes, side: int, fused: bool) -> None:
-        width, self._side, self._head_size = sizes.width, side, sizes.width // sizes.heads
+    Meta's files hold query, key and value as one tensor, and transformers' as three.
+    """
+
+    def __init__(
+        self, blocks: Weights, norm: Weights, sizes: Sizes, side: int, fused: bool
+    ) -> None:
+        width = sizes.width
+        self._side = side
+        self._head_size = sizes.width // sizes.heads
         qkv = ("attn.qkv",) if fused else ("attention.query", "attention.key", "attention.value")
         names = EncoderNames(
-            ("norm1", "norm2"), qkv, "attn.proj" if fused else "attention.proj", ("mlp.fc1", "mlp.fc2")
+            ("norm1", "norm2"),
+            qkv,
+            "attn.proj" if fused else "attention.proj",
+            ("mlp.fc1", "mlp.fc2"),
         )
         self._blocks = [
-            EncoderBlock(own, names, width=width, heads=sizes.heads, inner=sizes.inner, activation=F.gelu, eps=EPS)
+            EncoderBlock(
+                own,
+                names,
+                width=width,
+                heads=sizes.heads,
+                inner=sizes.inner,
+                activation=F.gelu,
+                eps=EPS,
+            )
             for own in map(blocks.under, map(str, range(sizes.layers)))
         ]
         self._norm = LayerNorm.load(norm, width, EPS)
 
     def __call__(self, x: Tensor, tokens: Tensor, step: TokenStep | None = None) -> Tensor:
-        """x: [batch, rows, width], or [rows, width] for an engine's `step`. `tokens` are the rows' places."""
+        """x: [batch, rows, width], or [rows, width] for an engine's `step`.
+
+        `tokens` are the rows' places.
+        """
         rotate = rotation(tokens.flatten(), self._side, self._head_size)
         for layer, block in enumerate(self._blocks):
             x = block.cached(x, step, layer, rotate) if step else block(x, rotary=rotate)
@@ -63,13 +94,22 @@ class Stack:
 class Encoder:
     def __init__(self, projection: Weights, stack: Stack, width: int) -> None:
         kernel = projection.take("weight", width, 3, TUBELET, PATCH, PATCH)
-        self._embed, self._stack = Linear(kernel.flatten(1), projection.take("bias", width)), stack
-        self._mean, self._std = (255 * torch.tensor(each).to(projection.device) for each in (_MEAN, _STD))
+        self._embed = Linear(kernel.flatten(1), projection.take("bias", width))
+        self._stack = stack
+        self._mean, self._std = (
+            255 * torch.tensor(each).to(projection.device) for each in (_MEAN, _STD)
+        )
         self._dtype = projection.dtype
 
     def __call__(self, pixels: Tensor, tokens: Tensor) -> Tensor:
-        """[batch, frames, height, width, 3] from 0 to 255, and which [batch, tokens] to encode -> their latents."""
+        """[batch, frames, height, width, 3] from 0 to 255, and which [batch, tokens] to encode ->
+        their latents.
+        """
         signal = ((pixels - self._mean) / self._std).to(self._dtype)
-        cubes = signal.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH)).unflatten(1, (-1, TUBELET))
+        cubes = (
+            signal.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH)).unflatten(1, (-1, TUBELET))
+        )
         patches = cubes.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(4).flatten(1, 3)
-        return self._stack(self._embed(patches.take_along_dim(tokens[:, :, None], 1)), tokens).float()
+        return self._stack(
+            self._embed(patches.take_along_dim(tokens[:, :, None], 1)), tokens
+        ).float()

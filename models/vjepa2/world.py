@@ -16,7 +16,7 @@ from streamflow.model import Call, Component, EngineSettings, Memory, Setup
 
 from .planning import Search, as_actions
 from .poses import POSE, moved
-from .world_networks import CHECKPOINT, MOST_FRAMES, Config, Dynamics, FrameEncoder, load_part
+from .world_networks import CHECKPOINT, MAX_FRAMES, Config, Dynamics, FrameEncoder, load_part
 
 _PAGE_SLACK = 32
 
@@ -36,17 +36,21 @@ class Viewer(Component):
         return setup.memory()
 
     def facts(self) -> dict[str, Any]:
-        return {"frame_size": self._size, "most_frames": MOST_FRAMES}
+        return {"frame_size": self._size, "most_frames": MAX_FRAMES}
 
     def warm_up(self) -> Iterator[Job]:
         yield self.engine.run(torch.zeros(self._size, self._size, 3))
 
     @op()
-    def encode(self, call: Call, frames: list[Tensor]) -> Generator[list[Job], list[Tensor], list[Tensor]]:
+    def encode(
+        self, call: Call, frames: list[Tensor]
+    ) -> Generator[list[Job], list[Tensor], list[Tensor]]:
         return (yield list(map(self.engine.run, frames))) if frames else []
 
     @op()
-    def present(self, call: Call, latents: list[Tensor]) -> Generator[Later[Tensor], Tensor, Tensor]:
+    def present(
+        self, call: Call, latents: list[Tensor]
+    ) -> Generator[Later[Tensor], Tensor, Tensor]:
         return (yield self.engine.fetch(torch.stack(latents)))
 
 
@@ -80,7 +84,8 @@ class Predictor(Component):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         model = load_part(setup, "predictor", Dynamics)
-        self._rows, self._width = model.rows, Config(setup).encoder.width
+        self._rows = model.rows
+        self._width = Config(setup).encoder.width
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("latents",))
 
     @classmethod
@@ -88,7 +93,13 @@ class Predictor(Component):
         return setup.memory(load_part(setup, "predictor", Dynamics).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
-        yield self._extend(None, torch.zeros(self._rows - 2, self._width), torch.zeros(POSE), torch.zeros(POSE), False)
+        yield self._extend(
+            None,
+            torch.zeros(self._rows - 2, self._width),
+            torch.zeros(POSE),
+            torch.zeros(POSE),
+            False,
+        )
 
     @op()
     def begin(self, call: Call, seen: list[Tensor], poses: Tensor, goals: list[Tensor]) -> Rollout:
@@ -96,14 +107,22 @@ class Predictor(Component):
         return Rollout(seen, poses, goal, seen[:1], poses[0], [None])
 
     @op(outputs=3)
-    def step(self, call: Call, rollout: Rollout, action: Tensor) -> Generator[Any, Any, tuple[Rollout, Any, Any]]:
-        """The next rollout and, once it is past the given frames, its latents and their energies."""
+    def step(
+        self, call: Call, rollout: Rollout, action: Tensor
+    ) -> Generator[Any, Any, tuple[Rollout, Any, Any]]:
+        """The next rollout and, once it is past the given frames, its latents and their
+        energies.
+        """
         rollout = yield from self._advance(rollout, action.view(-1, POSE), keep=True)
         if rollout.time < len(rollout.seen):
             return rollout, None, None
-        latents = torch.stack(rollout.latents).expand(count := max(len(rollout.pose), action.numel() // POSE), -1, -1)
+        latents = torch.stack(rollout.latents).expand(
+            count := max(len(rollout.pose), action.numel() // POSE), -1, -1
+        )
         latents = latents if action.ndim > 1 or count > 1 else latents[0]
-        energies = None if rollout.goal is None else self.engine.fetch(_energies(latents, rollout.goal))
+        energies = (
+            None if rollout.goal is None else self.engine.fetch(_energies(latents, rollout.goal))
+        )
         return rollout, self.engine.fetch(latents) if call.params.latents else None, energies
 
     @op()
@@ -111,14 +130,20 @@ class Predictor(Component):
         return rollout.time
 
     @op(outputs=2)
-    def propose(self, call: Call, search: Search | None, start: Rollout, noise: Tensor | None) -> tuple[Search, int]:
+    def propose(
+        self, call: Call, search: Search | None, start: Rollout, noise: Tensor | None
+    ) -> tuple[Search, int]:
         """A round's samples, and in how many groups they are rolled out."""
         params = call.params
         generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
         drawn = (
-            torch.randn(params.horizon, params.samples, 4, generator=generator) if noise is None else noise[call.index]
+            torch.randn(params.horizon, params.samples, 4, generator=generator)
+            if noise is None
+            else noise[call.index]
         )
-        return (search or Search.start(params)).sampled(params, drawn), -(-params.samples // self._group(call, start))
+        return (search or Search.start(params)).sampled(params, drawn), -(
+            -params.samples // self._group(call, start)
+        )
 
     @op(outputs=2)
     def launch(self, call: Call, search: Search, start: Rollout) -> tuple[Rollout, int]:
@@ -154,30 +179,45 @@ class Predictor(Component):
         room = self.settings.kv_cache_tokens - start.time * self._rows
         return int(max(room // (call.params.horizon * self._rows + _PAGE_SLACK), 1))
 
-    def _advance(self, rollout: Rollout, actions: Tensor, keep: bool) -> Generator[list[Job], list[Extended], Rollout]:
-        count, time = max(len(actions), len(rollout.pose)), rollout.time + 1
+    def _advance(
+        self, rollout: Rollout, actions: Tensor, keep: bool
+    ) -> Generator[list[Job], list[Extended], Rollout]:
+        count = max(len(actions), len(rollout.pose))
+        time = rollout.time + 1
         if not {len(actions), len(rollout.pose), rollout.poses.shape[1]} <= {1, count}:
-            raise RequestError("All actions and states must be for the same number of candidates.", "actions")
-        actions, poses = actions.expand(count, -1), rollout.pose.expand(count, -1)
-        alike = len(rollout.contexts) == 1 and bool((actions == actions[0]).all() and (poses == poses[0]).all())
+            raise RequestError(
+                "All actions and states must be for the same number of candidates.", "actions"
+            )
+        actions = actions.expand(count, -1)
+        poses = rollout.pose.expand(count, -1)
+        alike = len(rollout.contexts) == 1 and bool(
+            (actions == actions[0]).all() and (poses == poses[0]).all()
+        )
         distinct = 1 if alike else count
         if rollout.to_do is None and distinct * time * self._rows > self.settings.kv_cache_tokens:
-            raise RequestError(f"{count} candidates of {time} frames are more than the KV cache holds.", "actions")
+            raise RequestError(
+                f"{count} candidates of {time} frames are more than the KV cache holds.", "actions"
+            )
         contexts = rollout.contexts * (distinct // len(rollout.contexts))
         latents = rollout.latents * (distinct // len(rollout.latents))
         results = yield [
-            self._extend(*each, keep=keep) for each in zip(contexts, latents, actions, poses, strict=False)
+            self._extend(*each, keep=keep)
+            for each in zip(contexts, latents, actions, poses, strict=False)
         ]
         return replace(
             rollout,
-            latents=rollout.seen[time : time + 1] or [each.outputs["latents"][2:] for each in results],
+            latents=rollout.seen[time : time + 1]
+            or [each.outputs["latents"][2:] for each in results],
             pose=rollout.poses[time] if time < len(rollout.poses) else moved(poses, actions),
             contexts=[each.context for each in results],
             time=time,
         )
 
-    def _extend(self, context: KVContext | None, latents: Tensor, action: Tensor, pose: Tensor, keep: bool) -> Job:
-        rows, once = {"latents": F.pad(latents, (0, 0, 2, 0))}, {"action": action.float(), "pose": pose.float()}
+    def _extend(
+        self, context: KVContext | None, latents: Tensor, action: Tensor, pose: Tensor, keep: bool
+    ) -> Job:
+        rows = {"latents": F.pad(latents, (0, 0, 2, 0))}
+        once = {"action": action.float(), "pose": pose.float()}
         return self.engine.extend(context, rows, once=once, causal=False, keep=keep)
 
 

@@ -18,7 +18,7 @@ from .poses import POSE
 from .transformer import PATCH, Encoder, Sizes, Stack
 
 CHECKPOINT = "vjepa2_ac"
-MOST_FRAMES = 32
+MAX_FRAMES = 32
 """Where Meta's own mask ends."""
 
 _PUBLISHED_AT = "https://dl.fbaipublicfiles.com/vjepa2/vjepa2-ac-vitg.pt"
@@ -33,17 +33,26 @@ Network = TypeVar("Network")
 
 
 class MetaCheckpoint(CheckpointFormat):
-    """A file, or a folder that has one. A config.json beside it gives its sizes, if they are not the published ones."""
+    """A file, or a folder that has one.
+
+    A config.json beside it gives its sizes, if they are not the published ones.
+    """
 
     builds_without_weights = True
 
     def check(self, location: str) -> None:
         if not Path(location).exists():
-            raise CheckpointError(f"There is no {location}. Download {_PUBLISHED_AT}, and pass it as --checkpoint.")
+            raise CheckpointError(
+                f"There is no {location}. Download {_PUBLISHED_AT}, and pass it as --checkpoint."
+            )
 
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         path = Path(location)
-        return next(iter(sorted(path.glob("*.pt"))), path) if not (path / "model.safetensors").exists() else path
+        return (
+            next(iter(sorted(path.glob("*.pt"))), path)
+            if not (path / "model.safetensors").exists()
+            else path
+        )
 
 
 class Config:
@@ -52,10 +61,15 @@ class Config:
         stored = read_json((path if path.is_dir() else path.parent) / "config.json")
         keys: dict[str, Any] = stored if set(_PUBLISHED) <= set(stored) else _PUBLISHED
         if keys["predictor"].get("use_extrinsics") or not keys.get("normalize_reps", True):
-            raise CheckpointError("A checkpoint with `use_extrinsics`, or without `normalize_reps`, is not supported.")
-        self.frame_size, self.side = keys["img_size"], keys["img_size"] // PATCH
+            raise CheckpointError(
+                "A checkpoint with `use_extrinsics`, or without `normalize_reps`, is not supported."
+            )
+        self.frame_size = keys["img_size"]
+        self.side = keys["img_size"] // PATCH
         self.encoder, self.predictor = (
-            Sizes(*(keys[part][key] for key in ("embed_dim", "depth", "num_heads", "mlp_hidden_dim")))
+            Sizes(
+                *(keys[part][key] for key in ("embed_dim", "depth", "num_heads", "mlp_hidden_dim"))
+            )
             for part in ("encoder", "predictor")
         )
 
@@ -66,7 +80,11 @@ def load_part(setup: Setup, part: str, build: Callable[[Weights, Config], Networ
     prefixes = [f"{part}{wrapper}" for wrapper in (".module.backbone", ".module", ".backbone", "")]
     prefix = next((each for each in prefixes if f"{each}.{_FIRST_TENSORS[part]}" in weights), part)
     network = build(weights.under(prefix), Config(setup))
-    weights.finish(lambda name: not name.startswith(f"{part}.") or "extrinsics_encoder" in name or "pos_embed" in name)
+    weights.finish(
+        lambda name: (
+            not name.startswith(f"{part}.") or "extrinsics_encoder" in name or "pos_embed" in name
+        )
+    )
     return network
 
 
@@ -76,23 +94,31 @@ def _standardised(latents: Tensor) -> Tensor:
 
 class FrameEncoder:
     def __init__(self, weights: Weights, config: Config) -> None:
-        stack = Stack(weights.under("blocks"), weights.under("norm"), config.encoder, config.side, fused=True)
-        self._encoder, self._tokens = (
-            Encoder(weights.under("patch_embed.proj"), stack, config.encoder.width),
-            config.side**2,
+        stack = Stack(
+            weights.under("blocks"), weights.under("norm"), config.encoder, config.side, fused=True
         )
+        self._encoder = Encoder(weights.under("patch_embed.proj"), stack, config.encoder.width)
+        self._tokens = config.side**2
 
     def __call__(self, frames: Tensor) -> Tensor:
-        """[batch, height, width, 3] -> [batch, tokens, width]. Each frame is a clip of itself twice."""
+        """[batch, height, width, 3] -> [batch, tokens, width].
+
+        Each frame is a clip of itself twice.
+        """
         tokens = torch.arange(self._tokens, device=frames.device).expand(len(frames), -1)
         return _standardised(self._encoder(frames[:, None].expand(-1, 2, -1, -1, -1), tokens))
 
 
 class Dynamics:
-    """A frame's rows are its action, its pose and its patches. They see each other and all earlier frames."""
+    """A frame's rows are its action, its pose and its patches.
+
+    They see each other and all earlier frames.
+    """
 
     def __init__(self, weights: Weights, config: Config) -> None:
-        sizes, outer, self._dtype = config.predictor, config.encoder.width, weights.dtype
+        sizes = config.predictor
+        outer = config.encoder.width
+        self._dtype = weights.dtype
         self.rows = 2 + config.side**2
         self.kv_shape = KVShape(sizes.layers, sizes.heads, sizes.width // sizes.heads)
         self._patches = Linear.load(weights, outer, {"predictor_embed": sizes.width}, bias=True)
@@ -100,13 +126,17 @@ class Dynamics:
             Linear.load(weights.in_float32(), POSE, {name: sizes.width}, bias=True)
             for name in ("action_encoder", "state_encoder")
         )
-        blocks, norm = weights.under("predictor_blocks"), weights.under("predictor_norm")
+        blocks = weights.under("predictor_blocks")
+        norm = weights.under("predictor_norm")
         self._stack = Stack(blocks, norm, sizes, config.side, fused=True)
         self._out = Linear.load(weights, sizes.width, {"predictor_proj": outer}, bias=True)
 
-    def __call__(self, step: TokenStep, latents: Tensor, action: Tensor, pose: Tensor) -> dict[str, Tensor]:
+    def __call__(
+        self, step: TokenStep, latents: Tensor, action: Tensor, pose: Tensor
+    ) -> dict[str, Tensor]:
         """`latents` has two blank rows before each frame. The others are one for each request."""
-        time, row = step.positions // self.rows, step.positions % self.rows
+        time = step.positions // self.rows
+        row = step.positions % self.rows
         leading = torch.stack((self._action(action), self._pose(pose)), 1).to(self._dtype)[
             step.owners, row.clamp(max=1)
         ]

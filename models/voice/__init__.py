@@ -1,4 +1,6 @@
-"""A voice assistant from three published models: Whisper listens, an LLM thinks and Piper speaks."""
+"""A voice assistant from three published models: Whisper listens, an LLM thinks and Piper
+speaks.
+"""
 
 from .graph import MODEL
 

@@ -45,18 +45,25 @@ class Code2Wav(Component):
 
     def warm_up(self) -> Iterator[Job]:
         for size in self._buckets:
-            yield self.engine.run(*self._buckets.pad(torch.zeros(size, self._channels)), self._voice.speaker(None))
+            yield self.engine.run(
+                *self._buckets.pad(torch.zeros(size, self._channels)), self._voice.speaker(None)
+            )
 
     def windows(self) -> Ramp:
-        first, reach = self.settings.first_frames, self._vocoder.reach
+        first = self.settings.first_frames
+        reach = self._vocoder.reach
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
     @op()
-    def decode(self, call: Call, window: Chunk, peak: float) -> Generator[Any, Tensor, Tensor | Items]:
+    def decode(
+        self, call: Call, window: Chunk, peak: float
+    ) -> Generator[Any, Tensor, Tensor | Items]:
         padded = self._buckets.pad(torch.stack(window.items))
         samples = yield self.engine.run(*padded, self._voice.speaker(call.params.voice))
         hop = self._vocoder.hop
-        samples = yield self.engine.fetch(samples[window.left * hop : (len(window.items) - window.right) * hop])
+        samples = yield self.engine.fetch(
+            samples[window.left * hop : (len(window.items) - window.right) * hop]
+        )
         if not window.left:  # an utterance's first window, as one with no look-ahead is its last
             call.state["resampler"] = soxr.ResampleStream(self._voice.rate, OUTPUT_RATE, 1)
             call.state["leveller"] = Leveller(peak)

@@ -32,7 +32,9 @@ def _speech(text: Stream, clauses: Callable[[Talker], Passages]) -> tuple[Stream
     phonemes, ends = talker.pronounce(plain.flattened().chunked(clauses))
     utterances = talker.pace(phonemes)
     frames = talker.flow(utterances.buffered(2).split().chunked(Talker.windows)).buffered(2)
-    audio = code2wav.decode(frames.flattened().chunked(Code2Wav.windows), talker.peak(phonemes).repeated())
+    audio = code2wav.decode(
+        frames.flattened().chunked(Code2Wav.windows), talker.peak(phonemes).repeated()
+    )
     return audio, talker.time(ends, utterances)
 
 
@@ -72,10 +74,15 @@ def _converse_task(request: Request) -> Choices:
     yield from _answer(request, converse)
 
 
-TEXT, SPOKEN = TextKind(), AudioKind(OUTPUT_RATE)
+TEXT = TextKind()
+SPOKEN = AudioKind(OUTPUT_RATE)
 
 MODEL = Model(
-    checkpoints={"llm": TransformersFolder(), "whisper": TransformersFolder(), "piper": PiperVoices()},
+    checkpoints={
+        "llm": TransformersFolder(),
+        "whisper": TransformersFolder(),
+        "piper": PiperVoices(),
+    },
     tasks={
         "transcribe": TRANSCRIBE,
         "chat": Task(

@@ -1,7 +1,8 @@
 """Piper's loudness normalisation, for speech that is streamed.
 
-piper-tts divides each sentence by its peak, which is known only once the sentence is complete. Here the divisor starts
-as the peak of a sample of the same speaker, and rises to any louder sample that the utterance has reached.
+piper-tts divides each sentence by its peak, which is known only once the sentence is complete. Here
+the divisor starts as the peak of a sample of the same speaker, and rises to any louder sample that
+the utterance has reached.
 """
 
 from pathlib import Path
@@ -20,8 +21,11 @@ class PeakMeter:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL  # it seldom runs
-        self._session = onnxruntime.InferenceSession(voice, options, providers=["CPUExecutionProvider"])
+        # It seldom runs.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = onnxruntime.InferenceSession(
+            voice, options, providers=["CPUExecutionProvider"]
+        )
         self._feeds = {
             "input": np.array([ids]),
             "input_lengths": np.array([len(ids)]),
@@ -36,7 +40,10 @@ class PeakMeter:
 
 
 class Leveller:
-    """Scales one utterance. The result stays within full scale, and does not depend on the chunks."""
+    """Scales one utterance.
+
+    The result stays within full scale, and does not depend on the chunks.
+    """
 
     def __init__(self, peak: float) -> None:
         self._peak = np.float32(peak)

@@ -24,4 +24,6 @@ class SpeakParams(Params):
 
 
 class ConverseParams(ReplyParams, SpeakParams):
-    system: str | None = "You are a helpful voice assistant. Answer in one to three plain spoken sentences."
+    system: str | None = (
+        "You are a helpful voice assistant. Answer in one to three plain spoken sentences."
+    )

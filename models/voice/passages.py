@@ -15,14 +15,19 @@ WINDOW_SECONDS = 30
 
 _FRAME = 512  # that of `Audio.speech_probabilities`
 _FRAMES_PER_SECOND = INPUT_RATE / _FRAME
-_MAYBE_SPEECH, _CLEAR_SPEECH = 0.35, 0.8
-_FEWEST_SPEECH_FRAMES = 4
-_SHORTEST_PAUSE_FRAMES, _SENTENCE_PAUSE_FRAMES = 3, 6
+_MAYBE_SPEECH = 0.35
+_CLEAR_SPEECH = 0.8
+_MIN_SPEECH_FRAMES = 4
+_SHORTEST_PAUSE_FRAMES = 3
+_SENTENCE_PAUSE_FRAMES = 6
 _SILENT_SHARE = 0.01
 _LEVEL_FRAMES = 25
-_FAINT_SHARE, _RAISED_SHARE = 0.25, 0.6
-_FEWEST_FAINT_FRAMES, _MOST_GAIN = 12, 50
-_CUT_SPACING_FRAMES, _NEARBY_FRAMES = 16, 64
+_FAINT_SHARE = 0.25
+_RAISED_SHARE = 0.6
+_MIN_FAINT_FRAMES = 12
+_MAX_GAIN = 50
+_CUT_SPACING_FRAMES = 16
+_NEARBY_FRAMES = 64
 
 Floats = NDArray[np.float32]
 
@@ -48,7 +53,7 @@ class Passage:
 
     @property
     def has_speech(self) -> bool:
-        return bool(np.count_nonzero(self.speech >= _MAYBE_SPEECH) >= _FEWEST_SPEECH_FRAMES)
+        return bool(np.count_nonzero(self.speech >= _MAYBE_SPEECH) >= _MIN_SPEECH_FRAMES)
 
     def loudness(self) -> Floats:
         """The root mean square of each frame, without any offset."""
@@ -66,13 +71,19 @@ class Passage:
 
 
 def find_passages(samples: Floats, likely_language: str | None) -> list[Passage]:
-    """Each fits Whisper's window. Those without speech are left out, since Whisper would invent words for them."""
+    """Each fits Whisper's window.
+
+    Those without speech are left out, since Whisper would invent words for them.
+    """
     speech = np.array(Audio(samples, INPUT_RATE).speech_probabilities(), np.float32)
-    rest, passages = Passage(samples, speech, likely_language), []
+    rest = Passage(samples, speech, likely_language)
+    passages = []
     longest = int(WINDOW_SECONDS * _FRAMES_PER_SECOND)
     while rest.seconds > WINDOW_SECONDS:
         window, _ = rest.cut_at([longest])
-        passage, rest = rest.cut_at([_best_cut(window, longest // 2, longest - _SENTENCE_PAUSE_FRAMES)])
+        passage, rest = rest.cut_at(
+            [_best_cut(window, longest // 2, longest - _SENTENCE_PAUSE_FRAMES)]
+        )
         passages.append(passage)
     return [_levelled(passage) for passage in [*passages, rest] if passage.has_speech]
 
@@ -84,34 +95,56 @@ def join(passages: list[Passage]) -> Passage:
 
 
 def sentences(passage: Passage, least_seconds: float, most_seconds: float) -> list[Passage]:
-    """Cut at long pauses, into parts with `least_seconds` of speech. Those with over `most_seconds` are halved."""
+    """Cut at long pauses, into parts with `least_seconds` of speech.
+
+    Those with over `most_seconds` are halved.
+    """
     cuts = [middle for middle, length in _pauses(passage) if length >= _SENTENCE_PAUSE_FRAMES]
-    return [piece for part in _parts(passage, cuts, least_seconds) for piece in _no_longer_than(most_seconds, part)]
+    return [
+        piece
+        for part in _parts(passage, cuts, least_seconds)
+        for piece in _no_longer_than(most_seconds, part)
+    ]
 
 
 def phrases(passage: Passage) -> list[Passage]:
     """Cut at long pauses or, if it has none, at the longest that it has."""
     pauses = _pauses(passage)
     longest = max((length for _, length in pauses), default=0)
-    cuts = [middle for middle, length in pauses if length >= min(_SENTENCE_PAUSE_FRAMES, longest - 1)]
-    return _parts(passage, cuts, _FEWEST_SPEECH_FRAMES / _FRAMES_PER_SECOND)
+    cuts = [
+        middle for middle, length in pauses if length >= min(_SENTENCE_PAUSE_FRAMES, longest - 1)
+    ]
+    return _parts(passage, cuts, _MIN_SPEECH_FRAMES / _FRAMES_PER_SECOND)
 
 
 def halves(passage: Passage) -> list[Passage]:
     """Each has at least a third of the speech."""
     spoken = np.flatnonzero(passage.speech >= _MAYBE_SPEECH).tolist()
-    return passage.cut_at([_best_cut(passage, spoken[len(spoken) // 3], spoken[len(spoken) * 2 // 3])])
+    return passage.cut_at(
+        [_best_cut(passage, spoken[len(spoken) // 3], spoken[len(spoken) * 2 // 3])]
+    )
 
 
 def nearby_cuts(passage: Passage, cut: int) -> list[int]:
-    """Frames at which it might be cut instead of `cut`, with that one. No others, if that is in a long pause."""
+    """Frames at which it might be cut instead of `cut`, with that one.
+
+    No others, if that is in a long pause.
+    """
     for middle, length in _pauses(passage):
         if length >= _SENTENCE_PAUSE_FRAMES and abs(cut - middle) <= length / 2:
             return [cut]
     earliest = max(cut - _NEARBY_FRAMES, cut // 2)
     latest = min(cut + _NEARBY_FRAMES, (cut + len(passage.speech)) // 2)
     starts = range(earliest, latest, _CUT_SPACING_FRAMES)
-    return sorted({cut, *(_best_cut(passage, start, min(start + _CUT_SPACING_FRAMES, latest)) for start in starts)})
+    return sorted(
+        {
+            cut,
+            *(
+                _best_cut(passage, start, min(start + _CUT_SPACING_FRAMES, latest))
+                for start in starts
+            ),
+        }
+    )
 
 
 def either_side(passage: Passage, cut: int, seconds: float) -> list[Passage]:
@@ -128,7 +161,8 @@ def _no_longer_than(seconds: float, passage: Passage) -> list[Passage]:
 
 def _parts(passage: Passage, cuts: list[int], least_seconds: float) -> list[Passage]:
     spoken = np.cumsum(passage.speech >= _MAYBE_SPEECH) / _FRAMES_PER_SECOND
-    kept, before = [], 0.0
+    kept = []
+    before = 0.0
     for cut in cuts:
         if min(spoken[cut] - before, spoken[-1] - spoken[cut]) >= least_seconds:
             kept.append(cut)
@@ -157,14 +191,18 @@ def _best_cut(passage: Passage, earliest: int, latest: int) -> int:
 
 
 def _levelled(passage: Passage) -> Passage:
-    """Whisper takes a faint voice beside a loud one for background, and skips it. So the faint one is raised."""
+    """Whisper takes a faint voice beside a loud one for background, and skips it.
+
+    So the faint one is raised.
+    """
     spoken = passage.speech >= _MAYBE_SPEECH
     padded = np.pad(passage.loudness() * spoken, _LEVEL_FRAMES // 2)
     levels = sliding_window_view(padded, _LEVEL_FRAMES).max(1)[spoken]
     top = levels.max()
-    if np.count_nonzero(levels < _FAINT_SHARE * top) < _FEWEST_FAINT_FRAMES:
+    if np.count_nonzero(levels < _FAINT_SHARE * top) < _MIN_FAINT_FRAMES:
         return passage
-    gains = (_RAISED_SHARE * top / levels.clip(min=top / _MOST_GAIN)).clip(min=1)  # ordinary stress is left alone
+    # Ordinary stress is left alone.
+    gains = (_RAISED_SHARE * top / levels.clip(min=top / _MAX_GAIN)).clip(min=1)
     centres = (np.flatnonzero(spoken) + 0.5) * _FRAME
     raised = passage.samples * np.interp(np.arange(len(passage.samples)), centres, gains)
     return dataclasses.replace(passage, samples=raised.clip(-1, 1).astype(np.float32))

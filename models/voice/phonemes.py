@@ -11,12 +11,14 @@ from streamflow import CheckpointError
 from ..common.reading import in_english_words, without_other_scripts
 from .piper_voice import VoiceConfig
 
-_MOST_PHONEMES = 400  # attention is quadratic, and digits can swell a short clause to thousands
+_MAX_PHONEMES = 400  # attention is quadratic, and digits can swell a short clause to thousands
 # piper-tts would take what is in double square brackets for phonemes.
 _BRACKETS = re.compile(r"[<>\[\]]")
 # A control token, or a tag such as <note> before an element's text.
 # In "a List<String> of <your name>" the brackets hold words.
-_UNKNOWN_TAG = re.compile(r"<\|[\w ]+\|>|(?<!\w)<[\w:-]+>(?=[\w<])|^\s*(?:<[\w:-]+>\s*)+(?=[A-Z]|$)")
+_UNKNOWN_TAG = re.compile(
+    r"<\|[\w ]+\|>|(?<!\w)<[\w:-]+>(?=[\w<])|^\s*(?:<[\w:-]+>\s*)+(?=[A-Z]|$)"
+)
 
 _LANGUAGES_BY_SCRIPT = {
     "Arabic": "ar fa ku ps sd ug ur",
@@ -59,9 +61,15 @@ class Phonemiser:
         try:
             self._piper.phonemize("1")  # loads its dictionaries
         except OSError as error:
-            raise CheckpointError(f"Could not load the phonemiser of the voice {voice.path.stem}: {error}") from error
+            raise CheckpointError(
+                f"Could not load the phonemiser of the voice {voice.path.stem}: {error}"
+            ) from error
         self._is_english = voice.language == "en"
-        self.scripts = {script for script, codes in _LANGUAGES_BY_SCRIPT.items() if voice.language in codes.split()}
+        self.scripts = {
+            script
+            for script, codes in _LANGUAGES_BY_SCRIPT.items()
+            if voice.language in codes.split()
+        }
         """Those that the voice reads beside Latin."""
 
     def words(self, clause: str) -> str:
@@ -82,8 +90,12 @@ class Phonemiser:
         utterances = []
         for phonemes in sentences:
             while any(map(str.isalpha, "".join(phonemes))):
-                spaces = [index for index, phoneme in enumerate(phonemes[:_MOST_PHONEMES]) if phoneme == " "]
-                cut = spaces[-1] + 1 if spaces and len(phonemes) > _MOST_PHONEMES else _MOST_PHONEMES
+                spaces = [
+                    index
+                    for index, phoneme in enumerate(phonemes[:_MAX_PHONEMES])
+                    if phoneme == " "
+                ]
+                cut = spaces[-1] + 1 if spaces and len(phonemes) > _MAX_PHONEMES else _MAX_PHONEMES
                 utterances.append(self._piper.phonemes_to_ids(phonemes[:cut]))
                 phonemes = phonemes[cut:]
         return utterances

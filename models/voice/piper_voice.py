@@ -35,10 +35,13 @@ class PiperVoices(CheckpointFormat):
         if not Path(location).is_absolute():
             if not _NAME.fullmatch(location):
                 raise CheckpointError(
-                    f"{location!r} is neither a file nor a Piper voice such as en_US-ljspeech-medium."
+                    f"{location!r} is neither a file nor a Piper voice such as "
+                    "en_US-ljspeech-medium."
                 )
         elif not (Path(location).is_file() and Path(f"{location}.json").is_file()):
-            raise CheckpointError(f"{location} must be an .onnx file with its .onnx.json beside it.")
+            raise CheckpointError(
+                f"{location} must be an .onnx file with its .onnx.json beside it."
+            )
 
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         if weights and not all(importlib.util.find_spec(package) for package in ("piper", "onnx")):
@@ -48,10 +51,17 @@ class PiperVoices(CheckpointFormat):
             )
         if not (name := _NAME.fullmatch(location)):
             return Path(location)
-        file = "{language}/{locale}/{speaker}/{quality}/".format(**name.groupdict()) + f"{location}.onnx"
+        file = (
+            "{language}/{locale}/{speaker}/{quality}/".format(**name.groupdict())
+            + f"{location}.onnx"
+        )
         with hub_errors(f"the voice {location} from {_REPOSITORY}"):
             config = Path(huggingface_hub.hf_hub_download(_REPOSITORY, f"{file}.json"))
-            return Path(huggingface_hub.hf_hub_download(_REPOSITORY, file)) if weights else config.with_suffix("")
+            return (
+                Path(huggingface_hub.hf_hub_download(_REPOSITORY, file))
+                if weights
+                else config.with_suffix("")
+            )
 
 
 class VoiceConfig:
@@ -60,20 +70,27 @@ class VoiceConfig:
             self.json: dict[str, Any] = json.loads(Path(f"{path}.json").read_bytes())
             self.rate: int = self.json["audio"]["sample_rate"]
         except (OSError, ValueError, KeyError) as error:
-            raise CheckpointError(f"{path}.json is not a Piper voice's configuration: {error!r}") from error
+            raise CheckpointError(
+                f"{path}.json is not a Piper voice's configuration: {error!r}"
+            ) from error
         self.path = path
         espeak_voice = self.json.get("espeak", {}).get("voice", "")
         by_espeak = (re.split("[-_]", espeak_voice)[0], "voice", ())
-        self.language, self._extra, self._modules = _OWN_PHONEMISERS.get(self.json.get("phoneme_type", ""), by_espeak)
+        self.language, self._extra, self._modules = _OWN_PHONEMISERS.get(
+            self.json.get("phoneme_type", ""), by_espeak
+        )
         self.quality: str | None = self.json["audio"].get("quality")
         self._default_speaker: int = self.json.get("default_speaker_id", 0)
-        self.speakers: dict[str, int] = dict.fromkeys([path.stem, *OPENAI_VOICES], self._default_speaker)
+        self.speakers: dict[str, int] = dict.fromkeys(
+            [path.stem, *OPENAI_VOICES], self._default_speaker
+        )
         self.speakers |= self.json.get("speaker_id_map", {})
 
     def check_phonemiser(self) -> None:
         if not all(importlib.util.find_spec(module) for module in self._modules):
             raise CheckpointError(
-                f"The voice {self.path.stem} needs the `{self._extra}` extra, which brings its phonemiser. "
+                f"The voice {self.path.stem} needs the `{self._extra}` extra, which brings its "
+                "phonemiser. "
                 f"Install streamflow again with [{self._extra}] after its path or name."
             )
 
@@ -82,7 +99,10 @@ class VoiceConfig:
 
 
 class VoiceWeights:
-    """Layers by the names that they had in training. Export renames some tensors, so those are found by their use."""
+    """Layers by the names that they had in training.
+
+    Export renames some tensors, so those are found by their use.
+    """
 
     def __init__(self, path: Path, dtype: torch.dtype, device: torch.device) -> None:
         import onnx
@@ -91,13 +111,16 @@ class VoiceWeights:
             graph = onnx.load(path, format="protobuf").graph
         except Exception as error:  # protobuf's errors
             raise CheckpointError(f"{path} is not an ONNX file: {error}") from error
-        self._path, self._dtype, self._device = path, dtype, device
+        self._path = path
+        self._dtype = dtype
+        self._device = device
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._convolutions: dict[str, Any] = {}
         for node in graph.node:
             first = self._stored.get(node.input[0]) if node.input else None
             if node.op_type in ("Conv", "ConvTranspose"):
-                self._convolutions[node.input[-1].rpartition(".")[0]] = node  # by its bias, which keeps its name
+                # By its bias, which keeps its name.
+                self._convolutions[node.input[-1].rpartition(".")[0]] = node
             elif first is None:
                 continue
             elif node.op_type == "Identity":  # equal tensors are stored once
@@ -127,7 +150,10 @@ class VoiceWeights:
 
     def convolution(self, name: str, padding: int | None = None) -> Conv1d:
         node = self._find(self._convolutions, name)
-        given = {attribute.name: attribute.ints[0] if attribute.ints else attribute.i for attribute in node.attribute}
+        given = {
+            attribute.name: attribute.ints[0] if attribute.ints else attribute.i
+            for attribute in node.attribute
+        }
         return Conv1d(
             self.tensor(node.input[1]),
             self.tensor(node.input[2]) if len(node.input) > 2 else None,
@@ -139,12 +165,16 @@ class VoiceWeights:
         )
 
     def speaker_table(self, name: str) -> Tensor | None:
-        """What the projection `name` gives for each speaker, [speakers, channels]; None in a voice with only one."""
+        """What the projection `name` gives for each speaker, [speakers, channels]; None in a voice
+        with only one.
+        """
         return self.convolution(name)(self.tensor("speakers")[None])[0] if name in self else None
 
     def _find(self, among: dict[str, Any], name: str) -> Any:
         if name not in among:
-            raise CheckpointError(f"{self._path} lacks {name}, so it is not a Piper voice of a known kind.")
+            raise CheckpointError(
+                f"{self._path} lacks {name}, so it is not a Piper voice of a known kind."
+            )
         return among[name]
 
 

@@ -20,7 +20,7 @@ from .piper_voice import VoiceConfig, VoiceWeights
 from .vits_audio import Flow
 from .vits_text import TextModel
 
-_MOST_FRAMES_PER_PHONEME = 400
+_MAX_FRAMES_PER_PHONEME = 400
 
 
 class TalkerSettings(NodeSettings):
@@ -40,7 +40,9 @@ class Talker(Component):
         # Durations are rounded up, so low precision would change the rhythm.
         weights = VoiceWeights(setup.checkpoints["piper"], torch.float32, setup.device)
         self._channels = weights.tensor("enc_p.proj.bias").numel() // 2
-        self._flow = Flow(VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device), setup.dtype)
+        self._flow = Flow(
+            VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device), setup.dtype
+        )
         self.text_engine = setup.batched_engine(TextModel(weights))
         self.flow_engine = setup.batched_engine(self._flow)
         self._text_buckets = Buckets.up_to(448, step=32)
@@ -64,19 +66,26 @@ class Talker(Component):
     def warm_up(self) -> Iterator[Job]:
         speaker = self._voice.speaker(None)
         for size in self._text_buckets:
-            yield self.text_engine.run(*self._text_buckets.pad(torch.zeros(size).long()), torch.zeros(size, 2), speaker)
+            yield self.text_engine.run(
+                *self._text_buckets.pad(torch.zeros(size).long()), torch.zeros(size, 2), speaker
+            )
         for size in self._flow_buckets:
-            yield self.flow_engine.run(*self._flow_buckets.pad(torch.zeros(size, self._channels)), speaker)
+            yield self.flow_engine.run(
+                *self._flow_buckets.pad(torch.zeros(size, self._channels)), speaker
+            )
 
     def clauses(self) -> Passages:
-        """A pause in mid-phrase costs some prosody, and here the text is seldom what speech is waiting for."""
+        """A pause in mid-phrase costs some prosody, and here the text is seldom what speech is
+        waiting for.
+        """
         return Passages(shortest=80)
 
     def hurried_clauses(self) -> Passages:
         return Passages(longest=120, first_longest=self.settings.first_clause_characters)
 
     def windows(self) -> Ramp:
-        first, reach = self.settings.first_frames, self._flow.reach
+        first = self.settings.first_frames
+        reach = self._flow.reach
         return Ramp(first, max(first, self.settings.max_frames), left=reach, right=reach)
 
     @op()
@@ -84,14 +93,20 @@ class Talker(Component):
         return (yield from strip_markup(call, piece, self._phonemiser.scripts))
 
     @op(outputs=2)
-    def pronounce(self, call: Call, passage: tuple[str, int]) -> Generator[Any, Any, tuple[Items, Items]]:
-        """For each utterance in the passage, its phoneme ids, and about where in the whole text it ends."""
+    def pronounce(
+        self, call: Call, passage: tuple[str, int]
+    ) -> Generator[Any, Any, tuple[Items, Items]]:
+        """For each utterance in the passage, its phoneme ids, and about where in the whole text it
+        ends.
+        """
         clause, end = passage
         utterances = yield offload(self._phonemiser.utterances, clause)
         start = call.state.get("characters", 0)
         call.state["characters"] = end
         lengths = list(itertools.accumulate(map(len, utterances)))
-        return Items(utterances), Items(start + (end - start) * length // lengths[-1] for length in lengths)
+        return Items(utterances), Items(
+            start + (end - start) * length // lengths[-1] for length in lengths
+        )
 
     @op()
     def peak(self, call: Call, first_utterance: list[int]) -> Generator[Any, float, float]:
@@ -106,22 +121,38 @@ class Talker(Component):
     def time(self, call: Call, characters: int, frames: Tensor) -> dict[str, float]:
         """By when the speech will have got through so many characters."""
         call.state["frames"] = count = call.state.get("frames", 0) + len(frames)
-        return {"characters": characters, "seconds": count * self._phonemiser.config.hop_length / self._voice.rate}
+        return {
+            "characters": characters,
+            "seconds": count * self._phonemiser.config.hop_length / self._voice.rate,
+        }
 
     @op()
     def pace(self, call: Call, ids: list[int]) -> Generator[Any, Any, Tensor]:
-        """An utterance's frames, [frames, channels], drawn from the prior that its phonemes give."""
-        config, noisy = self._phonemiser.config, call.params.temperature != 0
+        """An utterance's frames, [frames, channels], drawn from the prior that its phonemes
+        give.
+        """
+        config = self._phonemiser.config
+        noisy = call.params.temperature != 0
         generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
         noise = torch.randn(len(ids), 2, generator=generator) * config.noise_w_scale * noisy
         padded_ids, real = self._text_buckets.pad(torch.tensor(ids))
         speaker = self._voice.speaker(call.params.voice)
-        mean, spread, frames = yield self.text_engine.run(padded_ids, real, self._text_buckets.pad(noise)[0], speaker)
+        mean, spread, frames = yield self.text_engine.run(
+            padded_ids, real, self._text_buckets.pad(noise)[0], speaker
+        )
         frames = yield self.text_engine.fetch(frames[: len(ids)])
-        frames = frames.clamp(max=_MOST_FRAMES_PER_PHONEME) * (config.length_scale / call.params.speed)
+        frames = frames.clamp(max=_MAX_FRAMES_PER_PHONEME) * (
+            config.length_scale / call.params.speed
+        )
         phoneme_of_frame = self.text_engine.upload(torch.repeat_interleave(frames.ceil().long()))
-        noise = torch.randn(len(phoneme_of_frame), self._channels, generator=generator) * config.noise_scale * noisy
-        return torch.addcmul(mean[phoneme_of_frame], spread[phoneme_of_frame], self.text_engine.upload(noise))
+        noise = (
+            torch.randn(len(phoneme_of_frame), self._channels, generator=generator)
+            * config.noise_scale
+            * noisy
+        )
+        return torch.addcmul(
+            mean[phoneme_of_frame], spread[phoneme_of_frame], self.text_engine.upload(noise)
+        )
 
     @op()
     def flow(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor]:

@@ -15,7 +15,10 @@ from ..common.chat_template import ChatTemplate, load_tokenizer
 from ..common.conversation import Message
 from ..common.writer import Rows, Writer, WriterSettings
 
-_PLAIN_TEMPLATE = "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_PLAIN_TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: "
+    "{{ m.content }}\n{% endfor %}assistant:"
+)
 
 
 class ThinkerSettings(WriterSettings):
@@ -53,7 +56,9 @@ class Thinker(Writer):
             yield self.engine.extend(None, {"ids": [0] * rows}, sampling=self.usual_sampling())
 
     @op(outputs=2)
-    def prompt(self, call: Call, messages: list[Message]) -> Generator[Later[Any], list[int], tuple[Rows, int]]:
+    def prompt(
+        self, call: Call, messages: list[Message]
+    ) -> Generator[Later[Any], list[int], tuple[Rows, int]]:
         """The prompt, and the most tokens that the reply may have."""
         ids = yield self.encode(call, messages)
         return {"ids": ids}, self.token_limit(call, len(ids))

@@ -34,7 +34,9 @@ def transcribe(audio: Stream, attempt: Stream) -> dict[str, Stream]:
         ids, context, word, stop = listener.decode(ids, context, heard, attempt.repeated())
         return Turn(carry=(ids, context, heard), emit=word, stop=stop)
 
-    passages = listener.separate_languages(listener.divide(audio.chunked(Gather()), attempt.repeated()))
+    passages = listener.separate_languages(
+        listener.divide(audio.chunked(Gather()), attempt.repeated())
+    )
     prompt, heard, limit, guessed = listener.encode(passages, attempt.repeated())
     *_, words = Loop(token, limit=limit)(prompt, None, heard.buffered(1))
     return {"passages": listener.judge(words.chunked(Gather()), passages, limit, guessed)}
@@ -44,14 +46,18 @@ def _listen(audio: Any, attempt: Attempt) -> Hearing:
     passages = []
     for passage in (yield transcribe(audio=audio, attempt=attempt))["passages"]:
         if passage["doubt"]:
-            passages += yield from _listen_again(passage, attempt | {"likely_language": passage["language"]})
+            passages += yield from _listen_again(
+                passage, attempt | {"likely_language": passage["language"]}
+            )
         else:
             passages.append(passage)
     return passages
 
 
 def _listen_again(passage: Heard, attempt: Attempt) -> Hearing:
-    """Each retry has shorter audio, or else a fuller window or a higher temperature, so there is an end to them."""
+    """Each retry has shorter audio, or else a fuller window or a higher temperature, so there is an
+    end to them.
+    """
     doubt = passage["doubt"]
     samples = torch.tensor(doubt["samples"])
     if attempt["hurried"] and doubt["fault"] != "sparse":  # Whisper was trained on full windows
@@ -60,7 +66,8 @@ def _listen_again(passage: Heard, attempt: Attempt) -> Hearing:
     if doubt["parts"]:
         parts = []
         for part in doubt["parts"]:
-            parts += yield from _listen(torch.tensor(part), attempt | {"hurried": True})  # they are many
+            # They are many.
+            parts += yield from _listen(torch.tensor(part), attempt | {"hurried": True})
         if doubt["fault"] == "overrun":
             return parts
         # With more context the whole is better written, so it stays if the parts bear it out.
@@ -68,7 +75,9 @@ def _listen_again(passage: Heard, attempt: Attempt) -> Hearing:
         difference = gained if doubt["fault"] == "sparse" else abs(gained)
         return parts if parts and difference >= doubt["margin"] else [passage]
 
-    hotter = [temperature for temperature in _RETRY_TEMPERATURES if temperature > attempt["temperature"]]
+    hotter = [
+        temperature for temperature in _RETRY_TEMPERATURES if temperature > attempt["temperature"]
+    ]
     if doubt["fault"] == "overrun" and hotter:
         return (yield from _listen(samples, attempt | {"temperature": hotter[0]}))
     return [passage]
@@ -79,11 +88,15 @@ def _text(passages: list[Heard]) -> str:
 
 
 def hear_messages(request: Request) -> Generator[Visit, dict[str, Any], list[Message]]:
-    """The request's messages, with words in place of recordings. Empty if the last is a recording with no words."""
+    """The request's messages, with words in place of recordings.
+
+    Empty if the last is a recording with no words.
+    """
     messages = yield from read_messages(request, lambda samples: samples)
     written = []
     for message in messages:
-        parts, transcripts = [], []
+        parts = []
+        transcripts = []
         for part in message["content"]:
             if not isinstance(part, str):
                 check_language(request)

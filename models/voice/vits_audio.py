@@ -1,7 +1,8 @@
 """The parts of VITS that work on frames: the flow and the HiFi-GAN decoder.
 
-Both are convolutional, so a window with `reach` frames of context on each side gives the same result as the whole.
-Tensors are [batch, time, channels]. Masking each convolution's input makes padding act as the signal's end.
+Both are convolutional, so a window with `reach` frames of context on each side gives the same
+result as the whole. Tensors are [batch, time, channels]. Masking each convolution's input makes
+padding act as the signal's end.
 """
 
 import torch
@@ -11,19 +12,25 @@ from streamflow.layers import Conv1d, padded_leaky_relu, sigmoid
 
 from .piper_voice import VoiceWeights, add_speaker
 
-_SLOPE, _LAST_SLOPE = 0.1, 0.01
+_SLOPE = 0.1
+_LAST_SLOPE = 0.01
 
 
 class _Coupling:
     """Shifts half the channels by a WaveNet of the other half."""
 
     def __init__(self, weights: VoiceWeights, name: str) -> None:
-        self._pre, self._post = weights.convolution(f"{name}.pre"), weights.convolution(f"{name}.post")
+        self._pre = weights.convolution(f"{name}.pre")
+        self._post = weights.convolution(f"{name}.post")
         layers = weights.count(f"{name}.enc.in_layers.{{}}")
         self.gates = [weights.convolution(f"{name}.enc.in_layers.{layer}") for layer in layers]
-        self._outputs = [weights.convolution(f"{name}.enc.res_skip_layers.{layer}") for layer in layers]
+        self._outputs = [
+            weights.convolution(f"{name}.enc.res_skip_layers.{layer}") for layer in layers
+        ]
         speakers = weights.speaker_table(f"{name}.enc.cond_layer")
-        self._speakers = [None if speakers is None else speakers.chunk(len(layers), -1)[layer] for layer in layers]
+        self._speakers = [
+            None if speakers is None else speakers.chunk(len(layers), -1)[layer] for layer in layers
+        ]
 
     def __call__(self, z: Tensor, mask: Tensor, speaker: Tensor) -> Tensor:
         fixed, moved = z.flip(-1).chunk(2, -1)
@@ -61,7 +68,10 @@ class _ResidualBlock:
     def __init__(self, weights: VoiceWeights, name: str) -> None:
         kinds = ("convs",) if f"{name}.convs.0" in weights else ("convs1", "convs2")
         branches = weights.count(f"{name}.{kinds[0]}.{{}}")
-        self._branches = [[weights.convolution(f"{name}.{kind}.{branch}", 0) for kind in kinds] for branch in branches]
+        self._branches = [
+            [weights.convolution(f"{name}.{kind}.{branch}", 0) for kind in kinds]
+            for branch in branches
+        ]
         self.reach = sum(_reach(convolution) for branch in self._branches for convolution in branch)
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -76,17 +86,24 @@ class _ResidualBlock:
 class Vocoder:
     def __init__(self, weights: VoiceWeights, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._pre, self._post = weights.convolution("dec.conv_pre"), weights.convolution("dec.conv_post")
+        self._pre = weights.convolution("dec.conv_pre")
+        self._post = weights.convolution("dec.conv_post")
         self._speakers = weights.speaker_table("dec.cond")
-        upsamplers = [weights.convolution(f"dec.ups.{stage}") for stage in weights.count("dec.ups.{}")]
-        indices = weights.count("dec.resblocks.{}.convs.0") or weights.count("dec.resblocks.{}.convs1.0")
+        upsamplers = [
+            weights.convolution(f"dec.ups.{stage}") for stage in weights.count("dec.ups.{}")
+        ]
+        indices = weights.count("dec.resblocks.{}.convs.0") or weights.count(
+            "dec.resblocks.{}.convs1.0"
+        )
         blocks = [_ResidualBlock(weights, f"dec.resblocks.{index}") for index in indices]
         each = len(blocks) // len(upsamplers)
         self._stages: list[tuple[Conv1d, list[_ResidualBlock]]] = [
-            (upsampler, blocks[stage * each : (stage + 1) * each]) for stage, upsampler in enumerate(upsamplers)
+            (upsampler, blocks[stage * each : (stage + 1) * each])
+            for stage, upsampler in enumerate(upsamplers)
         ]
 
-        self.hop, reach = 1, self._post.padding
+        self.hop = 1
+        reach = self._post.padding
         for upsampler, stage_blocks in reversed(self._stages):
             reach += max(block.reach for block in stage_blocks)
             reach = (reach + upsampler.kernel - 1 - upsampler.padding) // upsampler.stride

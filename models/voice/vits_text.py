@@ -18,22 +18,34 @@ _SPLINE_FLOOR = 1e-3
 
 
 class _EncoderLayer:
-    """Attention with learned terms for the few nearest offsets, then a convolutional MLP, each with a norm after."""
+    """Attention with learned terms for the few nearest offsets, then a convolutional MLP, each with
+    a norm after.
+    """
 
     def __init__(self, weights: VoiceWeights, layer: int) -> None:
         def name(part: str) -> str:
             return f"enc_p.encoder.{part}.{layer}"
 
         attention = name("attn_layers")
-        *self._qkv, self._output = (weights.convolution(f"{attention}.conv_{part}") for part in "qkvo")
-        self._offset_keys, self._offset_values = (weights.tensor(f"{attention}.emb_rel_{part}")[0] for part in "kv")
-        self._attention_norm, self._mlp_norm = weights.norm(name("norm_layers_1")), weights.norm(name("norm_layers_2"))
-        padding = weights.convolution(f"{name('ffn_layers')}.conv_1").kernel // 2  # the export pads in a separate node
-        self._up, self._down = (weights.convolution(f"{name('ffn_layers')}.conv_{part}", padding) for part in "12")
+        *self._qkv, self._output = (
+            weights.convolution(f"{attention}.conv_{part}") for part in "qkvo"
+        )
+        self._offset_keys, self._offset_values = (
+            weights.tensor(f"{attention}.emb_rel_{part}")[0] for part in "kv"
+        )
+        self._attention_norm = weights.norm(name("norm_layers_1"))
+        self._mlp_norm = weights.norm(name("norm_layers_2"))
+        # The export pads in a separate node.
+        padding = weights.convolution(f"{name('ffn_layers')}.conv_1").kernel // 2
+        self._up, self._down = (
+            weights.convolution(f"{name('ffn_layers')}.conv_{part}", padding) for part in "12"
+        )
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         offsets, size = self._offset_keys.shape
-        query, key, value = (part(x).unflatten(-1, (-1, size)).transpose(1, 2) for part in self._qkv)
+        query, key, value = (
+            part(x).unflatten(-1, (-1, size)).transpose(1, 2) for part in self._qkv
+        )
         query = query / math.sqrt(size)
         time = torch.arange(x.shape[1], device=x.device)
         neighbours = time[:, None] + torch.arange(offsets, device=x.device) - offsets // 2
@@ -51,17 +63,23 @@ class _SeparableStack:
     """Residual depthwise and pointwise convolutions between two projections."""
 
     def __init__(self, weights: VoiceWeights, name: str) -> None:
-        self._pre, self._post = weights.convolution(f"{name}.pre"), weights.convolution(f"{name}.proj")
+        self._pre = weights.convolution(f"{name}.pre")
+        self._post = weights.convolution(f"{name}.proj")
         self._speakers = weights.speaker_table(f"{name}.cond")
         self._layers = [
             [
-                (weights.convolution(f"{name}.convs.{kind}.{layer}"), weights.norm(f"{name}.convs.{norm}.{layer}"))
+                (
+                    weights.convolution(f"{name}.convs.{kind}.{layer}"),
+                    weights.norm(f"{name}.convs.{norm}.{layer}"),
+                )
                 for kind, norm in (("convs_sep", "norms_1"), ("convs_1x1", "norms_2"))
             ]
             for layer in weights.count(f"{name}.convs.convs_sep.{{}}")
         ]
 
-    def __call__(self, x: Tensor, mask: Tensor, speaker: Tensor, condition: Tensor | float = 0.0) -> Tensor:
+    def __call__(
+        self, x: Tensor, mask: Tensor, speaker: Tensor, condition: Tensor | float = 0.0
+    ) -> Tensor:
         x = add_speaker(self._pre(x), self._speakers, speaker) + condition
         for layer in self._layers:
             branch = x * mask
@@ -73,22 +91,31 @@ class _SeparableStack:
 
 def _knots(unnormalised: Tensor) -> Tensor:
     bins = unnormalised.shape[-1]
-    inner = (_SPLINE_FLOOR + (1 - _SPLINE_FLOOR * bins) * unnormalised.softmax(-1)).cumsum(-1)[..., :-1]
+    inner = (_SPLINE_FLOOR + (1 - _SPLINE_FLOOR * bins) * unnormalised.softmax(-1)).cumsum(-1)[
+        ..., :-1
+    ]
     return (2 * F.pad(F.pad(inner, (1, 0)), (0, 1), value=1.0) - 1) * _SPLINE_BOUND
 
 
 def _invert_spline(y: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -> Tensor:
-    """The x at which a monotonic rational-quadratic spline is y (Durkan et al. 2019). Outside its bound, x is y."""
-    xs, ys = _knots(widths), _knots(heights)
+    """The x at which a monotonic rational-quadratic spline is y (Durkan et al. 2019).
+
+    Outside its bound, x is y.
+    """
+    xs = _knots(widths)
+    ys = _knots(heights)
     slopes = F.pad(_SPLINE_FLOOR + softplus(slopes), (1, 1), value=1.0)
     inside = y.clamp(-_SPLINE_BOUND, _SPLINE_BOUND)
     lower = (inside >= ys[..., 1:-1]).sum(-1, keepdim=True)
     (x0, x1), (y0, y1), (d0, d1) = (
         (knots.gather(-1, lower), knots.gather(-1, lower + 1)) for knots in (xs, ys, slopes)
     )
-    secant, rise = (y1 - y0) / (x1 - x0), inside - y0
+    secant = (y1 - y0) / (x1 - x0)
+    rise = inside - y0
     bend = rise * (d0 + d1 - 2 * secant)
-    a, b, c = (y1 - y0) * (secant - d0) + bend, (y1 - y0) * d0 - bend, -secant * rise
+    a = (y1 - y0) * (secant - d0) + bend
+    b = (y1 - y0) * d0 - bend
+    c = -secant * rise
     fraction = 2 * c / (-b - (b * b - 4 * a * c).clamp(min=0).sqrt())
     return torch.where(inside == y, x0 + fraction * (x1 - x0), y)
 
@@ -104,8 +131,12 @@ class TextModel:
         self._duration_shift = weights.tensor("dp.flows.0.m")[0]
         self._duration_scale = weights.tensor("duration_log_scale")[0].exp()
 
-    def __call__(self, ids: Tensor, real: Tensor, noise: Tensor, speaker: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each phoneme: the mean and spread of its frames, and its length in frames. noise: [batch, time, 2]."""
+    def __call__(
+        self, ids: Tensor, real: Tensor, noise: Tensor, speaker: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each phoneme: the mean and spread of its frames, and its length in frames. noise:
+        [batch, time, 2].
+        """
         width = self._phonemes.shape[1]
         mask = real[..., None].float()
         x = F.embedding(ids, self._phonemes) * math.sqrt(width)
@@ -118,6 +149,11 @@ class TextModel:
         for coupling in self._couplings:
             spline = coupling(fixed, mask, speaker, condition)
             widths, heights, slopes = spline.split((spline.shape[-1] + 1) // 3, -1)
-            moved, fixed = fixed, _invert_spline(moved, widths / math.sqrt(width), heights / math.sqrt(width), slopes)
+            moved, fixed = (
+                fixed,
+                _invert_spline(
+                    moved, widths / math.sqrt(width), heights / math.sqrt(width), slopes
+                ),
+            )
         frames = ((fixed - self._duration_shift) * self._duration_scale).exp().squeeze(-1)
         return mean, log_spread.exp(), frames

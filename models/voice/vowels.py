@@ -1,4 +1,7 @@
-"""A made-up voice for the example request. A tone would be found to have no speech, and never reach Whisper."""
+"""A made-up voice for the example request.
+
+A tone would be found to have no speech, and never reach Whisper.
+"""
 
 import numpy as np
 
@@ -16,7 +19,9 @@ def gliding_vowels() -> Audio:
     pitch = 144 - 30 * time + 10 * np.sin(4 * np.pi * time)
     formants = (550 + 250 * np.sin(6 * np.pi * time), 1500 + 600 * np.cos(4 * np.pi * time), 2600)
     harmonics = np.arange(1, 30)[:, None]
-    gains = sum(1 / (1 + ((harmonics * pitch - formant) / _FORMANT_WIDTH) ** 2) for formant in formants)
+    gains = sum(
+        1 / (1 + ((harmonics * pitch - formant) / _FORMANT_WIDTH) ** 2) for formant in formants
+    )
     phase = 2 * np.pi * np.cumsum(pitch) / INPUT_RATE
     wave = (gains / np.sqrt(harmonics) * np.sin(harmonics * phase)).sum(0)
     return Audio(0.5 * wave / np.abs(wave).max(), INPUT_RATE)

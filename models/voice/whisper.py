@@ -19,12 +19,18 @@ class _DecoderBlock:
     def __init__(self, weights: Weights, width: int, heads: int, mlp_width: int) -> None:
         self._own = load_whisper_block(weights, width, heads, mlp_width)
         self._cross_norm = LayerNorm.load(weights.under("encoder_attn_layer_norm"), width)
-        self._cross_query = Linear.by_columns(weights, width, {"encoder_attn.q_proj": width}, bias=True)
-        self._cross_output = Linear.by_rows(weights, width, "encoder_attn.out_proj", width, bias=True)
+        self._cross_query = Linear.by_columns(
+            weights, width, {"encoder_attn.q_proj": width}, bias=True
+        )
+        self._cross_output = Linear.by_rows(
+            weights, width, "encoder_attn.out_proj", width, bias=True
+        )
 
     def __call__(self, x: Tensor, step: TokenStep, layer: int) -> Tensor:
         own = self._own
-        query, key, value = own.qkv(own.attention_norm(x)).unflatten(-1, (3, own.heads, -1)).unbind(-3)
+        query, key, value = (
+            own.qkv(own.attention_norm(x)).unflatten(-1, (3, own.heads, -1)).unbind(-3)
+        )
         x = own.output(step.attend(layer, query, key, value)).add_(x)
         query = self._cross_query(self._cross_norm(x)).unflatten(-1, (own.heads, -1))
         x = self._cross_output(step.cross_attend(layer, query)).add_(x)
@@ -33,7 +39,9 @@ class _DecoderBlock:
 
 class Whisper:
     def __init__(self, weights: Weights, config: Any) -> None:
-        width, heads, layers = config.d_model, config.decoder_attention_heads, config.decoder_layers
+        width = config.d_model
+        heads = config.decoder_attention_heads
+        layers = config.decoder_layers
         self.kv_shape = KVShape(layers, heads, width // heads)
         self._dtype = weights.dtype
 
@@ -47,20 +55,31 @@ class Whisper:
             )
             for name, inputs, stride in (("conv1", config.num_mel_bins, 1), ("conv2", width, 2))
         ]
-        self._frame_positions = encoder.take("embed_positions.weight", config.max_source_positions, width)
+        self._frame_positions = encoder.take(
+            "embed_positions.weight", config.max_source_positions, width
+        )
         self._encoder_blocks = [
             load_whisper_block(
-                encoder.under(f"layers.{layer}"), width, config.encoder_attention_heads, config.encoder_ffn_dim
+                encoder.under(f"layers.{layer}"),
+                width,
+                config.encoder_attention_heads,
+                config.encoder_ffn_dim,
             )
             for layer in range(config.encoder_layers)
         ]
         self._encoder_norm = LayerNorm.load(encoder.under("layer_norm"), width)
 
         decoder = weights.under("model.decoder")
-        cross = {f"layers.{layer}.encoder_attn.{part}_proj": width for layer in range(layers) for part in "kv"}
+        cross = {
+            f"layers.{layer}.encoder_attn.{part}_proj": width
+            for layer in range(layers)
+            for part in "kv"
+        }
         self._cross_entries = Linear.load(decoder, width, cross, bias=list(cross)[1::2])
         self._embed = Embedding(decoder.under("embed_tokens"), config.vocab_size, width)
-        self._token_positions = Embedding(decoder.whole().under("embed_positions"), config.max_target_positions, width)
+        self._token_positions = Embedding(
+            decoder.whole().under("embed_positions"), config.max_target_positions, width
+        )
         self._decoder_blocks = [
             _DecoderBlock(decoder.under(f"layers.{layer}"), width, heads, config.decoder_ffn_dim)
             for layer in range(layers)
@@ -73,7 +92,9 @@ class Whisper:
         weights.finish()
 
     def encode(self, mel: Tensor) -> Tensor:
-        """[batch, 2 * frames, bins] -> what the decoder cross-attends to: [batch, layers, frames, 2, heads, size]."""
+        """[batch, 2 * frames, bins] -> what the decoder cross-attends to: [batch, layers, frames,
+        2, heads, size].
+        """
         x = mel.to(self._dtype)
         for convolution in self._stem:
             x = F.gelu(convolution(x))
@@ -81,7 +102,9 @@ class Whisper:
         for block in self._encoder_blocks:
             x = block(x)
         layers, heads, size, _ = self.kv_shape
-        entries: Tensor = torch.unflatten(self._cross_entries(self._encoder_norm(x)), -1, (layers, 2, heads, size))
+        entries: Tensor = torch.unflatten(
+            self._cross_entries(self._encoder_norm(x)), -1, (layers, 2, heads, size)
+        )
         return entries.transpose(1, 2)
 
     def logits(self, step: TokenStep, ids: Tensor) -> Tensor:

@@ -13,7 +13,9 @@ class WhisperTokens:
         config = read_json(self._path)
         for key in ("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id"):
             if config.get(key) is None:
-                raise CheckpointError(f"{self._path} is missing, or lacks {key}, which Whisper's prompt needs.")
+                raise CheckpointError(
+                    f"{self._path} is missing, or lacks {key}, which Whisper's prompt needs."
+                )
         self.start: int = config["decoder_start_token_id"]
         self.no_timestamps: int = config["no_timestamps_token_id"]
         self.no_speech = self.no_timestamps - 1
@@ -21,7 +23,9 @@ class WhisperTokens:
         self.ends = frozenset(ends if isinstance(ends, list) else [ends])
         self.suppressed: list[int] = config.get("suppress_tokens") or []
         self.suppressed_at_first: list[int] = config.get("begin_suppress_tokens") or []
-        self.languages = {tag.strip("<|>"): token for tag, token in (config.get("lang_to_id") or {}).items()}
+        self.languages = {
+            tag.strip("<|>"): token for tag, token in (config.get("lang_to_id") or {}).items()
+        }
         """By code. Empty if the model knows only English."""
         self.own_language: str | None = None
         """The one that a fine-tune was made for."""
@@ -36,11 +40,15 @@ class WhisperTokens:
 
     def _read_language_and_task(self, config: dict[str, Any], model_config: dict[str, Any]) -> None:
         """As in transformers, the older `forced_decoder_ids` counts only if neither is named."""
-        language, task, tasks = config.get("language"), config.get("task"), config.get("task_to_id") or {}
+        language = config.get("language")
+        task = config.get("task")
+        tasks = config.get("task_to_id") or {}
         if language is None and task is None:
             pairs = config.get("forced_decoder_ids") or model_config.get("forced_decoder_ids") or []
             forced = {token for _, token in pairs}
-            language = next((code for code, token in self.languages.items() if token in forced), None)
+            language = next(
+                (code for code, token in self.languages.items() if token in forced), None
+            )
             task = next((name for name, token in tasks.items() if token in forced), None)
         task = task or "transcribe"
         if task not in tasks:
@@ -58,5 +66,7 @@ class WhisperTokens:
         name = str(language).lower().strip("<|>")
         code: str = TO_LANGUAGE_CODE.get(name, name)
         if code not in self.languages:
-            raise CheckpointError(f"{self._path} names the language {language!r}, which is not in its lang_to_id.")
+            raise CheckpointError(
+                f"{self._path} names the language {language!r}, which is not in its lang_to_id."
+            )
         return code

@@ -31,7 +31,9 @@ def stored_dtype(folder: Path) -> torch.dtype:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
+    return any(
+        (folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
+    )
 
 
 def read_config(folder: Path, model_types: Collection[str]) -> Any:
@@ -42,7 +44,9 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
     try:
         stored, _ = PreTrainedConfig.get_config_dict(folder)
         if (model_type := stored.get("model_type")) not in model_types:
-            raise CheckpointError(f"{folder} has model_type {model_type!r}; this node reads {', '.join(model_types)}.")
+            raise CheckpointError(
+                f"{folder} has model_type {model_type!r}; this node reads {', '.join(model_types)}."
+            )
         if stored.get("quantization_config"):
             raise CheckpointError(f"{folder} is quantised, which is not supported.")
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -52,7 +56,10 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
 
 @contextlib.contextmanager
 def _without_config(folder: Path) -> Iterator[Path]:
-    """Links to its other files. For a vocabulary of over 100,000, transformers reads config.json regardless."""
+    """Links to its other files.
+
+    For a vocabulary of over 100,000, transformers reads config.json regardless.
+    """
     with tempfile.TemporaryDirectory() as links:
         for path in folder.iterdir():
             if path.name != "config.json":
@@ -65,9 +72,13 @@ def read_tokenizer(folder: Path, family: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     if not has_tokenizer(folder):  # transformers would build an empty one without complaint
-        raise CheckpointError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt.")
+        raise CheckpointError(
+            f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt."
+        )
     try:
         with _without_config(folder) if family else contextlib.nullcontext(folder) as source:
-            return AutoTokenizer.from_pretrained(source, trust_remote_code=False, tokenizer_type=family)
+            return AutoTokenizer.from_pretrained(
+                source, trust_remote_code=False, tokenizer_type=family
+            )
     except (OSError, ValueError, ImportError) as error:
         raise CheckpointError(f"Cannot read the tokenizer in {folder}: {error}") from error

@@ -41,7 +41,9 @@ class CheckpointFormat(ABC):
     """
 
     builds_without_weights = False
-    """Whether its components can be built with random weights, from what `fetch` gives without the real ones."""
+    """Whether its components can be built with random weights, from what `fetch` gives without the
+    real ones.
+    """
 
     @abstractmethod
     def check(self, location: str) -> None:
@@ -49,7 +51,10 @@ class CheckpointFormat(ABC):
 
     @abstractmethod
     def fetch(self, location: str, *, weights: bool = True) -> Path:
-        """Download what is missing. Without `weights`, only the small files, from which memory can be estimated."""
+        """Download what is missing.
+
+        Without `weights`, only the small files, from which memory can be estimated.
+        """
 
 
 class TransformersFolder(CheckpointFormat):
@@ -75,12 +80,16 @@ class TransformersFolder(CheckpointFormat):
     def check(self, location: str) -> None:
         if Path(location).is_absolute():
             if not any((Path(location) / name).is_file() for name in self._configs):
-                raise CheckpointError(f"{location} is not a folder with a {' or a '.join(self._configs)}.")
+                raise CheckpointError(
+                    f"{location} is not a folder with a {' or a '.join(self._configs)}."
+                )
             return
         try:
             validate_repo_id(split_revision(location)[0])
         except HFValidationError:
-            raise CheckpointError(f"{location!r} is neither a folder nor a Hub id such as 'owner/name'.") from None
+            raise CheckpointError(
+                f"{location!r} is neither a folder nor a Hub id such as 'owner/name'."
+            ) from None
 
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         if Path(location).is_absolute():
@@ -99,7 +108,9 @@ class TransformersFolder(CheckpointFormat):
             return Path(huggingface_hub.snapshot_download(repository, revision=revision, **options))
 
     def mentioned_files(self, folder: Path) -> list[str]:
-        """Those whose names only the small files in `folder` can give, where a mirror has no listing."""
+        """Those whose names only the small files in `folder` can give, where a mirror has no
+        listing.
+        """
         return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
 
     def _is_served(self, repository: str, revision: str | None) -> bool:
@@ -115,13 +126,23 @@ class TransformersFolder(CheckpointFormat):
         def download(names: list[str]) -> None:
             for name in filter_repo_objects(dict.fromkeys(names), allow_patterns=patterns):
                 if ".." not in name and has_file(repository, name, revision):
-                    path = Path(huggingface_hub.hf_hub_download(repository, name, revision=revision))
+                    path = Path(
+                        huggingface_hub.hf_hub_download(repository, name, revision=revision)
+                    )
                     folders.add(path.parents[name.count("/")])
 
-        download([*self._configs, *_USUAL_FILES, *(name for name in patterns if not glob.has_magic(name))])
+        download(
+            [
+                *self._configs,
+                *_USUAL_FILES,
+                *(name for name in patterns if not glob.has_magic(name)),
+            ]
+        )
         download(self.mentioned_files(min(folders)))
         if len(folders) > 1:
-            raise CheckpointError(f"{repository} changed while it was being downloaded. Try again, or pin a commit.")
+            raise CheckpointError(
+                f"{repository} changed while it was being downloaded. Try again, or pin a commit."
+            )
         return min(folders)
 
 

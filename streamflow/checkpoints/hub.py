@@ -6,7 +6,12 @@ from http import HTTPStatus
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from ..errors import CheckpointError
 
@@ -14,7 +19,10 @@ _ANSWER_SECONDS = 10
 
 
 def split_revision(location: str) -> tuple[str, str | None]:
-    """`name@revision` pins a branch, a tag or a commit. An @ in a local path is part of the path."""
+    """`name@revision` pins a branch, a tag or a commit.
+
+    An @ in a local path is part of the path.
+    """
     if Path(location).is_absolute() or "@" not in location:
         return location, None
     name, _, revision = location.partition("@")
@@ -39,22 +47,30 @@ def hub_errors(location: str) -> Iterator[None]:
             f"huggingface.co has no {location}. Check the name; if private, `hf auth login`."
         ) from error
     except RevisionNotFoundError as error:
-        raise CheckpointError(f"Could not download {location}: there is no such branch, tag or commit.") from error
+        raise CheckpointError(
+            f"Could not download {location}: there is no such branch, tag or commit."
+        ) from error
     except Exception as error:  # the HTTP client's own errors have no common base with the hub's
-        raise CheckpointError(f"Could not download {location}: {str(error).strip() or repr(error)}") from error
+        raise CheckpointError(
+            f"Could not download {location}: {str(error).strip() or repr(error)}"
+        ) from error
 
 
 def lists_files(repository: str, revision: str | None) -> bool:
     """Whether the two questions that `snapshot_download` starts with get answers."""
     try:
-        commit = huggingface_hub.model_info(repository, revision=revision, timeout=_ANSWER_SECONDS).sha
+        commit = huggingface_hub.model_info(
+            repository, revision=revision, timeout=_ANSWER_SECONDS
+        ).sha
         return bool(commit and huggingface_hub.list_repo_files(repository, revision=commit))
     except Exception:  # a mirror may refuse, hang up, or send a web page
         return False
 
 
 def has_file(repository: str, name: str, revision: str | None) -> bool:
-    """Raises if the server does not say: a file that is taken for absent could change the model's results."""
+    """Raises if the server does not say: a file that is taken for absent could change the model's
+    results.
+    """
     url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
     try:
         huggingface_hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)

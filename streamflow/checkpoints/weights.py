@@ -24,12 +24,17 @@ def _all(tensor: Tensor) -> Tensor:
 
 
 class Weights:
-    """Reads a folder's safetensors, or one file. A missing, misshapen or unused tensor is an error that names it.
+    """Reads a folder's safetensors, or one file.
 
-    With no folder it makes up random tensors. On the meta device, that gives a model's size from its config alone.
+    A missing, misshapen or unused tensor is an error that names it.
+
+    With no folder it makes up random tensors. On the meta device, that gives a model's size from
+    its config alone.
     """
 
-    def __init__(self, folder: Path | None, dtype: torch.dtype, device: torch.device, file: str | None = None) -> None:
+    def __init__(
+        self, folder: Path | None, dtype: torch.dtype, device: torch.device, file: str | None = None
+    ) -> None:
         """`file` is for a folder that is not in transformers' layout."""
         self.dtype = dtype
         self.device = device
@@ -56,11 +61,14 @@ class Weights:
     def in_float32(self) -> "Weights":
         """The same source, for the few tensors that must not be rounded."""
         view = copy.copy(self)
-        view.dtype, view._quantization = torch.float32, None
+        view.dtype = torch.float32
+        view._quantization = None
         return view
 
     def whole(self) -> "Weights":
-        """The same source, for layers that every rank holds all of: small ones, and those that ops call."""
+        """The same source, for layers that every rank holds all of: small ones, and those that ops
+        call.
+        """
         view = copy.copy(self)
         view.shard = Shard()
         return view
@@ -78,7 +86,10 @@ class Weights:
         return self.stack([name], *shape, part=part)[0]
 
     def stack(self, names: Sequence[str], *shape: int, part: Part = _all) -> Tensor:
-        """Tensors of one shape along a new first axis. Each goes straight from its file to its place."""
+        """Tensors of one shape along a new first axis.
+
+        Each goes straight from its file to its place.
+        """
         kept = part(torch.empty(shape, device="meta")).shape
         stacked = torch.empty(len(names), *kept, dtype=self.dtype, device=self.device)
         for index, name in enumerate(map(self._full_name, names)):
@@ -102,7 +113,9 @@ class Weights:
         return sum(self._bytes.values())
 
     def finish(self, ignore: Iterable[str] | Callable[[str], bool] = ()) -> None:
-        """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or pass its test."""
+        """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or
+        pass its test.
+        """
         unused = set(self._file_of) - set(self.taken)
         if callable(ignore):
             unused = {name for name in unused if not ignore(name)}
@@ -110,8 +123,12 @@ class Weights:
             unused -= {name for pattern in ignore for name in fnmatch.filter(unused, pattern)}
         self._file_of.clear()
         if unused:
-            names = ", ".join(sorted(unused)[:5]) + (f" and {len(unused) - 5} more" if len(unused) > 5 else "")
-            raise CheckpointError(f"{self._folder} has tensors that the model does not use: {names}.")
+            names = ", ".join(sorted(unused)[:5]) + (
+                f" and {len(unused) - 5} more" if len(unused) > 5 else ""
+            )
+            raise CheckpointError(
+                f"{self._folder} has tensors that the model does not use: {names}."
+            )
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._file_of:
@@ -119,15 +136,21 @@ class Weights:
         stored: Tensor = self._file_of[name].get_tensor(name)
         if stored.shape != shape:
             raise CheckpointError(
-                f"{self._folder}: {name} has shape {list(stored.shape)}; its config implies {list(shape)}."
+                f"{self._folder}: {name} has shape {list(stored.shape)}; "
+                f"its config implies {list(shape)}."
             )
         if not stored.is_floating_point() or stored.dtype.itemsize < 2:
-            raise CheckpointError(f"{self._folder}: {name} is {stored.dtype}. Quantised checkpoints are not supported.")
+            raise CheckpointError(
+                f"{self._folder}: {name} is {stored.dtype}. "
+                "Quantised checkpoints are not supported."
+            )
         return stored
 
 
 def _randomised(tensor: Tensor, name: str) -> Tensor:
-    """Scaled so that activations stay finite, and seeded by the name so that every worker draws the same."""
+    """Scaled so that activations stay finite, and seeded by the name so that every worker draws the
+    same.
+    """
     generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
     if tensor.ndim > 1:
         tensor.normal_(0, tensor[0].numel() ** -0.5, generator=generator)
@@ -153,17 +176,32 @@ def _open(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safe_open(path, "pt")
-        return _Pickled(_flattened(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))))
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, ValueError, TypeError) as error:
+        return _Pickled(
+            _flattened(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+        )
+    except (
+        OSError,
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        EOFError,
+        ValueError,
+        TypeError,
+    ) as error:
         raise CheckpointError(f"Cannot read the weights in {path}: {error}") from error
 
 
 def _open_all(folder: Path, only: str | None) -> dict[str, Any]:
     if folder.is_file():
         folder, only = folder.parent, folder.name
-    index, names = folder / "model.safetensors.index.json", {only or "model.safetensors"}
+    index = folder / "model.safetensors.index.json"
+    names = {only or "model.safetensors"}
     try:
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() and not only else names
+        names = (
+            set(json.loads(index.read_bytes())["weight_map"].values())
+            if index.exists() and not only
+            else names
+        )
     except (OSError, ValueError, KeyError) as error:
         raise CheckpointError(f"Cannot read {index}: {error!r}") from error
     files = [_open(folder / name) for name in sorted(names)]

@@ -1,4 +1,7 @@
-"""Operators on an edge that regroup its items into chunks. Subclass `ChunkPolicy` to write another."""
+"""Operators on an edge that regroup its items into chunks.
+
+Subclass `ChunkPolicy` to write another.
+"""
 
 from .base import Backlog, Chunk, ChunkPolicy, Cut
 from .clauses import Clauses

@@ -30,7 +30,10 @@ class Backlog:
     ended: bool
     """Whether the segment is complete."""
     held_back: int = 0
-    """After how many of those chunks the listener had too little slack for a longer one. Zero if there is a seed."""
+    """After how many of those chunks the listener had too little slack for a longer one.
+
+    Zero if there is a seed.
+    """
 
 
 class Cut(NamedTuple):
@@ -41,7 +44,10 @@ class Cut(NamedTuple):
 
 
 class ChunkPolicy(ABC):
-    """A pure rule for cutting a stream. One instance serves every request, so it must keep no state."""
+    """A pure rule for cutting a stream.
+
+    One instance serves every request, so it must keep no state.
+    """
 
     left: int = 0
     """How many earlier items of the segment precede each chunk as context."""
@@ -52,7 +58,10 @@ class ChunkPolicy(ABC):
 
     @abstractmethod
     def cut(self, backlog: Backlog) -> Cut | None:
-        """The next chunk, or None to wait. What is left uncut at a segment's end is flushed as one chunk."""
+        """The next chunk, or None to wait.
+
+        What is left uncut at a segment's end is flushed as one chunk.
+        """
 
     def present(self, chunk: Chunk) -> Any:
         """What the consumer receives for a chunk."""

@@ -16,7 +16,8 @@ class Marker(enum.Enum):
     END = 1  # ends the stream
 
 
-BREAK, END = Marker.BREAK, Marker.END
+BREAK = Marker.BREAK
+END = Marker.END
 STARVED: Any = object()
 Unpacking = Literal["flatten", "split"] | None
 
@@ -24,14 +25,18 @@ Unpacking = Literal["flatten", "split"] | None
 class Chunker:
     """Turns arriving items into chunks and markers.
 
-    It shows the policy one more item at a time, and only when the policy has asked for more. So the chunks
-    depend on the stream alone and not on its timing, unless the policy heeds `held_back`.
+    It shows the policy one more item at a time, and only when the policy has asked for more. So the
+    chunks depend on the stream alone and not on its timing, unless the policy heeds `held_back`.
     """
 
     def __init__(
-        self, policy: ChunkPolicy, unpacking: Unpacking = None, may_grow: Callable[[], bool] = lambda: True
+        self,
+        policy: ChunkPolicy,
+        unpacking: Unpacking = None,
+        may_grow: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._may_grow, self._held_back = may_grow, 0
+        self._may_grow = may_grow
+        self._held_back = 0
         self._policy = policy
         self._unpacking = unpacking
         self._context: list[Any] = []
@@ -39,16 +44,21 @@ class Chunker:
         self._before = 0
         self._index = 0
         self._marker: Marker | None = None
-        # The stream's start opens a segment, as does an item; the gap between a last BREAK and END is none.
+        # The stream's start opens a segment, as does an item; the gap between a last BREAK and END
+        # is none.
         self._in_segment = unpacking != "split"
 
     def pull(self, arrived: deque[Any]) -> Any:
-        """The next chunk or marker, taking from `arrived` only what it needs; STARVED if that is not enough."""
+        """The next chunk or marker, taking from `arrived` only what it needs; STARVED if that is
+        not enough.
+        """
         while True:
             if self._backlog:
                 ended = self._marker is not None
                 held_back = self._held_back + (self._index > 0 and not self._may_grow())
-                cut = self._policy.cut(Backlog(self._backlog, self._before, self._index, ended, held_back))
+                cut = self._policy.cut(
+                    Backlog(self._backlog, self._before, self._index, ended, held_back)
+                )
                 if cut or ended:
                     self._held_back = held_back
                     return self._take(cut or Cut(len(self._backlog)))
@@ -65,7 +75,9 @@ class Chunker:
             self._marker = END
             return
         if not self._in_segment:
-            self._in_segment, self._before, self._context = True, 0, []
+            self._in_segment = True
+            self._before = 0
+            self._context = []
         if item is BREAK:
             self._marker = BREAK
         elif self._unpacking is None:
@@ -77,7 +89,9 @@ class Chunker:
     def _take(self, cut: Cut) -> Any:
         new, right = cut
         if new < 1 or right < 0 or new + right > len(self._backlog):
-            raise GraphError(f"{self._policy!r} asked for {cut} of {len(self._backlog)} waiting items.")
+            raise GraphError(
+                f"{self._policy!r} asked for {cut} of {len(self._backlog)} waiting items."
+            )
         chunk = Chunk(self._context + self._backlog[: new + right], len(self._context), right)
         if self._policy.left:
             self._context = (self._context + self._backlog[:new])[-self._policy.left :]
@@ -88,7 +102,8 @@ class Chunker:
 
     def _close_segment(self) -> Any:
         policy = self._policy
-        was_empty, self._in_segment = self._in_segment and not self._before, False
+        was_empty = self._in_segment and not self._before
+        self._in_segment = False
         if was_empty and policy.keeps_empty:
             self._index += 1
             return policy.present(Chunk([]))

@@ -7,7 +7,8 @@ from typing import Any
 from ..errors import GraphError
 from .base import Backlog, Chunk, ChunkPolicy, Cut
 
-# A Latin mark counts only before white space, which keeps 3.14, 1,000 and 10:30 whole. CJK marks need none.
+# A Latin mark counts only before white space, which keeps 3.14, 1,000 and 10:30 whole. CJK marks
+# need none.
 _PAUSE = re.compile(
     r"""(?P<stop> [.!?\u2026\u0964\u061f] ["'\u201d\u2019)\]*_`]* \s | [\u3002\uff01\uff1f\n] )
       | (?P<comma> [,;:\u2014\u060c] ["'\u201d\u2019)\]*_`]* \s | [\uff0c\uff1b\uff1a\u3001] )
@@ -27,7 +28,8 @@ _MAYBE_A_STOP = re.compile(
     r"|tbsp|al|dr|mr|mrs|st|univ|assn|assoc|natl|intl|govt|eds|incl|excl|esp|appt|qty|avg|misc|figs?|apt)"
     r"|\b(?:Mar|Wed|Sat|Sun|Art)|\d ?in)\. $"  # these are also words
 )
-# Words that lean on the next one, as a number does on its unit: a pause after them sounds like a stumble.
+# Words that lean on the next one, as a number does on its unit: a pause after them sounds like a
+# stumble.
 _LEANING_WORDS = re.compile(
     r"(?:\b(?:a|an|the|of|to|in|on|at|by|for|from|with|and|or|but|as|that|its|his|her|their|my|your|our)"
     r"|\d|[-+=<>/\u00d7\u2013])\s$",
@@ -60,16 +62,23 @@ def _parts_a_phrase(before: str, after: str) -> bool | None:
 
 
 class Clauses(ChunkPolicy):
-    """Text in clauses, as strings. Apply it to a stream of characters: `text.flattened().chunked(Clauses())`.
+    """Text in clauses, as strings.
 
-    A sentence's end always cuts. A comma cuts once the clause has `shortest` characters, or at once in the
-    request's first clause. Text with neither is cut between words after `longest` characters, or after
-    `first_longest` in the first clause. Nothing cuts within a clause's first `uncut` characters.
-    The cuts depend on the text alone, never on how it was split in transit.
+    Apply it to a stream of characters: `text.flattened().chunked(Clauses())`.
+
+    A sentence's end always cuts. A comma cuts once the clause has `shortest` characters, or at once
+    in the request's first clause. Text with neither is cut between words after `longest`
+    characters, or after `first_longest` in the first clause. Nothing cuts within a clause's first
+    `uncut` characters. The cuts depend on the text alone, never on how it was split in transit.
     """
 
     def __init__(
-        self, *, shortest: int = 30, longest: int = 300, first_longest: int | None = None, uncut: int = 0
+        self,
+        *,
+        shortest: int = 30,
+        longest: int = 300,
+        first_longest: int | None = None,
+        uncut: int = 0,
     ) -> None:
         self.uncut = uncut
         self.shortest = shortest

@@ -21,7 +21,10 @@ def _cut(backlog: Backlog, size: int, right: int = 0) -> Cut | None:
 
 
 class Fixed(ChunkPolicy):
-    """Chunks of `size` items. With `endless`, empty chunks follow the stream, so the consumer outlives its producer."""
+    """Chunks of `size` items.
+
+    With `endless`, empty chunks follow the stream, so the consumer outlives its producer.
+    """
 
     def __init__(self, size: int, *, endless: bool = False) -> None:
         self.size = _at_least(1, "size", size)
@@ -44,7 +47,9 @@ class SlidingWindow(ChunkPolicy):
 
 
 class ContextWindow(ChunkPolicy):
-    """`size` new items between `left` and `right` items of context, which is shorter at a segment's two ends."""
+    """`size` new items between `left` and `right` items of context, which is shorter at a segment's
+    two ends.
+    """
 
     def __init__(self, size: int, *, left: int = 0, right: int = 0) -> None:
         self.size = _at_least(1, "size", size)
@@ -56,7 +61,9 @@ class ContextWindow(ChunkPolicy):
 
 
 class Ramp(ContextWindow):
-    """A context window whose size starts at `first`, for latency, and doubles up to `largest`, for throughput."""
+    """A context window whose size starts at `first`, for latency, and doubles up to `largest`, for
+    throughput.
+    """
 
     def __init__(self, first: int, largest: int, *, left: int = 0, right: int = 0) -> None:
         self.first = _at_least(1, "first size", first)
@@ -80,7 +87,9 @@ class Gather(ChunkPolicy):
 
 
 class Repeat(ChunkPolicy):
-    """Each item in turn, then the last for ever: this makes a plain value available to every firing."""
+    """Each item in turn, then the last for ever: this makes a plain value available to every
+    firing.
+    """
 
     left = 1
     endless = True

@@ -10,42 +10,72 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from ..audio import Audio
 from ..encoding import decode_utf8
 from ..errors import StreamflowError
 from ..loadgen import report
 from ..loadgen.exchange import Route, Workload
 from ..loadgen.load import Level, Target
+from ..media.audio import Audio
 from .display import console, require_writable
 from .text_input import require_utf8
 
 _SENTENCES = (
     "Your parcel left our depot this morning, and it should reach you before six o'clock.",
     "I can move the appointment to Thursday. Would the morning or the afternoon suit you better?",
-    "Turn left at the old bridge, follow the river for a mile, and you will see the station on your right.",
+    "Turn left at the old bridge, follow the river for a mile, and you will see the station on "
+    "your right.",
     "That is a good question, and the short answer is that nobody knows for certain.",
 )
-_TOPICS = ("why the sky is blue", "how bread rises", "what makes the tides", "how a bicycle stays upright")
+_TOPICS = (
+    "why the sky is blue",
+    "how bread rises",
+    "what makes the tides",
+    "how a bicycle stays upright",
+)
 _QUESTIONS = tuple(f"Question {{n}}: explain {topic}." for topic in _TOPICS)
 
 
 def bench(
-    urls: Annotated[list[str], typer.Argument(help="Servers with OpenAI's routes. Each load goes to each in turn.")],
-    route: Annotated[Route, typer.Option(help="converse is chat that answers aloud.")] = Route.SPEECH,
-    concurrency: Annotated[str | None, typer.Option(help="Clients at once, such as 1,4,16.")] = None,
-    rate: Annotated[str | None, typer.Option(help="Poisson arrivals a second, such as 0.5,2.")] = None,
-    seconds: Annotated[float, typer.Option(min=0.1, help="How long each load is sent for.")] = 20,
-    requests: Annotated[int | None, typer.Option(min=1, help="Send this many, however long it takes.")] = None,
-    prompts: Annotated[
-        list[Path] | None, typer.Option("--prompts", help="A .txt file with a prompt on each line, or a recording.")
+    urls: Annotated[
+        list[str],
+        typer.Argument(help="Servers with OpenAI's routes. Each load goes to each in turn."),
+    ],
+    route: Annotated[
+        Route, typer.Option(help="converse is chat that answers aloud.")
+    ] = Route.SPEECH,
+    concurrency: Annotated[
+        str | None, typer.Option(help="Clients at once, such as 1,4,16.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="By default, the first that each server lists.")] = None,
-    body: Annotated[str, typer.Option(help='More fields, such as {"max_tokens": 64}. A null removes one.')] = "{}",
-    sample_rate: Annotated[int, typer.Option(min=1, help="Of PCM that comes with no header.")] = 24000,
+    rate: Annotated[
+        str | None, typer.Option(help="Poisson arrivals a second, such as 0.5,2.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.1, help="How long each load is sent for.")] = 20,
+    requests: Annotated[
+        int | None, typer.Option(min=1, help="Send this many, however long it takes.")
+    ] = None,
+    prompts: Annotated[
+        list[Path] | None,
+        typer.Option("--prompts", help="A .txt file with a prompt on each line, or a recording."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="By default, the first that each server lists.")
+    ] = None,
+    body: Annotated[
+        str, typer.Option(help='More fields, such as {"max_tokens": 64}. A null removes one.')
+    ] = "{}",
+    sample_rate: Annotated[
+        int, typer.Option(min=1, help="Of PCM that comes with no header.")
+    ] = 24000,
     gap_ms: Annotated[float, typer.Option(min=0, help="A longer wait for audio is a stall.")] = 100,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Write the figures here.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="It is sent to every one of the servers.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Write the figures here.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw them in this .png, .svg or .pdf file.")
+    ] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="It is sent to every one of the servers.")
+    ] = None,
 ) -> None:
     """Load servers, streamflow or not, and play what they say against a clock."""
     for flag, argument in (("--model", model), ("--body", body), *(("A URL", url) for url in urls)):
@@ -57,23 +87,32 @@ def bench(
         require_writable(path)
     if plot and plot.suffix[1:].lower() not in report.new_figure().canvas.get_supported_filetypes():
         raise StreamflowError(f"--plot: {plot.name} should end in .png, .svg or .pdf.")
-    targets, runs = [Target(url, api_key) for url in dict.fromkeys(urls)], list[report.Figures]()
+    targets = [Target(url, api_key) for url in dict.fromkeys(urls)]
+    runs = list[report.Figures]()
 
     async def measure() -> None:
         own = {target: await _warmed(target, workload, model) for target in targets}
         for level in levels or [Level(concurrency=count) for count in (1, 4, 16)]:
             for target in targets:
                 console.print(f"{target.url}: {level}", style="dim")
-                figures = report.summarise(await target.load(own[target], level, seconds, requests), gap_ms)
-                runs.append({"url": target.url, "load": str(level), **dataclasses.asdict(level), **figures})
+                figures = report.summarise(
+                    await target.load(own[target], level, seconds, requests), gap_ms
+                )
+                runs.append(
+                    {"url": target.url, "load": str(level), **dataclasses.asdict(level), **figures}
+                )
                 for error, count in figures["errors"].items():
                     console.print(f"{count} failed: {error}")
 
     asyncio.run(measure())
     for target in targets:
-        Console(markup=False).print(report.table([run for run in runs if run["url"] == target.url]), "")
+        Console(markup=False).print(
+            report.table([run for run in runs if run["url"] == target.url]), ""
+        )
     if json_file:
-        json_file.write_text(json.dumps({"route": route, "gap_ms": gap_ms, "runs": runs}, indent=2) + "\n")
+        json_file.write_text(
+            json.dumps({"route": route, "gap_ms": gap_ms, "runs": runs}, indent=2) + "\n"
+        )
     if plot:
         report.plot(runs, plot)
     if any(run["failed"] for run in runs):
@@ -86,7 +125,10 @@ async def _warmed(target: Target, workload: Workload, model: str | None) -> Work
     workload = dataclasses.replace(workload, fields={"model": model or listed, **workload.fields})
     (trial,) = await target.load(workload, Level(concurrency=1), 0, requests=1)
     if trial.error and not trial.refused:
-        raise StreamflowError(f"A first request to {target.url} failed. See --route, --model and --body. {trial.error}")
+        raise StreamflowError(
+            f"A first request to {target.url} failed. See --route, --model and --body. "
+            f"{trial.error}"
+        )
     return workload
 
 
@@ -96,7 +138,9 @@ def _numbers(flag: str, text: str | None, kind: Any) -> list[Any]:
     except ValueError:
         numbers = [math.nan]
     if not all(0 < number <= 10_000 for number in numbers):
-        raise StreamflowError(f"{flag} takes numbers above 0 and up to 10000, such as 1,4,16, and not {text!r}.")
+        raise StreamflowError(
+            f"{flag} takes numbers above 0 and up to 10000, such as 1,4,16, and not {text!r}."
+        )
     return numbers
 
 
@@ -121,7 +165,9 @@ def _read_prompts(paths: Any, route: Route) -> list[str | bytes]:
                 raise StreamflowError(f"--prompts: {path} is blank.")
             prompts += lines
         elif route is Route.SPEECH:
-            raise StreamflowError(f"--prompts: The speech route takes text, in a .txt file, and not {path.name}.")
+            raise StreamflowError(
+                f"--prompts: The speech route takes text, in a .txt file, and not {path.name}."
+            )
         else:
             prompts.append(Audio.read(path).to_wav())
     return prompts or list(_SENTENCES if route is Route.SPEECH else _QUESTIONS)

@@ -1,4 +1,7 @@
-"""The commands and their flags. Each imports what it needs late, so that `--help` and `--url` are quick."""
+"""The commands and their flags.
+
+Each imports what it needs late, so that `--help` and `--url` are quick.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +16,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import Audio, Client, Pipeline
-from ..api.requests import Requester
+from ..client.requests import Requester
 from ..errors import RequestError, StreamflowError
 from . import sound
 from .bench import bench
@@ -27,14 +30,30 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-TopologyArgument = Annotated[str, typer.Argument(help="A topology file, or the name of a shipped one such as voice.")]
-Device = Annotated[str | None, typer.Option(help="Put every worker on this device: cpu, cuda or cuda:N.")]
-Checkpoint = Annotated[str | None, typer.Option(help="A folder or Hub id in place of the model's main checkpoint.")]
-RandomWeights = Annotated[bool, typer.Option("--random-weights", help="Build from the config alone, for benchmarks.")]
-ApiKey = Annotated[str | None, typer.Option(envvar="STREAMFLOW_API_KEY", help="The key that requests must bear.")]
-Out = Annotated[Path | None, typer.Option(help="Write the speech to this WAV file instead of playing it.")]
-Play = Annotated[bool, typer.Option("--play", help="Play as well as writing --out, if there are speakers.")]
-Url = Annotated[str | None, typer.Option(help="Use this running server instead of starting the topology.")]
+TopologyArgument = Annotated[
+    str, typer.Argument(help="A topology file, or the name of a shipped one such as voice.")
+]
+Device = Annotated[
+    str | None, typer.Option(help="Put every worker on this device: cpu, cuda or cuda:N.")
+]
+Checkpoint = Annotated[
+    str | None, typer.Option(help="A folder or Hub id in place of the model's main checkpoint.")
+]
+RandomWeights = Annotated[
+    bool, typer.Option("--random-weights", help="Build from the config alone, for benchmarks.")
+]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="STREAMFLOW_API_KEY", help="The key that requests must bear.")
+]
+Out = Annotated[
+    Path | None, typer.Option(help="Write the speech to this WAV file instead of playing it.")
+]
+Play = Annotated[
+    bool, typer.Option("--play", help="Play as well as writing --out, if there are speakers.")
+]
+Url = Annotated[
+    str | None, typer.Option(help="Use this running server instead of starting the topology.")
+]
 TopologyOption = Annotated[str, typer.Option(help="What to start when there is no --url.")]
 Voice = Annotated[str | None, typer.Option(help="A voice or speaker of the model.")]
 Seed = Annotated[int | None, typer.Option(help="Makes the result repeatable.")]
@@ -48,24 +67,42 @@ def up(
     device: Device = None,
     checkpoint: Checkpoint = None,
     api_key: ApiKey = None,
-    allow_origin: Annotated[list[str] | None, typer.Option(help="Let this site's pages in, or * for any.")] = None,
-    allow_media_host: Annotated[
-        list[str] | None, typer.Option(help="Fetch media URLs from this host, or * for any public one.")
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(help="Let this site's pages in, or * for any.")
     ] = None,
-    max_connections: Annotated[int, typer.Option(min=1, help="Requests and WebSockets at once.")] = 256,
+    allow_media_host: Annotated[
+        list[str] | None,
+        typer.Option(help="Fetch media URLs from this host, or * for any public one."),
+    ] = None,
+    max_connections: Annotated[
+        int, typer.Option(min=1, help="Requests and WebSockets at once.")
+    ] = 256,
     random_weights: RandomWeights = False,
-    ray: Annotated[str | None, typer.Option(help="Place the workers on the Ray cluster at this HOST:PORT.")] = None,
-    max_wait: Annotated[float, typer.Option(min=0, help="Seconds that speech may wait to start, before a 429.")] = 2,
+    ray: Annotated[
+        str | None, typer.Option(help="Place the workers on the Ray cluster at this HOST:PORT.")
+    ] = None,
+    max_wait: Annotated[
+        float, typer.Option(min=0, help="Seconds that speech may wait to start, before a 429.")
+    ] = 2,
     deadlines: Annotated[
-        bool, typer.Option(help="Schedule and admit speech by playback. Without, it is first come, first served.")
+        bool,
+        typer.Option(
+            help="Schedule and admit speech by playback. Without, it is first come, first served."
+        ),
     ] = True,
-    drain_seconds: Annotated[float, typer.Option(min=0, help="How long SIGTERM waits for requests and calls.")] = 30,
-    trace: Annotated[Path | None, typer.Option(help="Write a timeline of every step and edge, for Perfetto.")] = None,
-    log_requests: Annotated[bool, typer.Option("--log-requests", help="Log each request's id and outcome.")] = False,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="How long SIGTERM waits for requests and calls.")
+    ] = 30,
+    trace: Annotated[
+        Path | None, typer.Option(help="Write a timeline of every step and edge, for Perfetto.")
+    ] = None,
+    log_requests: Annotated[
+        bool, typer.Option("--log-requests", help="Log each request's id and outcome.")
+    ] = False,
 ) -> None:
     """Serve a topology over HTTP and WebSocket, with a page to talk to it."""
     gc.disable()  # while libraries are imported, a collection finds nothing
-    from ..partitions.pacing import Pacing
+    from ..partitions.frontend.admission import Pacing
     from ..partitions.supervisor import Supervisor
     from ..server.access import Access
     from ..server.serve import listen, serving
@@ -75,7 +112,9 @@ def up(
     logging.getLogger("streamflow").setLevel(logging.INFO if log_requests else logging.WARNING)
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     access = Access(api_key, origins, allow_media_host or (), max_connections)
-    resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
+    resolved = load_topology(
+        topology, device=device, checkpoint=checkpoint, random_weights=random_weights
+    )
     gc.freeze()  # and a later one would walk them all, a pause that listeners could hear
     gc.enable()
     progress = StartupProgress()
@@ -84,12 +123,16 @@ def up(
         progress(f"listening on {url}")
 
         async def serve() -> None:
-            supervisor = Supervisor(resolved, progress, pacing=Pacing(deadlines, max_wait), ray=ray, trace=trace)
+            supervisor = Supervisor(
+                resolved, progress, pacing=Pacing(deadlines, max_wait), ray=ray, trace=trace
+            )
             async with serving(supervisor, listener, access) as drain:
                 progress.finish(f"Serving {resolved.model_name} on {url}")
                 _handle(signal.SIGTERM, (terminated := asyncio.Event()).set)
                 await terminated.wait()
-                _handle(signal.SIGTERM, (draining := asyncio.ensure_future(drain(drain_seconds))).cancel)
+                _handle(
+                    signal.SIGTERM, (draining := asyncio.ensure_future(drain(drain_seconds))).cancel
+                )
                 await draining
 
         _run_until_signalled(serve())
@@ -98,7 +141,9 @@ def up(
 @app.command()
 def plan(
     topology: TopologyArgument,
-    mermaid: Annotated[bool, typer.Option("--mermaid", help="Print only the graph, as a Mermaid diagram.")] = False,
+    mermaid: Annotated[
+        bool, typer.Option("--mermaid", help="Print only the graph, as a Mermaid diagram.")
+    ] = False,
     device: Device = None,
     checkpoint: Checkpoint = None,
 ) -> None:
@@ -108,7 +153,9 @@ def plan(
     from ..topology.plan import describe
 
     resolved = load_topology(topology, device=device, checkpoint=checkpoint)
-    print(as_mermaid(resolved.model.walks(resolved.tasks).values()) if mermaid else describe(resolved))
+    print(
+        as_mermaid(resolved.model.walks(resolved.tasks).values()) if mermaid else describe(resolved)
+    )
 
 
 @app.command()
@@ -118,13 +165,17 @@ def verify(
     checkpoint: Checkpoint = None,
     random_weights: RandomWeights = False,
 ) -> None:
-    """Run each fast path against the plain one on this machine, and say how to switch off any that fails."""
-    from ..partitions import verification
+    """Run each fast path against the plain one on this machine, and say how to switch off any that
+    fails.
+    """
+    from ..partitions.verify import verify as verify_fast_paths
     from ..topology import load_topology
 
-    resolved = load_topology(topology, device=device, checkpoint=checkpoint, random_weights=random_weights)
+    resolved = load_topology(
+        topology, device=device, checkpoint=checkpoint, random_weights=random_weights
+    )
     progress = StartupProgress()
-    verdicts = asyncio.run(verification.verify(resolved, progress))
+    verdicts = asyncio.run(verify_fast_paths(resolved, progress))
     progress.finish("Checked")
     print_verdicts(verdicts)
     if any(verdict.passed is False for verdict in verdicts):
@@ -133,7 +184,9 @@ def verify(
 
 @app.command()
 def say(
-    text: Annotated[str, typer.Argument(help="What to say, or - to speak standard input as it comes.")],
+    text: Annotated[
+        str, typer.Argument(help="What to say, or - to speak standard input as it comes.")
+    ],
     out: Out = None,
     play: Play = False,
     url: Url = None,
@@ -150,12 +203,16 @@ def say(
     out, aloud = _destination(out, play, "speech.wav")
     with _requester(url, api_key, topology, "speak") as requester:
         source = standard_input() if text == "-" else text
-        play_reply(lambda: requester.stream("speak", {"text": source}, voice=voice, seed=seed), out, aloud)
+        play_reply(
+            lambda: requester.stream("speak", {"text": source}, voice=voice, seed=seed), out, aloud
+        )
 
 
 @app.command()
 def talk(
-    question: Annotated[Path | None, typer.Option("--in", help="Answer this audio file, not the microphone.")] = None,
+    question: Annotated[
+        Path | None, typer.Option("--in", help="Answer this audio file, not the microphone.")
+    ] = None,
     out: Out = None,
     play: Play = False,
     url: Url = None,
@@ -163,12 +220,16 @@ def talk(
     seed: Seed = None,
     topology: TopologyOption = "voice",
     api_key: ApiKey = None,
-    barge_in: Annotated[bool, typer.Option(help="Listen during the answer too, to be interrupted.")] = True,
+    barge_in: Annotated[
+        bool, typer.Option(help="Listen during the answer too, to be interrupted.")
+    ] = True,
 ) -> None:
     """Hold a spoken conversation until Ctrl-C, or answer one recording."""
     require_utf8("--voice", voice)
     if question is None and (problem := sound.missing("input")):
-        raise StreamflowError(f"There is no microphone ({problem}). Pass a recording with --in FILE.")
+        raise StreamflowError(
+            f"There is no microphone ({problem}). Pass a recording with --in FILE."
+        )
     recording = Audio.read(question) if question else None
     out, aloud = _destination(out, play, "answer.wav")
     if recording is None:
@@ -177,13 +238,17 @@ def talk(
         dialogue = Dialogue(voice, seed, out, aloud, barge_in)
 
         async def converse() -> None:
-            async with contextlib.nullcontext((url, api_key)) if url else own_server(topology) as server:
+            async with (
+                contextlib.nullcontext((url, api_key)) if url else own_server(topology) as server
+            ):
                 await dialogue.hold(*server)
 
         return _run_until_signalled(converse())
     with _requester(url, api_key, topology, "converse") as requester:
         said = play_reply(
-            lambda: requester.stream("converse", {"audio": recording}, voice=voice, seed=seed), out, aloud
+            lambda: requester.stream("converse", {"audio": recording}, voice=voice, seed=seed),
+            out,
+            aloud,
         )
     if said.get("transcript") == "":
         raise RequestError(f"No speech was heard in {question}.")
@@ -211,7 +276,8 @@ def _destination(out: Path | None, play: bool, default: str) -> tuple[Path | Non
     """The file to write, if any, and whether to play."""
     aloud = out is None or play
     if aloud and (problem := sound.missing("output")):
-        out, aloud = out or Path(default), False
+        out = out or Path(default)
+        aloud = False
         console.print(f"There are no speakers ({problem}), so the speech goes only to {out}.")
     if out:
         require_writable(out)
@@ -219,7 +285,9 @@ def _destination(out: Path | None, play: bool, default: str) -> tuple[Path | Non
 
 
 @contextlib.contextmanager
-def _requester(url: str | None, api_key: str | None, topology: str, task: str) -> Iterator[Requester]:
+def _requester(
+    url: str | None, api_key: str | None, topology: str, task: str
+) -> Iterator[Requester]:
     if url:
         yield Client(url, api_key=api_key)
         return

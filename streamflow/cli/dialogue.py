@@ -12,9 +12,9 @@ from typing import Any
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from ..api.client import connection_error, socket_address
-from ..audio import Audio
+from ..client.remote import connection_error, socket_address
 from ..errors import StreamflowError, UnavailableError, error_from_json
+from ..media.audio import Audio
 from .display import StartupProgress, console, save
 from .echo import EchoCanceller
 from .sound import CallSpeakers, microphone
@@ -24,11 +24,20 @@ _ECHO_SECONDS = 0.5
 
 
 class Dialogue:
-    def __init__(self, voice: str | None, seed: int | None, out: Path | None, aloud: bool, barge_in: bool) -> None:
-        self._session = {"seed": seed, "audio": {"input": {"transcription": {}}, "output": {"voice": voice}}}
-        self._out, self._aloud, self._barge_in = out, aloud, barge_in
+    def __init__(
+        self, voice: str | None, seed: int | None, out: Path | None, aloud: bool, barge_in: bool
+    ) -> None:
+        self._session = {
+            "seed": seed,
+            "audio": {"input": {"transcription": {}}, "output": {"voice": voice}},
+        }
+        self._out = out
+        self._aloud = aloud
+        self._barge_in = barge_in
         self._canceller = EchoCanceller(_RATE) if aloud and barge_in else None
-        self._speakers = CallSpeakers(_RATE, self._canceller.to_play if self._canceller else lambda block: block)
+        self._speakers = CallSpeakers(
+            _RATE, self._canceller.to_play if self._canceller else lambda block: block
+        )
         self._deaf_until = 0.0
         self._item_id = ""
         self._pieces: list[Audio] = []
@@ -37,11 +46,16 @@ class Dialogue:
         """Until it is cancelled."""
         address = socket_address(url, "realtime")
         try:
-            socket = await connect(address, additional_headers={"Authorization": f"Bearer {api_key or 'none'}"})
+            socket = await connect(
+                address, additional_headers={"Authorization": f"Bearer {api_key or 'none'}"}
+            )
         except (OSError, ValueError, WebSocketException) as error:
             raise connection_error(address, error) from None
         async with socket:
-            tasks = [asyncio.create_task(self._listen(socket)), asyncio.create_task(self._send_microphone(socket))]
+            tasks = [
+                asyncio.create_task(self._listen(socket)),
+                asyncio.create_task(self._send_microphone(socket)),
+            ]
             try:
                 with contextlib.suppress(ConnectionClosed):
                     for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -59,7 +73,9 @@ class Dialogue:
         async with contextlib.aclosing(microphone(_RATE)) as blocks:
             async for block in blocks:
                 if pcm := self._without_echo(block).to_pcm16():
-                    await _send(socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode())
+                    await _send(
+                        socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode()
+                    )
 
     def _without_echo(self, block: Audio) -> Audio:
         if self._canceller:
@@ -77,12 +93,18 @@ class Dialogue:
                 case {"type": "input_audio_buffer.speech_started"} if self._speakers.busy:
                     seconds = self._speakers.silence(self._item_id)
                     heard = {"content_index": 0, "audio_end_ms": int(seconds * 1000)}
-                    await _send(socket, "conversation.item.truncate", item_id=self._item_id, **heard)
+                    await _send(
+                        socket, "conversation.item.truncate", item_id=self._item_id, **heard
+                    )
                     console.print("(interrupted)", style="dim")
-                case {"type": "conversation.item.input_audio_transcription.completed"} if event["transcript"]:
+                case {"type": "conversation.item.input_audio_transcription.completed"} if event[
+                    "transcript"
+                ]:
                     print(f"You: {event['transcript']}", flush=True)
                 case {"type": "response.output_audio.delta"}:
-                    self._play(event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE))
+                    self._play(
+                        event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE)
+                    )
                 case {"type": "response.output_audio_transcript.done"}:
                     print(f"Reply: {event['transcript']}", flush=True)
                     if self._out and self._pieces:
@@ -94,7 +116,9 @@ class Dialogue:
 
     def _play(self, item_id: str, audio: Audio) -> None:
         if self._speakers.problem:
-            raise StreamflowError(f"Cannot play: {self._speakers.problem}. Write a file with --out instead.")
+            raise StreamflowError(
+                f"Cannot play: {self._speakers.problem}. Write a file with --out instead."
+            )
         if item_id != self._item_id:
             self._item_id = item_id
             self._pieces = []
@@ -116,7 +140,8 @@ async def own_server(topology: str) -> AsyncIterator[tuple[str, str]]:
     from ..server.served import new_id
     from ..topology import load_topology
 
-    progress, key = StartupProgress(), new_id("key")
+    progress = StartupProgress()
+    key = new_id("key")
     with listen("127.0.0.1", 0) as listener:
         async with serving(Supervisor(load_topology(topology), progress), listener, Access(key)):
             progress.finish("Ready")

@@ -9,10 +9,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from ..api.requests import Response
-from ..audio import Audio
+from ..client.requests import Response
 from ..errors import StreamflowError
 from ..loadgen.meter import PlaybackMeter
+from ..media.audio import Audio
 from .sound import Speakers
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -34,13 +34,15 @@ class StartupProgress:
 def require_writable(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise StreamflowError(
-            f"Cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}."
+            f"Cannot write {path}: "
+            f"{'it is a folder' if path.is_dir() else 'its folder does not exist'}."
         )
 
 
 def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -> dict[str, str]:
     """Make the request, and show, play and save what comes. Returns its texts."""
-    meter, speakers = PlaybackMeter(), Speakers()
+    meter = PlaybackMeter()
+    speakers = Speakers()
     texts: dict[str, str] = {}
     pieces: list[Audio] = []
 
@@ -49,7 +51,11 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
         return [label + texts[name] for name, label in labels.items() if texts.get(name)]
 
     try:
-        with Live(console=console, transient=True, get_renderable=lambda: Text("\n".join([*lines(), str(meter)]))):
+        with Live(
+            console=console,
+            transient=True,
+            get_renderable=lambda: Text("\n".join([*lines(), str(meter)])),
+        ):
             for name, value in request():
                 if isinstance(value, str):
                     texts[name] = texts.get(name, "") + value
@@ -67,7 +73,9 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
     for line in lines():
         print(line, flush=True)
     if pieces:
-        console.print(summary + (f"\nWrote {meter.seconds:.1f} s of speech to {out}" if out else ""))
+        console.print(
+            summary + (f"\nWrote {meter.seconds:.1f} s of speech to {out}" if out else "")
+        )
     if speakers.problem and not out:
         raise StreamflowError(f"Cannot play: {speakers.problem}. Write a file with --out instead.")
     return texts

@@ -6,34 +6,40 @@ from collections import deque
 
 import numpy as np
 
-from ..audio import Audio, Samples
 from ..errors import StreamflowError
+from ..media.audio import Audio, Samples
 
 # Times are in frames of 10 ms, which is what WebRTC's canceller takes.
 _FRAMES_PER_SECOND = 100
-_LONGEST_DELAY = 50
-_LONGEST_ECHO = 100
+_MAX_DELAY_LENGTH = 50
+_MAX_ECHO_LENGTH = 100
 _SPARE_FRAMES = 2
-_LEAST_EVIDENCE, _MOST_EVIDENCE = 20, 200
+_MIN_EVIDENCE = 20
+_MAX_EVIDENCE = 200
 _HANGOVER = 25
 _AUDIBLE = 0.003
 _ABOVE_THE_ECHO = 2
 _ABOVE_THE_NOISE = 4
 _ABOVE_WHAT_LEAKS = 0.25
 _NOISE_MEMORY = 500
-_DUCK_AFTER, _DUCK_FOR = 4, 60
+_DUCK_AFTER = 4
+_DUCK_FOR = 60
 _DUCKED_GAIN = 0.1
 
 
 class EchoCanceller:
-    """WebRTC's AEC3. Both devices must run without a break, so that the echo's delay stays the same."""
+    """WebRTC's AEC3. Both devices must run without a break, so that the echo's delay stays the
+    same.
+    """
 
     def __init__(self, rate: int) -> None:
         try:
             from pywebrtc_audio import AudioProcessor
         except ImportError:
             advice = "Install streamflow-engine[voice], or pass --no-barge-in."
-            raise StreamflowError(f"Cancelling echo needs the pywebrtc-audio package. {advice}") from None
+            raise StreamflowError(
+                f"Cancelling echo needs the pywebrtc-audio package. {advice}"
+            ) from None
         self._processor = AudioProcessor(rate, echo_cancellation=True)
         self._rate = rate
         self._frame = rate // _FRAMES_PER_SECOND
@@ -62,7 +68,9 @@ class EchoCanceller:
             played = self._next_played()
             cancelled = self._processor.process(heard, played)
             is_clear = self._gate.is_clear(_level(heard), _level(played))
-            self._ducker.follow(_level(heard), _level(cancelled), math.inf if is_clear else self._gate.echo)
+            self._ducker.follow(
+                _level(heard), _level(cancelled), math.inf if is_clear else self._gate.echo
+            )
             cleaned.append(heard if is_clear else cancelled)
         return Audio(np.concatenate(cleaned), self._rate)
 
@@ -70,7 +78,8 @@ class EchoCanceller:
         while self._arrived:
             self._played = np.concatenate([self._played, self._arrived.popleft()])
         frame, self._played = np.split(self._played, [self._frame])
-        # A backlog that lasts a second would grow until the sound came here after its echo. Two clocks never agree.
+        # A backlog that lasts a second would grow until the sound came here after its echo. Two
+        # clocks never agree.
         self._backlogs.append(len(self._played))
         if len(self._backlogs) == _FRAMES_PER_SECOND:
             if (lasting := min(self._backlogs)) > _SPARE_FRAMES * self._frame:
@@ -80,17 +89,18 @@ class EchoCanceller:
 
 
 class _LoudnessGate:
-    """Tells when the microphone needs no cancelling: nothing is playing, or it is louder than the echo gets.
+    """Tells when the microphone needs no cancelling: nothing is playing, or it is louder than the
+    echo gets.
 
-    AEC3 also mutes much of a person who talks over the speakers. It does so even where there is no echo, as with
-    headphones, until it has heard several seconds of that.
+    AEC3 also mutes much of a person who talks over the speakers. It does so even where there is no
+    echo, as with headphones, until it has heard several seconds of that.
     """
 
     def __init__(self) -> None:
-        self._heard: deque[float] = deque(maxlen=_LONGEST_DELAY)
-        self._played: deque[float] = deque([0.0] * _LONGEST_ECHO, maxlen=_LONGEST_ECHO)
-        self._echo_peaks: deque[float] = deque(maxlen=_MOST_EVIDENCE)
-        self._played_peaks: deque[float] = deque(maxlen=_MOST_EVIDENCE)
+        self._heard: deque[float] = deque(maxlen=_MAX_DELAY_LENGTH)
+        self._played: deque[float] = deque([0.0] * _MAX_ECHO_LENGTH, maxlen=_MAX_ECHO_LENGTH)
+        self._echo_peaks: deque[float] = deque(maxlen=_MAX_EVIDENCE)
+        self._played_peaks: deque[float] = deque(maxlen=_MAX_EVIDENCE)
         self._open_for = 0
         self.echo = math.inf
         """The level that the echo reaches, once that is known."""
@@ -103,19 +113,25 @@ class _LoudnessGate:
         if played_peak < _AUDIBLE:
             self._open_for = 0
             return True
-        if self._played[-_LONGEST_DELAY] >= played_peak / 4:  # that sound's echo has arrived by now
+        # That sound's echo has arrived by now.
+        if self._played[-_MAX_DELAY_LENGTH] >= played_peak / 4:
             self._echo_peaks.append(max(self._heard))
             self._played_peaks.append(played_peak)
-        if len(self._echo_peaks) < _LEAST_EVIDENCE:
+        if len(self._echo_peaks) < _MIN_EVIDENCE:
             return False
         louder_than_usual = max(played_peak / statistics.median(self._played_peaks), 1)
         self.echo = statistics.median(self._echo_peaks) * louder_than_usual
-        self._open_for = _HANGOVER if heard > _ABOVE_THE_ECHO * self.echo else max(self._open_for - 1, 0)
+        self._open_for = (
+            _HANGOVER if heard > _ABOVE_THE_ECHO * self.echo else max(self._open_for - 1, 0)
+        )
         return self._open_for > 0
 
 
 class _Ducker:
-    """Turns the speakers down while a person talks under a loud echo. AEC3 would let only scraps of that through."""
+    """Turns the speakers down while a person talks under a loud echo.
+
+    AEC3 would let only scraps of that through.
+    """
 
     def __init__(self) -> None:
         self._heard: deque[float] = deque(maxlen=_NOISE_MEMORY)
@@ -131,7 +147,9 @@ class _Ducker:
         self._heard.append(heard)
         is_voice = cancelled > max(_ABOVE_WHAT_LEAKS * echo, _ABOVE_THE_NOISE * min(self._heard))
         self._frames_of_voice = self._frames_of_voice + 1 if is_voice else 0
-        self._frames_left = _DUCK_FOR if self._frames_of_voice >= _DUCK_AFTER else self._frames_left - 1
+        self._frames_left = (
+            _DUCK_FOR if self._frames_of_voice >= _DUCK_AFTER else self._frames_left - 1
+        )
 
 
 def _level(frame: Samples) -> float:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 import soxr
 
-from ..audio import Audio, Samples
 from ..errors import StreamflowError
+from ..media.audio import Audio, Samples
 
 _BLOCK_SAMPLES = 1024
 _CALL_BLOCK_SAMPLES = 480
@@ -66,7 +66,8 @@ class Speakers:
 
 
 class CallSpeakers:
-    """Plays a conversation's replies on one stream, with silence between them, as an echo canceller needs.
+    """Plays a conversation's replies on one stream, with silence between them, as an echo canceller
+    needs.
 
     Each block passes through `monitor` just before it goes to the device.
     """
@@ -119,7 +120,9 @@ class CallSpeakers:
         import sounddevice
 
         try:
-            with sounddevice.OutputStream(samplerate=self._rate, channels=1, dtype="float32") as stream:
+            with sounddevice.OutputStream(
+                samplerate=self._rate, channels=1, dtype="float32"
+            ) as stream:
                 while not self._closed:
                     stream.write(self._monitor(self._next_block()))
         except sounddevice.PortAudioError as error:
@@ -137,7 +140,9 @@ async def microphone(rate: int) -> AsyncGenerator[Audio, None]:
         loop.call_soon_threadsafe(blocks.put_nowait, block[:, 0].copy())
 
     try:
-        with sounddevice.InputStream(channels=1, dtype="float32", blocksize=_BLOCK_SAMPLES, callback=keep) as stream:
+        with sounddevice.InputStream(
+            channels=1, dtype="float32", blocksize=_BLOCK_SAMPLES, callback=keep
+        ) as stream:
             resampler = soxr.ResampleStream(stream.samplerate, rate, 1)
             while True:
                 yield Audio(resampler.resample_chunk(await blocks.get()), rate)

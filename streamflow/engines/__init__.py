@@ -1,11 +1,14 @@
-"""Engines batch the tensor work of many requests. An op yields a job and is resumed with its result."""
+"""Engines batch the tensor work of many requests.
+
+An op yields a job and is resumed with its result.
+"""
 
 from .autoregressive import AutoregressiveEngine, Extended
 from .base import Engine, Job
 from .batched import BatchedEngine, Buckets
-from .kv_cache import KVCache, KVContext
-from .kv_store import KVShape
-from .later import Later
+from .device.later import Later
+from .kv.cache import KVCache, KVContext
+from .kv.store import KVShape
 from .offloading import offload
 from .sampling import Sampling, derive_seed, remember
 from .token_step import TokenStep

@@ -12,17 +12,18 @@ from ..errors import RequestError, StreamflowError
 from ..kernels import attention
 from ..kernels.sampling import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
-from .capture import Outputs, Runner, Step, batch_buckets
-from .kv_cache import KVCache, KVContext
-from .later import Later, value_of
+from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets
+from .device.later import Later, value_of
+from .device.staging import Staging
+from .kv.cache import KVCache, KVContext
 from .prefill import PrefillBudget
 from .sampling import Sampling
-from .scheduler import Extension, Scheduler
-from .staging import Staging
-from .token_step import Layout, Outline, Size, TokenStep, stage_batch
+from .scheduler import ExtendJob, Scheduler
+from .token_step import BatchLayout, BatchMetadata, Size, TokenStep, stage_batch
 
 _GREEDY = Sampling()
-# More padding than these leave, or a graph for a larger step, would cost the device more than it saves the host.
+# More padding than these leave, or a graph for a larger step, would cost the device more than it
+# saves the host.
 _PROMPT_ROWS = (32, 64, 128, *range(256, 2049, 256))
 
 
@@ -44,11 +45,11 @@ class Extended(NamedTuple):
         return self.sampled.value
 
 
-class AutoregressiveEngine(Engine[Extension]):
+class AutoregressiveEngine(Engine[ExtendJob]):
     """Continuous batching with chunked prefill, prefix reuse and preemption.
 
-    `forward(step, **inputs)` returns a dict of tensors with one row for each request, except that those named in
-    `row_outputs` have one for each input row.
+    `forward(step, **inputs)` returns a dict of tensors with one row for each request, except that
+    those named in `row_outputs` have one for each input row.
     """
 
     def __init__(
@@ -59,10 +60,11 @@ class AutoregressiveEngine(Engine[Extension]):
         max_batch: int = 32,
         prefill_tokens: int = 256,
         row_outputs: Collection[str] = (),
-        runner: Runner | None = None,
+        runner: GraphRunner | None = None,
     ) -> None:
-        super().__init__(forward, runner or Runner.on(cache.device))
-        self.cache, cache.store.team = cache, self.runner.team
+        super().__init__(forward, runner or GraphRunner.on(cache.device))
+        self.cache = cache
+        cache.store.tp_group = self.runner.tp_group
         self._backends_by_name: dict[str, list[attention.Backend]] = {}
         self._scheduler = Scheduler(cache, max_batch, PrefillBudget(prefill_tokens))
         self._row_outputs = row_outputs
@@ -81,34 +83,58 @@ class AutoregressiveEngine(Engine[Extension]):
     ) -> Job:
         """A job that appends rows to `context` (None is empty), and whose result is an `Extended`.
 
-        rows: lists or tensors of equal length, such as ids, embeddings and positions. A tensor may be left
-            out: it is zeros if another job in the batch has it, and otherwise `forward` does not get it. An id
-            may be a `Later` from `Extended.sampled`, here and in `keys`.
-        once: a number or tensor for the request as a whole. All jobs of an engine use the same names.
-        keys: a number, string or bytes for each row that determines all its inputs. It lets requests share
-            pages; shared rows are not computed, so row outputs leave them out.
+        rows: lists or tensors of equal length, such as ids, embeddings and positions. A tensor may
+            be left out: it is zeros if another job in the batch has it, and otherwise `forward`
+            does not get it. An id may be a `Later` from `Extended.sampled`, here and in `keys`.
+        once: a number or tensor for the request as a whole. All jobs of an engine use the same
+            names.
+        keys: a number, string or bytes for each row that determines all its inputs. It lets
+            requests share pages; shared rows are not computed, so row outputs leave them out.
         causal: if false, the rows see each other, and are never split between steps.
-        keep: if false, the rows are dropped afterwards. The result is then `context` again, in this engine's pages.
+        keep: if false, the rows are dropped afterwards. The result is then `context` again, in this
+            engine's pages.
         cross: the context for `step.cross_attend`.
         """
         lengths = set(map(len, rows.values() if keys is None else (*rows.values(), keys)))
         if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(f"Row inputs and keys must have one length, above zero; they have {sorted(lengths)}.")
-        cache, count, start = self.cache, lengths.pop(), context.length if context else 0
+            raise ValueError(
+                "Row inputs and keys must have one length, above zero; "
+                f"they have {sorted(lengths)}."
+            )
+        cache = self.cache
+        count = lengths.pop()
+        start = context.length if context else 0
         crossed = cross.length if cross else 0
-        if start + count + crossed + -crossed % cache.page_size > cache.page_count * cache.page_size:
+        if (
+            start + count + crossed + -crossed % cache.page_size
+            > cache.page_count * cache.page_size
+        ):
             raise RequestError(
-                f"The request needs {start + count + crossed} tokens of KV cache, and the whole cache has "
+                f"The request needs {start + count + crossed} tokens of KV cache, and the whole "
+                "cache has "
                 f"{cache.page_count * cache.page_size}."
             )
-        lineage = cache.claim(context, in_place=keep)
-        lineage.claimed = start + count
+        sequence = cache.claim(context, in_place=keep)
+        sequence.claimed = start + count
         # These rows' entries depend on more than the keys before them, or are not wanted again.
         keys = keys if causal and keep and cross is None else None
         keys = list(map(value_of, keys)) if keys is not None and count > 1 else keys
         read = cache.claim(cross, in_place=True) if cross else None
         samplers = [sampling] if isinstance(sampling, Sampling) else sampling
-        return Extension(self, lineage, start, count, rows, once or {}, keys, causal, keep, read, crossed, samplers)
+        return ExtendJob(
+            self,
+            sequence,
+            start,
+            count,
+            rows,
+            once or {},
+            keys,
+            causal,
+            keep,
+            read,
+            crossed,
+            samplers,
+        )
 
     def held(self) -> dict[str, int]:
         self.cache.collect()
@@ -121,68 +147,93 @@ class AutoregressiveEngine(Engine[Extension]):
 
     def grow_cache(self, factor: float) -> None:
         assert not self.runner.has_graphs, "graphs hold the cache's address"
-        with self.runner.lane.visit():
+        with self.runner.stream.visit():
             self.cache.grow(factor)
 
-    def _choose(self, candidates: list[Extension], most: int, seconds: float) -> list[Extension]:
+    def _choose(self, candidates: list[ExtendJob], most: int, seconds: float) -> list[ExtendJob]:
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
         batch = self._scheduler.choose(candidates, most, seconds)
-        return sorted(batch, key=lambda job: attention.shape_class(job.next_rows, job.lineage.length + job.next_rows))
+        return sorted(
+            batch,
+            key=lambda job: attention.shape_class(
+                job.next_rows, job.sequence.length + job.next_rows
+            ),
+        )
 
-    def _shrink(self, job: Extension) -> bool:
+    def _shrink(self, job: ExtendJob) -> bool:
         divisible = job.causal and job.next_rows > 1
         job.next_rows //= 1 + divisible
         return divisible
 
-    def _run(self, batch: list[Extension]) -> list[Any]:
+    def _run(self, batch: list[ExtendJob]) -> list[Any]:
         def launch(size: Size | None) -> Outputs:
-            staging = Staging(self.runner.lane)
+            staging = Staging(self.runner.stream)
             return self._launch(stage_batch(batch, size, self.cache, staging), staging)
 
         started = time.monotonic()
         outputs = self._run_best_size(self._sizes(batch, self._backends()[0]) or [None], launch)
-        if not self.runner.lane.asynchronous:  # where a step returns once it is queued, only the rows are limited
+        # Where a step returns once it is queued, only the rows are limited.
+        if not self.runner.stream.asynchronous:
             cost = sum(job.next_rows * job.as_prompt.row_cost for job in batch if job.count > 1)
-            self._scheduler.prefill.note_step(0 if self.runner.rehearsing else cost, time.monotonic() - started)
+            self._scheduler.prefill.note_step(
+                0 if self.runner.warming_up else cost, time.monotonic() - started
+            )
         shares = self._share_out(batch, outputs)
         sampled = self._send_to_host(outputs.get("token"), len(batch))
         return [self._commit(*each) for each in zip(batch, shares, sampled, strict=True)]
 
-    def _prepare(self, outline: Outline, staging: Staging) -> Step:
-        layout = Layout(outline, self.cache, self._backends(), staging)
-        return Step(lambda: self.forward(TokenStep(layout), **layout.arguments()), layout.variant, layout.before_replay)
+    def _prepare(self, metadata: BatchMetadata, staging: Staging) -> Step:
+        layout = BatchLayout(metadata, self.cache, self._backends(), staging)
+        return Step(
+            lambda: self.forward(TokenStep(layout), **layout.arguments()),
+            layout.variant,
+            layout.before_replay,
+        )
 
     def _backends(self) -> list[attention.Backend]:
         if (name := self.runner.paths.kernels.attention) not in self._backends_by_name:
-            self._backends_by_name[name] = [attention.backend(name, self.cache.device) for _ in ("own", "cross")]
+            self._backends_by_name[name] = [
+                attention.backend(name, self.cache.device) for _ in ("own", "cross")
+            ]
         return self._backends_by_name[name]
 
-    def _sizes(self, batch: list[Extension], backend: attention.Backend) -> list[Size]:
+    def _sizes(self, batch: list[ExtendJob], backend: attention.Backend) -> list[Size]:
         """Those of the graphs that can take the batch, smallest first."""
         if not self.runner.captures:
             return []
-        most, rows = self._scheduler.max_batch, sum(job.next_rows for job in batch)
+        most = self._scheduler.max_batch
+        rows = sum(job.next_rows for job in batch)
         if rows == len(batch):
             return [Size(count, count) for count in batch_buckets(most) if count >= rows]
         if not backend.captures_prompts:
             return []
-        # Every request has at least a row, and there is always a blank one to take those that are left over.
-        return [Size(most + 1, most + 1 + count) for count in self._prompt_rows() if count >= rows - len(batch)]
+        # Every request has at least a row, and there is always a blank one to take those that are
+        # left over.
+        return [
+            Size(most + 1, most + 1 + count)
+            for count in self._prompt_rows()
+            if count >= rows - len(batch)
+        ]
 
     def _prompt_rows(self) -> list[int]:
         return sorted({min(count, self._scheduler.prefill.tokens) for count in _PROMPT_ROWS})
 
-    def _share_out(self, batch: list[Extension], outputs: Outputs) -> list[dict[str, Tensor]]:
+    def _share_out(self, batch: list[ExtendJob], outputs: Outputs) -> list[dict[str, Tensor]]:
         counts = [job.next_rows for job in batch]
         parts = {
             name: out[: sum(counts)].split(counts) if name in self._row_outputs else out.unbind()
             for name, out in outputs.items()
         }
-        shares = [{name: part[index] for name, part in parts.items()} for index in range(len(batch))]
+        shares = [
+            {name: part[index] for name, part in parts.items()} for index in range(len(batch))
+        ]
         for job, share in zip(batch, shares, strict=True):
             if job.row_outputs and job.done + job.next_rows == job.count:
-                share |= {name: torch.cat([c[name] for c in (*job.row_outputs, share)]) for name in self._row_outputs}
+                share |= {
+                    name: torch.cat([c[name] for c in (*job.row_outputs, share)])
+                    for name in self._row_outputs
+                }
         return shares
 
     def _send_to_host(self, tokens: Tensor | None, requests: int) -> list[Later[list[int]]]:
@@ -190,7 +241,8 @@ class AutoregressiveEngine(Engine[Extension]):
             return [Later(list)] * requests
         tokens = tokens.reshape(len(tokens), -1)
         rows = self.fetch(tokens).map(Tensor.tolist)
-        # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take down the device.
+        # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take
+        # down the device.
         valid = tokens.flatten().clamp(min=0) if not rows.ready else None
 
         def checked(index: int) -> list[int]:
@@ -198,14 +250,23 @@ class AutoregressiveEngine(Engine[Extension]):
                 raise StreamflowError("The model's logits are not finite.")
             return ids
 
-        return [Later(partial(checked, index), rows._mark, valid, index * tokens.shape[1]) for index in range(requests)]
+        return [
+            Later(partial(checked, index), rows._event, valid, index * tokens.shape[1])
+            for index in range(requests)
+        ]
 
-    def _commit(self, job: Extension, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
-        done, rows = job.done, job.next_rows
-        self.cache.commit(job.lineage, rows, None if job.keys is None else job.keys[done : done + rows], job.unless)
+    def _commit(self, job: ExtendJob, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
+        done = job.done
+        rows = job.next_rows
+        self.cache.commit(
+            job.sequence,
+            rows,
+            None if job.keys is None else job.keys[done : done + rows],
+            job.pending_stop,
+        )
         if done + rows < job.count:
             job.row_outputs.append({name: outputs[name] for name in self._row_outputs})
             return UNFINISHED
         if not job.keep:
-            self.cache.shorten(job.lineage, job.start)
-        return Extended(KVContext(job.lineage, job.lineage.length), outputs, sampled)
+            self.cache.shorten(job.sequence, job.start)
+        return Extended(KVContext(job.sequence, job.sequence.length), outputs, sampled)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import UnavailableError
-from .capture import Outputs, Runner, Step
-from .later import PASSED, Later, Mark
-from .staging import Received, Staging
+from .device.cuda_graphs import GraphRunner, Outputs, Step
+from .device.later import PASSED, Later, StreamEvent
+from .device.staging import Received, Staging
 
 _STEPS_BEFORE_REGROWING = 256
 
@@ -22,7 +22,7 @@ _STEPS_BEFORE_REGROWING = 256
 class Job:
     """One request's share of an engine's step."""
 
-    rank: int = 0
+    request: int = 0
     """The request's place in the global order of arrival, which decides who gets memory."""
     depth: int = 0
     """How far along its Walk its stage is."""
@@ -31,8 +31,10 @@ class Job:
     """When the worker would like it done, which decides who gets the device."""
     urgent: bool = False
     """Whether it gets a place in a batch before older jobs."""
-    unless: Later[Any] | None = None
-    """For a job in a turn that its loop began early, the stop signal that would show the turn to be one too many."""
+    pending_stop: Later[Any] | None = None
+    """For a job in a turn that its loop began early, the stop signal that would show the turn to be
+    one too many.
+    """
 
     def __init__(self, engine: "Engine[Any]") -> None:
         self.engine = engine
@@ -42,7 +44,7 @@ class Job:
         self.engine.submit(self)
         while not (finished := self.engine.step()):
             pass
-        self.engine.runner.lane.drain()
+        self.engine.runner.stream.drain()
         ((_, result),) = finished
         if isinstance(result, Exception):
             raise result
@@ -53,7 +55,7 @@ JobT = TypeVar("JobT", bound=Job)
 UNFINISHED: Any = object()
 
 
-class Unplaceable(Exception):
+class SchedulingError(Exception):
     """Raised by `Engine._choose`, from the error that it met in making room for `job`."""
 
     def __init__(self, job: Any) -> None:
@@ -61,24 +63,29 @@ class Unplaceable(Exception):
 
 
 class Engine(ABC, Generic[JobT]):
-    """Runs `forward`, a pure function of tensors that never reads a value back to the host, on batches of jobs.
+    """Runs `forward`, a pure function of tensors that never reads a value back to the host, on
+    batches of jobs.
 
     On a GPU a step returns once it is queued, with tensors that the device has yet to fill.
     """
 
-    def __init__(self, forward: Callable[..., Any], runner: Runner | None = None) -> None:
+    def __init__(self, forward: Callable[..., Any], runner: GraphRunner | None = None) -> None:
         self.forward = forward
         self.waiting: dict[JobT, None] = {}
-        self.runner = runner or Runner.on(torch.device("cpu"))
-        self.runner.team.enrol(self)
-        self.last_ranks: list[int] = []
+        self.runner = runner or GraphRunner.on(torch.device("cpu"))
+        self.runner.tp_group.register(self._follow)
+        self.last_requests: list[int] = []
         """Those of the jobs in the latest step."""
         self._last_steps = deque([PASSED, PASSED], 2)
-        self._most_jobs, self._steps_left_shrunk = sys.maxsize, 0
+        self._most_jobs = sys.maxsize
+        self._steps_left_shrunk = 0
 
     @property
     def has_room(self) -> bool:
-        """One step may wait behind the one that is running. A longer queue would only split batches."""
+        """One step may wait behind the one that is running.
+
+        A longer queue would only split batches.
+        """
         return self._last_steps[0].passed
 
     def submit(self, job: JobT) -> None:
@@ -89,15 +96,18 @@ class Engine(ABC, Generic[JobT]):
 
     def fetch(self, tensor: Tensor) -> Later[Tensor]:
         """A copy on the host of something that this engine's steps made."""
-        return self.runner.lane.fetch(tensor)
+        return self.runner.stream.fetch(tensor)
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """The tensor on this engine's device. Unlike `Tensor.to`, it does not wait for the steps that are queued."""
-        lane = self.runner.lane
-        return tensor if tensor.device.type == lane.device.type else lane.upload([tensor])[0]
+        """The tensor on this engine's device.
+
+        Unlike `Tensor.to`, it does not wait for the steps that are queued.
+        """
+        stream = self.runner.stream
+        return tensor if tensor.device.type == stream.device.type else stream.upload([tensor])[0]
 
     @property
-    def last_mark(self) -> Mark:
+    def last_event(self) -> StreamEvent:
         return self._last_steps[-1]
 
     def step(self, due_by: float = math.inf, seconds: float = math.inf) -> list[tuple[JobT, Any]]:
@@ -105,21 +115,23 @@ class Engine(ABC, Generic[JobT]):
 
         Work that can be divided is cut so that the step takes about `seconds`.
         """
-        lane = self.runner.lane
+        stream = self.runner.stream
         self._steps_left_shrunk -= 1
         if not self._steps_left_shrunk:
             self._most_jobs = sys.maxsize
         candidates = [job for job in self.waiting if job.due <= due_by]
-        with lane.visit():
+        with stream.visit():
             try:
-                results = self._run_isolating_faults(self._choose(candidates, self._most_jobs, seconds))
-            except Unplaceable as error:
+                results = self._run_isolating_faults(
+                    self._choose(candidates, self._most_jobs, seconds)
+                )
+            except SchedulingError as error:
                 short_of_memory = isinstance(error.__cause__, torch.OutOfMemoryError)
                 results = [(error.job, _out_of_memory() if short_of_memory else error.__cause__)]
-            self._last_steps.append(lane.mark())
+            self._last_steps.append(stream.record_event())
         if not self.runner.paths.overlap:
-            lane.drain()
-        self.last_ranks = [job.rank for job, _ in results]
+            stream.drain()
+        self.last_requests = [job.request for job, _ in results]
         finished = [pair for pair in results if pair[1] is not UNFINISHED]
         for job, _ in finished:
             self.withdraw(job)
@@ -133,41 +145,57 @@ class Engine(ABC, Generic[JobT]):
         try:
             return list(zip(batch, self._run(batch), strict=True))
         except torch.OutOfMemoryError:
-            short_of_memory = True  # the rest is done outside this block, whose traceback holds the step's tensors
+            # The rest is done outside this block, whose traceback holds the step's tensors.
+            short_of_memory = True
         except Exception as error:
             if len(batch) == 1:
                 return [(batch[0], error)]
             short_of_memory = False
         if len(batch) == 1:
-            return self._run_isolating_faults(batch) if self._shrink(batch[0]) else [(batch[0], _out_of_memory())]
+            return (
+                self._run_isolating_faults(batch)
+                if self._shrink(batch[0])
+                else [(batch[0], _out_of_memory())]
+            )
         half = len(batch) // 2
         if short_of_memory:
-            self._most_jobs, self._steps_left_shrunk = min(self._most_jobs, half), _STEPS_BEFORE_REGROWING
+            self._most_jobs = min(self._most_jobs, half)
+            self._steps_left_shrunk = _STEPS_BEFORE_REGROWING
         return self._run_isolating_faults(batch[:half]) + self._run_isolating_faults(batch[half:])
 
     def _run_best_size(self, sizes: Sequence[Any], launch: Callable[[Any], Outputs]) -> Outputs:
-        """That is the first. A rehearsal runs them all, largest first, and a profile only the largest that fits."""
-        for size in reversed(sizes[1:] if self.runner.rehearsing else ()):
+        """That is the first.
+
+        A rehearsal runs them all, largest first, and a profile only the largest that fits.
+        """
+        for size in reversed(sizes[1:] if self.runner.warming_up else ()):
             with contextlib.suppress(torch.OutOfMemoryError):
                 outputs = launch(size)
                 if self.runner.profiling:
                     return outputs
         return launch(sizes[0])
 
-    def _launch(self, outline: Any, staging: Staging) -> Outputs:
-        """`outline` is plain data: what, besides the staged tensors, the step depends on."""
-        runner, staged = self.runner, len(staging)
-        step, inputs = self._prepare(outline, staging), staging.upload()
-        runner.team.order(self._follow, outline, staged, runner.rehearsing, runner.profiling, tensors=inputs)
-        with runner.team.together():
+    def _launch(self, metadata: Any, staging: Staging) -> Outputs:
+        """`metadata` is plain data: what, besides the staged tensors, the step depends on."""
+        runner = self.runner
+        staged = len(staging)
+        step = self._prepare(metadata, staging)
+        inputs = staging.upload()
+        runner.tp_group.call_on_other_ranks(
+            self._follow, metadata, staged, runner.warming_up, runner.profiling, tensors=inputs
+        )
+        with runner.tp_group.lockstep():
             return runner.run(inputs, step)
 
-    def _follow(self, outline: Any, staged: int, rehearsing: bool, profiling: bool, *inputs: Tensor) -> None:
-        self.runner.rehearsing, self.runner.profiling = rehearsing, profiling
-        self._launch(outline, Received(self.runner.lane, inputs, staged))
+    def _follow(
+        self, metadata: Any, staged: int, warming_up: bool, profiling: bool, *inputs: Tensor
+    ) -> None:
+        self.runner.warming_up = warming_up
+        self.runner.profiling = profiling
+        self._launch(metadata, Received(self.runner.stream, inputs, staged))
 
     @abstractmethod
-    def _prepare(self, outline: Any, staging: Staging) -> Step:
+    def _prepare(self, metadata: Any, staging: Staging) -> Step:
         """It may stage more."""
 
     @abstractmethod
@@ -176,7 +204,10 @@ class Engine(ABC, Generic[JobT]):
 
     @abstractmethod
     def _run(self, batch: list[JobT]) -> list[Any]:
-        """A result, or UNFINISHED, for each job. If it raises, the jobs must be fit to run again."""
+        """A result, or UNFINISHED, for each job.
+
+        If it raises, the jobs must be fit to run again.
+        """
 
     def _shrink(self, job: JobT) -> bool:
         """Make the job's next step smaller, if that is possible."""
@@ -184,4 +215,6 @@ class Engine(ABC, Generic[JobT]):
 
 
 def _out_of_memory() -> UnavailableError:
-    return UnavailableError("The device is out of memory, even for this request alone. A lower `kv_memory` frees some.")
+    return UnavailableError(
+        "The device is out of memory, even for this request alone. A lower `kv_memory` frees some."
+    )

@@ -8,19 +8,23 @@ import torch
 from torch import Tensor
 
 from .base import Engine, Job
-from .capture import Outputs, Runner, Step, batch_buckets
-from .staging import Staging
+from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets
+from .device.staging import Staging
 
 
 class Buckets:
-    """The lengths to which inputs are padded, so that requests share batches and kernels meet only warmed shapes."""
+    """The lengths to which inputs are padded, so that requests share batches and kernels meet only
+    warmed shapes.
+    """
 
     def __init__(self, sizes: Iterable[int]) -> None:
         self._sizes = sorted(set(sizes))
 
     @classmethod
     def up_to(cls, largest: int, step: int) -> "Buckets":
-        """Multiples of `step`, spaced so that padding adds at most a step or a quarter, and `largest` itself."""
+        """Multiples of `step`, spaced so that padding adds at most a step or a quarter, and
+        `largest` itself.
+        """
         sizes = [step]
         while sizes[-1] < largest:
             sizes.append(sizes[-1] + max(sizes[-1] // 4 // step, 1) * step)
@@ -30,12 +34,20 @@ class Buckets:
         return iter(self._sizes)
 
     def fit(self, length: int) -> int:
-        """The smallest bucket that holds `length`; beyond the largest, a multiple of the smallest."""
+        """The smallest bucket that holds `length`; beyond the largest, a multiple of the
+        smallest.
+        """
         index = bisect.bisect_left(self._sizes, length)
-        return self._sizes[index] if index < len(self._sizes) else -(-length // self._sizes[0]) * self._sizes[0]
+        return (
+            self._sizes[index]
+            if index < len(self._sizes)
+            else -(-length // self._sizes[0]) * self._sizes[0]
+        )
 
     def pad(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """[length, ...] -> the same with rows of zeros added, and a boolean mask of the real rows."""
+        """[length, ...] -> the same with rows of zeros added, and a boolean mask of the real
+        rows.
+        """
         size = self.fit(len(rows))
         padded = rows.new_zeros(size, *rows.shape[1:])
         padded[: len(rows)] = rows
@@ -50,15 +62,23 @@ class _Row(Job):
 
 
 class BatchedEngine(Engine[_Row]):
-    """Stacks the jobs whose tensors have equal shapes. `forward` returns a tensor or a tuple, batch axis first.
+    """Stacks the jobs whose tensors have equal shapes.
 
-    Per-request state, such as a convolution's tail, is one more input and output, which the op keeps between firings.
+    `forward` returns a tensor or a tuple, batch axis first.
+
+    Per-request state, such as a convolution's tail, is one more input and output, which the op
+    keeps between firings.
     """
 
     def __init__(
-        self, forward: Callable[..., Any], device: torch.device, max_batch: int, *, runner: Runner | None = None
+        self,
+        forward: Callable[..., Any],
+        device: torch.device,
+        max_batch: int,
+        *,
+        runner: GraphRunner | None = None,
     ) -> None:
-        super().__init__(forward, runner or Runner.on(device))
+        super().__init__(forward, runner or GraphRunner.on(device))
         self._max_batch = max_batch
 
     def run(self, *tensors: Tensor) -> Job:
@@ -73,18 +93,22 @@ class BatchedEngine(Engine[_Row]):
         sizes = [len(batch)]
         if self.runner.captures:
             sizes = [size for size in batch_buckets(self._max_batch) if size >= len(batch)]
-        outputs = self._run_best_size(sizes, lambda size: self._launch_rows(batch + batch[-1:] * (size - len(batch))))
+        outputs = self._run_best_size(
+            sizes, lambda size: self._launch_rows(batch + batch[-1:] * (size - len(batch)))
+        )
         if None in outputs:
             return list(outputs[None].unbind()[: len(batch)])
-        return list(zip(*(output.unbind()[: len(batch)] for output in outputs.values()), strict=True))
+        return list(
+            zip(*(output.unbind()[: len(batch)] for output in outputs.values()), strict=True)
+        )
 
     def _launch_rows(self, rows: list[_Row]) -> Outputs:
-        staging = Staging(self.runner.lane)
+        staging = Staging(self.runner.stream)
         for column in zip(*(job.tensors for job in rows), strict=True):
             staging.add_joined([tensor[None] for tensor in column])
         return self._launch(None, staging)
 
-    def _prepare(self, outline: None, staging: Staging) -> Step:
+    def _prepare(self, metadata: None, staging: Staging) -> Step:
         inputs = staging.tensors
 
         def work() -> Outputs:

@@ -1,4 +1,6 @@
-"""Lets an op wait for work on the host, such as tokenising or a network call, while its worker goes on stepping."""
+"""Lets an op wait for work on the host, such as tokenising or a network call, while its worker goes
+on stepping.
+"""
 
 import asyncio
 import concurrent.futures
@@ -14,12 +16,12 @@ from typing import Any
 
 import torch
 
-from .later import Later, Mark
+from .device.later import Later, StreamEvent
 
 _THREADS = 4  # enough that one request's long call is not in the way of another's short one
 
 
-class _Completion(Mark):
+class _Completion(StreamEvent):
     """Passes at the first `poll` after its work is done."""
 
     __slots__ = ("__weakref__",)
@@ -32,10 +34,13 @@ _unfinished: weakref.WeakSet[_Completion] = weakref.WeakSet()
 
 
 def offload(function: Callable[..., Any], *arguments: Any) -> Later[Any]:
-    """Starts `function(*arguments)` on a thread pool or, if it is `async`, on an event loop. Yield the result to wait.
+    """Starts `function(*arguments)` on a thread pool or, if it is `async`, on an event loop.
 
-    Dropping the result, as a cancelled request does, cancels a coroutine, or a call that has not begun. Python code in
-    the function still competes with steps for the GIL. It must not use the device.
+    Yield the result to wait.
+
+    Dropping the result, as a cancelled request does, cancels a coroutine, or a call that has not
+    begun. Python code in the function still competes with steps for the GIL. It must not use the
+    device.
     """
     if inspect.iscoroutinefunction(function):
         future = asyncio.run_coroutine_threadsafe(function(*arguments), _event_loop())
@@ -82,11 +87,16 @@ def _doorbell() -> tuple[int, int]:
 
 @functools.cache
 def _thread_pool() -> ThreadPoolExecutor:
-    """Its threads use one core each. Otherwise each would start an OpenMP pool of its own, to fight the steps' pool."""
-    pool, all_started = ThreadPoolExecutor(_THREADS, "streamflow-offload"), threading.Barrier(_THREADS)
+    """Its threads use one core each.
+
+    Otherwise each would start an OpenMP pool of its own, to fight the steps' pool.
+    """
+    pool = ThreadPoolExecutor(_THREADS, "streamflow-offload")
+    all_started = threading.Barrier(_THREADS)
 
     def use_one_core(_: int) -> None:
-        torch.get_num_threads()  # torch sets a thread's count at its first use, which would undo the next line
+        # torch sets a thread's count at its first use, which would undo the next line.
+        torch.get_num_threads()
         torch.set_num_threads(1)
         all_started.wait()
 

@@ -1,4 +1,6 @@
-"""Token sampling whose randomness depends on a request's seed and position, never on its batch or device."""
+"""Token sampling whose randomness depends on a request's seed and position, never on its batch or
+device.
+"""
 
 import hashlib
 import itertools
@@ -12,10 +14,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.sampling import COLDEST, LOW_32, draw_tokens
-from .later import Later, is_pending, value_of
-from .staging import Staging
+from .device.later import Later, is_pending, value_of
+from .device.staging import Staging
 
-_FIXED_CANDIDATES, _FIXED_PENALISED = 64, 1024
+_FIXED_CANDIDATES = 64
+_FIXED_PENALISED = 1024
 
 
 def derive_seed(*parts: object) -> int:
@@ -33,7 +36,10 @@ class Sampling:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     penalised: Collection[int | Later[int]] = ()
-    """The ids to which `repetition_penalty` applies. `Later`s must come last, as `remember` leaves them."""
+    """The ids to which `repetition_penalty` applies.
+
+    `Later`s must come last, as `remember` leaves them.
+    """
 
 
 def remember(ids: Sequence[int | Later[int]], token: Later[int]) -> list[int | Later[int]]:
@@ -46,27 +52,37 @@ def remember(ids: Sequence[int | Later[int]], token: Later[int]) -> list[int | L
 
 
 def _split_off_laters(ids: Collection[Any]) -> tuple[list[Any], list[Later[int]]]:
-    known, laters = list(ids), list[Later[int]]()
+    known = list(ids)
+    laters = list[Later[int]]()
     while known and type(known[-1]) is Later:
         laters.insert(0, known.pop())
     return known, laters
 
 
 Path = tuple[int | None, bool]
-"""What sampling launches for a batch: how many candidates it takes, if not all, and whether it penalises."""
+"""What sampling launches for a batch: how many candidates it takes, if not all, and whether it
+penalises.
+"""
 
 
-def stage_sampling(settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool) -> Path:
-    """If `fixed`, sizes are rounded up, so that most batches take the same path and one graph serves them."""
+def stage_sampling(
+    settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool
+) -> Path:
+    """If `fixed`, sizes are rounded up, so that most batches take the same path and one graph
+    serves them.
+    """
     random = [row for row in settings if row.temperature >= COLDEST]
     candidates = None
     if not random or any(row.top_k or row.top_p < 1 for row in random):
         most = max((row.top_k or LOW_32 for row in random), default=1)
         candidates = _rounded(most, _FIXED_CANDIDATES) if fixed else most
-    shaping, counts = array("f"), array("q")
+    shaping = array("f")
+    counts = array("q")
     for row, position in zip(settings, positions, strict=True):
         shaping.extend((row.temperature, row.top_p if row.top_p < 1 else 2))
-        counts.extend((row.top_k or LOW_32, derive_seed(row.seed, position) & LOW_32 if random else 0))
+        counts.extend(
+            (row.top_k or LOW_32, derive_seed(row.seed, position) & LOW_32 if random else 0)
+        )
     staging.add(torch.frombuffer(shaping, dtype=torch.float32).view(-1, 2))
     staging.add(torch.frombuffer(counts, dtype=torch.int64).view(-1, 2))
     if penalises := any(row.repetition_penalty != 1 for row in settings):
@@ -75,7 +91,10 @@ def stage_sampling(settings: Sequence[Sampling], positions: Sequence[int], stagi
 
 
 def _stage_penalties(settings: Sequence[Sampling], staging: Staging, fixed: bool) -> None:
-    """Short rows are padded with -1, which stands for their first id. Empty ones have id 0, at no penalty."""
+    """Short rows are padded with -1, which stands for their first id.
+
+    Empty ones have id 0, at no penalty.
+    """
     rows = [row.penalised if row.repetition_penalty != 1 else () for row in settings]
     width = max(1, *map(len, rows))
     ids = np.full((len(rows), _rounded(width, _FIXED_PENALISED) if fixed else width), -1)
@@ -94,12 +113,18 @@ class Sampler:
 
     def __init__(self, path: Path, staged: Iterator[Callable[[], Tensor]]) -> None:
         self._candidates, penalises = path
-        self._shaping, self._counts, *self._penalties = itertools.islice(staged, 4 if penalises else 2)
+        self._shaping, self._counts, *self._penalties = itertools.islice(
+            staged, 4 if penalises else 2
+        )
 
     def sample(self, logits: Tensor, draw: int = 0) -> Tensor:
-        """[batch, vocabulary] -> [batch]. A step that samples several times gives each a different `draw`."""
+        """[batch, vocabulary] -> [batch].
+
+        A step that samples several times gives each a different `draw`.
+        """
         if self._penalties:
-            logits, (ids, penalty) = logits.float(), (read() for read in self._penalties)
+            logits = logits.float()
+            (ids, penalty) = (read() for read in self._penalties)
             ids = torch.where(ids < 0, ids[:, :1], ids)
             seen = logits.gather(1, ids)
             logits = logits.scatter(1, ids, torch.where(seen > 0, seen / penalty, seen * penalty))

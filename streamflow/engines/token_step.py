@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from ..kernels import attention
 from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, integers
 from ..kernels.rowwise import store_entries
-from .kv_cache import KVCache
+from .device.staging import Staging
+from .kv.cache import KVCache
 from .sampling import Path, Sampler, stage_sampling
-from .scheduler import Extension
-from .staging import Staging
+from .scheduler import ExtendJob
 
 _Span = tuple[int, int, Sequence[int], bool]
 
@@ -24,7 +24,7 @@ class Size(NamedTuple):
     rows: int
 
 
-class Outline(TypedDict):
+class BatchMetadata(TypedDict):
     """Plain data which, with the staged tensors, is all that a rank needs to launch a step."""
 
     spans: list[_Span]
@@ -34,27 +34,40 @@ class Outline(TypedDict):
     inputs: list[str]
 
 
-def stage_batch(batch: Sequence[Extension], size: Size | None, cache: KVCache, staging: Staging) -> Outline:
+def stage_batch(
+    batch: Sequence[ExtendJob], size: Size | None, cache: KVCache, staging: Staging
+) -> BatchMetadata:
     """To fill a `size`, blank requests are added, which read and write no request's entries."""
     counts = [job.next_rows for job in batch]
     blanks = [1] * (size.requests - len(batch)) if size else []
     if size and blanks:
         blanks[-1] += size.rows - sum(counts) - len(blanks)
-    spans, slots, positions, page_size = list[_Span](), list[int](), list[int](), cache.page_size
+    spans = list[_Span]()
+    slots = list[int]()
+    positions = list[int]()
+    page_size = cache.page_size
     for job, count in zip(batch, counts, strict=True):
-        start, pages = job.lineage.length, job.lineage.pages
+        start = job.sequence.length
+        pages = job.sequence.pages
         spans.append((count, start + count, pages, job.causal))
         for entry in range(start, start + count):
             slots.append(pages[entry // page_size] * page_size + entry % page_size)
             positions.append(entry)
     causal = all(job.causal for job in batch if job.next_rows > 1)
     spans += [(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
-    crossed: list[_Span] = [(job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross]
+    crossed: list[_Span] = [
+        (job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross
+    ]
     crossed += [(rows, 1, [BLANK_PAGE], False) for rows in blanks if crossed]
 
-    staging.add(integers(slots + [cache.store.spare_slot] * sum(blanks) + positions + [0] * sum(blanks)).view(2, -1))
+    staging.add(
+        integers(
+            slots + [cache.store.spare_slot] * sum(blanks) + positions + [0] * sum(blanks)
+        ).view(2, -1)
+    )
     staging.add(integers([end - 1 for end in itertools.accumulate(counts + blanks)]))
-    requests, lengths = [*batch, *[batch[-1]] * len(blanks)], [span[1] for span in spans]
+    requests = [*batch, *[batch[-1]] * len(blanks)]
+    lengths = [span[1] for span in spans]
     settings = zip(*(job.sampling for job in requests), strict=True)
     samplers = [stage_sampling(each, lengths, staging, size is not None) for each in settings]
     examples = {name: values for job in batch for name, values in job.rows.items()}
@@ -65,25 +78,31 @@ def stage_batch(batch: Sequence[Extension], size: Size | None, cache: KVCache, s
         values = [job.once[name] for job in requests]
         staging.add_joined([v[None] if isinstance(v, Tensor) else [v] for v in values])
     inputs = [*examples, *batch[0].once]
-    return Outline(spans=spans, crossed=crossed, fixed=size is not None, samplers=samplers, inputs=inputs)
+    return BatchMetadata(
+        spans=spans, crossed=crossed, fixed=size is not None, samplers=samplers, inputs=inputs
+    )
 
 
-class Layout:
+class BatchLayout:
     """Reads what `stage_batch` added, in its order, and adds the plans for attention."""
 
-    def __init__(self, outline: Outline, cache: KVCache, backends: Sequence[Backend], staging: Staging) -> None:
+    def __init__(
+        self, metadata: BatchMetadata, cache: KVCache, backends: Sequence[Backend], staging: Staging
+    ) -> None:
         staged = map(staging.reader, range(len(staging)))
-        self.cache, self.places, self.last_rows = cache, next(staged), next(staged)
-        self.samplers = [Sampler(path, staged) for path in outline["samplers"]]
-        self.inputs = dict(zip(outline["inputs"], staged, strict=True))
-        spans = [list(map(Span._make, each)) for each in (outline["spans"], outline["crossed"])]
+        self.cache = cache
+        self.places = next(staged)
+        self.last_rows = next(staged)
+        self.samplers = [Sampler(path, staged) for path in metadata["samplers"]]
+        self.inputs = dict(zip(metadata["inputs"], staged, strict=True))
+        spans = [list(map(Span._make, each)) for each in (metadata["spans"], metadata["crossed"])]
         self.plans = [
-            (backend.plan(each, cache.page_size, staging.add, outline["fixed"]), each)
+            (backend.plan(each, cache.page_size, staging.add, metadata["fixed"]), each)
             for backend, each in zip(backends, spans, strict=True)
             if each
         ]
-        variant = *self.inputs, *(plan.variant for plan, _ in self.plans), *outline["samplers"]
-        self.variant: Hashable | None = variant if outline["fixed"] else None
+        variant = *self.inputs, *(plan.variant for plan, _ in self.plans), *metadata["samplers"]
+        self.variant: Hashable | None = variant if metadata["fixed"] else None
 
     def before_replay(self) -> None:
         for plan, _ in self.plans:
@@ -93,35 +112,54 @@ class Layout:
         return {name: read() for name, read in self.inputs.items()}
 
 
-def _taken(job: Extension, name: str, example: Any) -> Any:
+def _taken(job: ExtendJob, name: str, example: Any) -> Any:
     if name in job.rows:
-        return job.rows[name] if job.next_rows == job.count else job.rows[name][job.done : job.done + job.next_rows]
+        return (
+            job.rows[name]
+            if job.next_rows == job.count
+            else job.rows[name][job.done : job.done + job.next_rows]
+        )
     return example.new_zeros(job.next_rows, *example.shape[1:])
 
 
 def _repeated(piece: Any, rows: int) -> Any:
     """A real row, since a zero may be no valid input."""
-    return piece[-1:].expand(rows, *piece.shape[1:]) if isinstance(piece, Tensor) else [piece[-1]] * rows
+    return (
+        piece[-1:].expand(rows, *piece.shape[1:])
+        if isinstance(piece, Tensor)
+        else [piece[-1]] * rows
+    )
 
 
 class TokenStep:
-    """What `forward` needs to treat the rows of several requests, laid end to end, as separate sequences."""
+    """What `forward` needs to treat the rows of several requests, laid end to end, as separate
+    sequences.
+    """
 
     positions: Tensor
-    """[rows]: each row's index in its context. A model whose positions differ passes its own as a row input."""
+    """[rows]: each row's index in its context.
+
+    A model whose positions differ passes its own as a row input.
+    """
     last_rows: Tensor
     """[requests]: the index of each request's last row."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._cache, self._store, self._samplers = layout.cache, layout.cache.store, layout.samplers
+    def __init__(self, layout: BatchLayout) -> None:
+        self._cache = layout.cache
+        self._store = layout.cache.store
+        self._samplers = layout.samplers
         self._slots, self.positions = layout.places().unbind()
         self.last_rows = layout.last_rows()
         self._attends = [self._begin(*each) for each in layout.plans]
 
     @property
     def owners(self) -> Tensor:
-        """[rows]: the index of each row's request, with which to spread a `once` input over its rows."""
-        return torch.searchsorted(self.last_rows, torch.arange(len(self.positions), device=self.positions.device))
+        """[rows]: the index of each row's request, with which to spread a `once` input over its
+        rows.
+        """
+        return torch.searchsorted(
+            self.last_rows, torch.arange(len(self.positions), device=self.positions.device)
+        )
 
     def attend(
         self,
@@ -132,7 +170,8 @@ class TokenStep:
         window: int | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """Store this layer's keys and values, then attend. [rows, heads, size] each -> [rows, heads * size].
+        """Store this layer's keys and values, then attend. [rows, heads, size] each -> [rows, heads
+        * size].
 
         With `window`, a row sees only that many entries, itself included.
         """
@@ -145,15 +184,22 @@ class TokenStep:
 
     def record(self, values: Tensor) -> None:
         """Keep [rows, record_width] beside the rows' entries, for `KVContext.records`."""
-        shape, own = self._cache.shape, self._store.heads
+        shape = self._cache.shape
+        own = self._store.heads
         layers = self._store.layer_slots[shape.layers :]
-        padded = F.pad(values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width))
-        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).narrow(3, own.start, len(own))
+        padded = F.pad(
+            values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width)
+        )
+        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).narrow(
+            3, own.start, len(own)
+        )
         for slots, part in zip(layers, parts.unbind(1), strict=True):
             store_entries(slots, self._slots, *part.unbind(1))
 
     def sample(self, logits: Tensor, draw: int = 0, sampler: int = 0) -> Tensor:
-        """[requests, vocabulary] -> [requests]. A step that samples several times gives each a different `draw`.
+        """[requests, vocabulary] -> [requests].
+
+        A step that samples several times gives each a different `draw`.
 
         `sampler` picks among the settings of jobs that have several.
         """
@@ -161,5 +207,6 @@ class TokenStep:
 
     def _begin(self, plan: Plan, spans: list[Span]) -> Attend:
         return attention.checked(
-            plan.begin(), lambda: attention.plainly(spans, self._cache.page_size, self._cache.device)
+            plan.begin(),
+            lambda: attention.plainly(spans, self._cache.page_size, self._cache.device),
         )

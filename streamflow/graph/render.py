@@ -21,12 +21,18 @@ def _title(stage: Stage) -> str:
 
 
 def _links(walk: Walk) -> dict[tuple[Stage, Stage, str], Edge]:
-    return {(edge.writer, edge.reader, _label(edge)): edge for edge in walk.edges if edge.writer is not edge.reader}
+    return {
+        (edge.writer, edge.reader, _label(edge)): edge
+        for edge in walk.edges
+        if edge.writer is not edge.reader
+    }
 
 
 def as_text(walk: Walk, transport: Callable[[Edge], str]) -> list[str]:
     return [
-        f"{_title(writer)} -> {_title(reader)}" + (f"  ({label})" if label else "") + f"  by {transport(edge)}"
+        f"{_title(writer)} -> {_title(reader)}"
+        + (f"  ({label})" if label else "")
+        + f"  by {transport(edge)}"
         for (writer, reader, label), edge in _links(walk).items()
     ]
 
@@ -40,6 +46,8 @@ def as_mermaid(walks: Iterable[Walk]) -> str:
             opening, closing = ("([", "])") if isinstance(stage, Source | Sink) else ("[", "]")
             lines.append(f'    {name}{opening}"{stage.name}"{closing}')
         for writer, reader, label in _links(walk):
-            lines.append(f"    {ids[writer]} -->" + (f'|"{label}"|' if label else "") + f" {ids[reader]}")
+            lines.append(
+                f"    {ids[writer]} -->" + (f'|"{label}"|' if label else "") + f" {ids[reader]}"
+            )
         lines.append("  end")
     return "\n".join(lines)

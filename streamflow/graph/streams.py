@@ -4,24 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..chunk_policies import ChunkPolicy, Fixed, Repeat
 from ..chunk_policies.chunker import Unpacking
 from ..errors import GraphError
 
-if TYPE_CHECKING:
-    from .nodes import Node
-
 DEFAULT_CREDIT = 32
+
+
+@dataclass(eq=False, repr=False)
+class NodeSpec:
+    """What a stage knows of its node. `Node` adds the wiring of ops."""
+
+    name: str
+    component: type[Any]
 
 
 @dataclass(eq=False)
 class Stage:
-    """One place in a Walk where streams are read or written. An argument that is no stream is a constant."""
+    """One place in a Walk where streams are read or written.
+
+    An argument that is no stream is a constant.
+    """
 
     name: str
-    node: Node | None
+    node: NodeSpec | None
     arguments: tuple[Any, ...]
     ports: int
     method: str = ""
@@ -41,7 +49,7 @@ class Sink(Stage):
     """An output of a Walk, delivered to the request."""
 
 
-class Shelf(Stage):
+class KeptOutput(Stage):
     """Holds a stream in its worker for a later Walk, and tells a sink when it has all of it."""
 
 
@@ -53,13 +61,16 @@ class Operation(Stage):
 class Gate(Stage):
     """A loop's merge and gate.
 
-    Arguments: the limit and `width` initial values, then from the body the emitted streams, `width` next values
-    and the stop signal. Ports: `width` into the body, `width` final values, then the emitted streams.
+    Arguments: the limit and `width` initial values, then from the body the emitted streams, `width`
+    next values and the stop signal. Ports: `width` into the body, `width` final values, then the
+    emitted streams.
     """
 
     width: int = 0
     emits_segment: tuple[bool, ...] = ()
-    """For each emitted stream, whether a turn gives a segment of it, as an inner loop does, or one item."""
+    """For each emitted stream, whether a turn gives a segment of it, as an inner loop does, or one
+    item.
+    """
     closed: bool = False
 
     @property
@@ -74,7 +85,10 @@ class _Each(Fixed):
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """One request's ordered items from one writer. The methods return the same stream, read in another way."""
+    """One request's ordered items from one writer.
+
+    The methods return the same stream, read in another way.
+    """
 
     stage: Stage = field(repr=False)
     port: int
@@ -87,15 +101,34 @@ class Stream:
     credit: int = DEFAULT_CREDIT
 
     def chunked(self, policy: ChunkPolicy | Callable[[Any], ChunkPolicy]) -> Stream:
-        """Regroup items. A function is called with the reader's loaded component, for sizes that depend on it."""
+        """Regroup items. A function is called with the reader's loaded component, for sizes that
+        depend on it.
+        """
         if self.policy is not None and not isinstance(self.policy, _Each):
-            raise GraphError(f"The stream from {self.stage.name!r} already has a chunk policy; an edge takes one.")
-        if not isinstance(policy, ChunkPolicy) and (isinstance(policy, type) or not callable(policy)):
-            raise GraphError(f"chunked() takes an instance of a chunk policy, such as Fixed(4), not {policy!r}.")
+            raise GraphError(
+                f"The stream from {self.stage.name!r} already has a chunk policy; "
+                "an edge takes one."
+            )
+        if not isinstance(policy, ChunkPolicy) and (
+            isinstance(policy, type) or not callable(policy)
+        ):
+            raise GraphError(
+                f"chunked() takes an instance of a chunk policy, such as Fixed(4), not {policy!r}."
+            )
         if self.loops and isinstance(policy, Repeat):
-            raise GraphError(f"{self.stage.name!r} changes with each turn: carry it round the loop, not repeated().")
-        if isinstance(self.stage, Gate) and self.port < self.stage.width and self.unpacking != "split":
-            raise GraphError("A loop's carried value comes once a turn, so a chunk of several would wait for ever.")
+            raise GraphError(
+                f"{self.stage.name!r} changes with each turn: "
+                "carry it round the loop, not repeated()."
+            )
+        if (
+            isinstance(self.stage, Gate)
+            and self.port < self.stage.width
+            and self.unpacking != "split"
+        ):
+            raise GraphError(
+                "A loop's carried value comes once a turn, so a chunk of several would wait for "
+                "ever."
+            )
         return replace(self, policy=policy)
 
     def repeated(self) -> Stream:
@@ -122,7 +155,9 @@ class Stream:
         return replace(self, unpacking=unpacking, policy=_Each(1), segmented_in=segmented_in)
 
     def __bool__(self) -> bool:
-        raise GraphError("A stream has no value while a graph is built. Decide in an op, or between Walks.")
+        raise GraphError(
+            "A stream has no value while a graph is built. Decide in an op, or between Walks."
+        )
 
 
 def streams_among(reader: str, arguments: Iterable[Any]) -> list[Stream]:
@@ -131,13 +166,21 @@ def streams_among(reader: str, arguments: Iterable[Any]) -> list[Stream]:
     for argument in arguments:
         if isinstance(argument, Stream):
             streams.append(argument)
-        elif isinstance(argument, tuple | list) and any(isinstance(part, Stream) for part in argument):
+        elif isinstance(argument, tuple | list) and any(
+            isinstance(part, Stream) for part in argument
+        ):
             raise GraphError(f"{reader} got several streams as one argument. Unpack them with *.")
     if not streams:
-        raise GraphError(f"{reader} needs at least one stream among its arguments, or nothing would make it fire.")
+        raise GraphError(
+            f"{reader} needs at least one stream among its arguments, or nothing would make it "
+            "fire."
+        )
     for stream in streams:
         if any(gate.closed for gate in stream.loops):
-            raise GraphError(f"{reader} reads {stream.stage.name!r} from inside a loop. Pass it out in Turn(emit=...).")
+            raise GraphError(
+                f"{reader} reads {stream.stage.name!r} from inside a loop. "
+                "Pass it out in Turn(emit=...)."
+            )
     return streams
 
 

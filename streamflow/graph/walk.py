@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import GraphError
-from .nodes import Node
-from .streams import Shelf, Sink, Source, Stage, Stream, streams_among
+from .streams import KeptOutput, NodeSpec, Sink, Source, Stage, Stream, streams_among
 
 
 @dataclass(frozen=True)
@@ -45,47 +44,68 @@ class Walk:
         if not isinstance(outputs, Mapping) or not outputs:
             raise GraphError(f"Walk {self.name!r} must return a dict of named output streams.")
         self.outputs = tuple(outputs)
-        self.stages = _upstream_first([self._sink(name, output) for name, output in outputs.items()])
+        self.stages = _upstream_first(
+            [self._sink(name, output) for name, output in outputs.items()]
+        )
         self.edges = _edges(self.stages)
-        self.nodes: tuple[Node, ...] = tuple(dict.fromkeys(stage.node for stage in self.stages if stage.node))
+        self.nodes: tuple[NodeSpec, ...] = tuple(
+            dict.fromkeys(stage.node for stage in self.stages if stage.node)
+        )
         for source in sources:
             if source not in self.stages:
                 raise GraphError(f"Input {source.name!r} of Walk {self.name!r} leads to no output.")
         for stage in self.stages:
             if isinstance(stage, Source) and stage not in sources:
-                raise GraphError(f"Walk {self.name!r} reads {stage.name!r}, which is another Walk's input.")
+                raise GraphError(
+                    f"Walk {self.name!r} reads {stage.name!r}, which is another Walk's input."
+                )
         for edge in self.edges:
             if edge.reader.node is None and callable(edge.stream.policy):
-                raise GraphError(f"Output {edge.reader.name!r} has no component to choose its chunk policy.")
+                raise GraphError(
+                    f"Output {edge.reader.name!r} has no component to choose its chunk policy."
+                )
 
     def __call__(self, **inputs: Any) -> "Visit":
         if set(inputs) != set(self.inputs):
-            raise GraphError(f"Walk {self.name!r} takes {', '.join(self.inputs)}; it got {', '.join(inputs)}.")
+            raise GraphError(
+                f"Walk {self.name!r} takes {', '.join(self.inputs)}; it got {', '.join(inputs)}."
+            )
         return Visit(self, inputs)
 
-    def _nodes_behind(self, output: str) -> set[Node]:
+    def _nodes_behind(self, output: str) -> set[NodeSpec]:
         sinks = [stage for stage in self.stages if isinstance(stage, Sink) and stage.name == output]
         return {stage.node for stage in _upstream_first(sinks) if stage.node}
 
     def _sink(self, name: str, output: Stream | Keep) -> Sink:
-        (stream,) = streams_among(f"Output {name!r}", [output.stream if isinstance(output, Keep) else output])
+        (stream,) = streams_among(
+            f"Output {name!r}", [output.stream if isinstance(output, Keep) else output]
+        )
         if isinstance(output, Keep):
             if stream.stage.node is None:
                 raise GraphError(f"Walk {self.name!r} keeps {name!r}, which no node writes.")
-            stream = Stream(Shelf(name, stream.stage.node, (stream,), 1, stream.stage.method), 0)
+            stream = Stream(
+                KeptOutput(name, stream.stage.node, (stream,), 1, stream.stage.method), 0
+            )
         return Sink(name, None, (stream,), 0)
 
 
 @dataclass(frozen=True)
 class Visit:
-    """One run of a Walk. An input is one of the request's inputs, an earlier Walk's kept output, or a plain value."""
+    """One run of a Walk.
+
+    An input is one of the request's inputs, an earlier Walk's kept output, or a plain value.
+    """
 
     walk: Walk
     inputs: Mapping[str, Any]
 
 
 def _inputs(stage: Stage) -> list[tuple[int, Stream]]:
-    return [(slot, argument) for slot, argument in enumerate(stage.arguments) if isinstance(argument, Stream)]
+    return [
+        (slot, argument)
+        for slot, argument in enumerate(stage.arguments)
+        if isinstance(argument, Stream)
+    ]
 
 
 def _upstream_first(sinks: list[Sink]) -> tuple[Stage, ...]:

@@ -18,7 +18,9 @@ from . import library
 KernelsName = Literal["auto", "triton", "torch"]
 AttentionName = Literal["auto", "flashinfer", "triton", "torch"]
 Compare = Callable[[str, Callable[[], Any], Callable[[], Any]], Any]
-"""Given an operation's name and two ways to compute it, fast and plain, it returns the plain result."""
+"""Given an operation's name and two ways to compute it, fast and plain, it returns the plain
+result.
+"""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -32,10 +34,16 @@ class Kernels:
     compare: Compare | None = None
 
     @classmethod
-    def best(cls, device: torch.device, fused: KernelsName = "auto", attention: AttentionName = "auto") -> "Kernels":
+    def best(
+        cls, device: torch.device, fused: KernelsName = "auto", attention: AttentionName = "auto"
+    ) -> "Kernels":
         """Those asked for, or the next best that can run on the device."""
         gpu = device.type == "cuda"
-        possible = list(itertools.takewhile(importlib.util.find_spec, ("triton", "flashinfer"))) if gpu else []
+        possible = (
+            list(itertools.takewhile(importlib.util.find_spec, ("triton", "flashinfer")))
+            if gpu
+            else []
+        )
         if not gpu and os.environ.get("TRITON_INTERPRET") == "1" and "triton" in (fused, attention):
             possible.append("triton")
 
@@ -47,7 +55,9 @@ class Kernels:
             return chosen
 
         fallback = ("torch",) if gpu else ("c", "torch")
-        best = cls(pick(fused, "triton", *fallback), pick(attention, "flashinfer", "triton", "torch"))
+        best = cls(
+            pick(fused, "triton", *fallback), pick(attention, "flashinfer", "triton", "torch")
+        )
         if device.type == "cpu" and best.fused == "c" and library.warning:
             say_once(library.warning)
         return best
@@ -55,13 +65,17 @@ class Kernels:
 
 PLAIN = Kernels("torch", "torch")
 active = Kernels()
-"""Set for the length of a step. Layers are plain functions of tensors, so there is nothing to pass it through."""
+"""Set for the length of a step.
+
+Layers are plain functions of tensors, so there is nothing to pass it through.
+"""
 
 
 @contextlib.contextmanager
 def using(kernels: Kernels) -> Iterator[None]:
     global active
-    before, active = active, kernels
+    before = active
+    active = kernels
     try:
         yield
     finally:
@@ -84,10 +98,13 @@ def fusable(function: _Function) -> _Function:
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         if active.compare and active.fused != "torch":
-            return compared(function.__name__, lambda: run(*arguments), lambda: function(*arguments))
+            return compared(
+                function.__name__, lambda: run(*arguments), lambda: function(*arguments)
+            )
         if active.fused == "triton":
             result = getattr(triton_kernels(), function.__name__, function)(*arguments)
-            if result is not NotImplemented:  # which a kernel returns for sizes that it leaves to torch
+            # Which a kernel returns for sizes that it leaves to torch.
+            if result is not NotImplemented:
                 return result
         return function(*arguments)
 
@@ -96,4 +113,6 @@ def fusable(function: _Function) -> _Function:
 
 def compared(name: str, fast: Callable[[], Any], plain: Callable[[], Any]) -> Any:
     assert active.compare
-    return active.compare(name, using(Kernels(active.fused, active.attention))(fast), using(PLAIN)(plain))
+    return active.compare(
+        name, using(Kernels(active.fused, active.attention))(fast), using(PLAIN)(plain)
+    )

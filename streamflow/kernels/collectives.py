@@ -1,4 +1,6 @@
-"""Tensor parallelism as layers see it: which share of a weight is this rank's, and how the ranks join results."""
+"""Tensor parallelism as layers see it: which share of a weight is this rank's, and how the ranks
+join results.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,14 +20,19 @@ class Shard(NamedTuple):
     size: int = 1
 
     def of(self, count: int, what: str, *, may_repeat: bool = False) -> range:
-        """This rank's equal share of `count` things. If they `may_repeat`, several ranks can hold the same one."""
+        """This rank's equal share of `count` things.
+
+        If they `may_repeat`, several ranks can hold the same one.
+        """
 
         def fits(size: int) -> bool:
             return count % size == 0 or (may_repeat and size % count == 0)
 
         if not fits(self.size):
             sizes = ", ".join(str(size) for size in range(1, 17) if fits(size))
-            raise TopologyError(f"{self.size} ranks cannot share {count} {what}. These numbers can: {sizes}.")
+            raise TopologyError(
+                f"{self.size} ranks cannot share {count} {what}. These numbers can: {sizes}."
+            )
         first = self.rank * count // self.size
         return range(first, first + max(count // self.size, 1))
 
@@ -36,7 +43,9 @@ class Shard(NamedTuple):
 
 
 def units(share: range, count: int, axis: int = 0) -> Part:
-    """For a tensor whose `axis` is made of `count` equal runs, such as heads: the runs in `share`."""
+    """For a tensor whose `axis` is made of `count` equal runs, such as heads: the runs in
+    `share`.
+    """
 
     def pick(tensor: Tensor) -> Tensor:
         each = tensor.shape[axis] // count
@@ -46,7 +55,9 @@ def units(share: range, count: int, axis: int = 0) -> Part:
 
 
 group: Any = None
-"""Set for the length of a step, like the kernels: layers may be shared by partitions, each with its own group."""
+"""Set for the length of a step, like the kernels: layers may be shared by partitions, each with its
+own group.
+"""
 count = 0
 """How many collectives this process has begun."""
 
@@ -76,7 +87,9 @@ def broadcast(tensor: Tensor) -> Tensor:
 
 def _group() -> Any:
     if group is None:
-        raise RuntimeError("A sharded layer works only inside an engine's step. Build it from `weights.whole()`.")
+        raise RuntimeError(
+            "A sharded layer works only inside an engine's step. Build it from `weights.whole()`."
+        )
     return group
 
 

@@ -1,4 +1,7 @@
-"""When this process last began to compile or capture. That can take minutes, and must not be taken for a hang."""
+"""When this process last began to compile or capture.
+
+That can take minutes, and must not be taken for a hang.
+"""
 
 import math
 import time

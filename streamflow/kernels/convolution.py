@@ -14,7 +14,9 @@ from .choice import fusable
 from .panels import Panels, operand_dtype
 
 _WIDEST_DIRECT_PADDING = 3
-"""Given more, oneDNN on AVX2 falls back to a matrix product whose rounding depends on the thread count."""
+"""Given more, oneDNN on AVX2 falls back to a matrix product whose rounding depends on the thread
+count.
+"""
 
 Convolve = Callable[[Tensor], Tensor]
 _Windows = Callable[[int, int, int], None]
@@ -41,23 +43,37 @@ def pack_convolution(
     if groups == 1:
         return _in_panels(weight, bias, stride, padding, dilation)
     biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = [_in_panels(*own, stride, padding, dilation) for own in zip(weight.chunk(groups), biases, strict=True)]
-    return lambda x: torch.cat([part(own) for part, own in zip(parts, x.chunk(groups, 1), strict=True)], 1)
+    parts = [
+        _in_panels(*own, stride, padding, dilation)
+        for own in zip(weight.chunk(groups), biases, strict=True)
+    ]
+    return lambda x: torch.cat(
+        [part(own) for part, own in zip(parts, x.chunk(groups, 1), strict=True)], 1
+    )
 
 
-def _by_torch(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int) -> Convolve:
+def _by_torch(
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
+) -> Convolve:
     weight = weight.contiguous(memory_format=torch.channels_last)
-    strides, paddings, dilations = [1, stride], [0, padding], [1, dilation]
+    strides = [1, stride]
+    paddings = [0, padding]
+    dilations = [1, dilation]
 
     def portable(x: Tensor) -> Tensor:
-        return torch.convolution(x, weight, bias, strides, paddings, dilations, False, [0, 0], groups)
+        return torch.convolution(
+            x, weight, bias, strides, paddings, dilations, False, [0, 0], groups
+        )
 
-    # torch picks a CPU backend by batch size, length and thread count, and each rounds differently. Asking for
-    # oneDNN by name keeps a request's audio the same whatever its batch and placement. These operators are private.
+    # torch picks a CPU backend by batch size, length and thread count, and each rounds differently.
+    # Asking for oneDNN by name keeps a request's audio the same whatever its batch and placement.
+    # These operators are private.
     def onednn(x: Tensor) -> Tensor:
         tail: tuple[object, ...] = (strides, dilations, groups, "none", [], "")
         if padding > _WIDEST_DIRECT_PADDING:
-            return torch.ops.mkldnn._convolution_pointwise(F.pad(x, (padding, padding)), weight, bias, [0, 0], *tail)
+            return torch.ops.mkldnn._convolution_pointwise(
+                F.pad(x, (padding, padding)), weight, bias, [0, 0], *tail
+            )
         return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, paddings, *tail)
 
     if weight.device.type == "cpu":
@@ -67,8 +83,12 @@ def _by_torch(weight: Tensor, bias: Tensor | None, stride: int, padding: int, di
     return portable
 
 
-def _in_panels(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int) -> Convolve:
-    """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at each call."""
+def _in_panels(
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+) -> Convolve:
+    """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at
+    each call.
+    """
     outputs, channels, _, taps = weight.shape
     operands = operand_dtype(weight.dtype, weight.permute(0, 2, 3, 1))
     panels = Panels(weight.permute(0, 2, 3, 1).flatten(1), weight.dtype, operands, bias)
@@ -85,7 +105,9 @@ def _in_panels(weight: Tensor, bias: Tensor | None, stride: int, padding: int, d
     return _in_c(windows, twin, shape, weight.dtype, operands)
 
 
-def _one_output_a_group(weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int) -> Convolve:
+def _one_output_a_group(
+    weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
+) -> Convolve:
     """Depthwise, or down to one channel. A panel would be nearly all padding."""
     groups, each, _, taps = weight.shape
     channels = groups * each
@@ -96,7 +118,9 @@ def _one_output_a_group(weight: Tensor, bias: Tensor | None, stride: int, paddin
     sizes = taps, dilation * channels, channels, groups, weight.dtype is native.NARROW
 
     def windows(out: int, x: int, count: int) -> None:
-        native.kernels.convolve_groups(out, x, count, stride * channels, by_tap.data_ptr(), offsets.data_ptr(), *sizes)
+        native.kernels.convolve_groups(
+            out, x, count, stride * channels, by_tap.data_ptr(), offsets.data_ptr(), *sizes
+        )
 
     twin = functools.partial(_by_torch, weight, bias, stride, padding, dilation, groups)
     shape = _Shape(channels, groups, dilation * (taps - 1), stride, padding)
@@ -104,7 +128,11 @@ def _one_output_a_group(weight: Tensor, bias: Tensor | None, stride: int, paddin
 
 
 def _in_c(
-    windows: _Windows, make_twin: Callable[[], Convolve], shape: _Shape, dtype: torch.dtype, operands: torch.dtype
+    windows: _Windows,
+    make_twin: Callable[[], Convolve],
+    shape: _Shape,
+    dtype: torch.dtype,
+    operands: torch.dtype,
 ) -> Convolve:
     channels, outputs, reach, stride, padding = shape
     twin = functools.cache(make_twin)

@@ -1,4 +1,6 @@
-"""Products with the weights that each row has chosen: a weighted sum of gated MLPs, or one matrix."""
+"""Products with the weights that each row has chosen: a weighted sum of gated MLPs, or one
+matrix.
+"""
 
 from collections.abc import Callable
 
@@ -16,18 +18,27 @@ from .rowwise import gated_silu
 Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def pack_experts(gate_up: Tensor, down: Tensor, quantization: Quantization | None = None) -> Mixture:
-    """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows, width]`."""
-    matrices, dtype = [stored(each, quantization) for each in (gate_up, down)], down.dtype
+def pack_experts(
+    gate_up: Tensor, down: Tensor, quantization: Quantization | None = None
+) -> Mixture:
+    """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows,
+    width]`.
+    """
+    matrices = [stored(each, quantization) for each in (gate_up, down)]
+    dtype = down.dtype
     if Panels.can_multiply(down):
         operands = operand_dtype(dtype, *matrices)
-        return _in_panels(Panels(matrices[0], dtype, operands), Panels(matrices[1], dtype, operands), len(down))
+        return _in_panels(
+            Panels(matrices[0], dtype, operands), Panels(matrices[1], dtype, operands), len(down)
+        )
     return lambda x, chosen, shares: mix_experts(x, chosen, shares, *matrices)
 
 
 def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
     """On a CPU, torch makes a call for each expert, chosen or not."""
-    width, inner, dtype = down.outputs, down.depth, down.dtype
+    width = down.outputs
+    inner = down.depth
+    dtype = down.dtype
 
     @fusable
     def packed_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
@@ -35,10 +46,13 @@ def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
         if not (native.takes(x) and x.dtype is dtype and x.shape == (rows, width)):
             return mix_experts(x, chosen, shares, gate_up.unpacked(), down.unpacked())
         x = x.to(down.operands)
-        out, scratch = torch.empty(rows, width), x.new_empty(rows * each, 3 * inner + width)
+        out = torch.empty(rows, width)
+        scratch = x.new_empty(rows * each, 3 * inner + width)
         tensors = out, x.contiguous(), chosen.contiguous(), shares.float().contiguous(), scratch
         sizes = rows, each, experts, width, inner, x.dtype is native.NARROW
-        native.kernels.mix(*map(Tensor.data_ptr, tensors), *gate_up.mix_arguments, *down.mix_arguments, *sizes)
+        native.kernels.mix(
+            *map(Tensor.data_ptr, tensors), *gate_up.mix_arguments, *down.mix_arguments, *sizes
+        )
         return out.to(dtype)
 
     return packed_mixture
@@ -47,7 +61,8 @@ def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
 @fusable
 def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
     """chosen and shares: [rows, each]. No row chooses an expert twice."""
-    gate_up, down = restored(gate_up, x.dtype), restored(down, x.dtype)
+    gate_up = restored(gate_up, x.dtype)
+    down = restored(down, x.dtype)
     rows, each = chosen.shape
     order, ends = _grouped(chosen, len(down))
     hidden = gated_silu(F.grouped_mm(x.index_select(0, order // each), gate_up.mT, offs=ends))
@@ -83,4 +98,6 @@ def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
 def _grouped(chosen: Tensor, choices: int) -> tuple[Tensor, Tensor]:
     """The order that sorts the choices, and where each one's run ends."""
     values, order = chosen.flatten().sort(stable=True)
-    return order, torch.searchsorted(values, torch.arange(choices, device=chosen.device), right=True, out_int32=True)
+    return order, torch.searchsorted(
+        values, torch.arange(choices, device=chosen.device), right=True, out_int32=True
+    )

@@ -18,16 +18,21 @@ _INTERFACE = 2
 """As in `_native.c`. An editable install keeps its old build when the sources change."""
 _REINSTALL = "Install streamflow again (in a checkout, `make -B setup`)."
 _INSTALL_COMPILER = (
-    "Install GCC 10 or later and Python's headers (on Debian: gcc and python3-dev), then install streamflow again "
-    "with `pip install -v --no-cache-dir`, which shows the compiler's errors (in a checkout, `make -B setup`)."
+    "Install GCC 10 or later and Python's headers (on Debian: "
+    "gcc and python3-dev), then install streamflow again "
+    "with `pip install -v --no-cache-dir`, which shows the compiler's errors (in a checkout, "
+    "`make -B setup`)."
 )
 
 
 def load() -> tuple[Any, str | None]:
     """The kernels, or None and a warning that gives the cause and the remedy."""
-    # Only under this name is torch's OpenMP runtime ours too. A second thread pool would fight the first.
+    # Only under this name is torch's OpenMP runtime ours too. A second thread pool would fight the
+    # first.
     if not (Path(torch.__file__).parent / "lib/libgomp.so.1").exists():
-        return _missing("this torch does not bring GNU OpenMP", "Use Linux, and torch's own wheel from pip.")
+        return _missing(
+            "this torch does not bring GNU OpenMP", "Use Linux, and torch's own wheel from pip."
+        )
     if importlib.util.find_spec(_NAME) is None:
         return _missing("they were not built when streamflow was installed", _INSTALL_COMPILER)
     try:
@@ -41,21 +46,34 @@ def load() -> tuple[Any, str | None]:
 
 
 def choose_instructions(module: Any) -> Instructions:
-    """The best that the processor has, but no wider than torch's, so that ATEN_CPU_CAPABILITY lowers both."""
-    limit = {"AVX512": Instructions.AMX, "AVX2": Instructions.AVX2}.get(widest_vectors(), Instructions.PLAIN)
+    """The best that the processor has, but no wider than torch's, so that ATEN_CPU_CAPABILITY
+    lowers both.
+    """
+    limit = {"AVX512": Instructions.AMX, "AVX2": Instructions.AVX2}.get(
+        widest_vectors(), Instructions.PLAIN
+    )
     if module.use_instructions(limit) == Instructions.AMX and not _amx_is_right(module):
         log.warning(
-            "The AMX kernel failed its check, so products use AVX-512. Please report this, with the CPU's name."
+            "The AMX kernel failed its check, so products use AVX-512. "
+            "Please report this, with the CPU's name."
         )
         limit = Instructions.BF16
     return Instructions(module.use_instructions(limit))
 
 
 def _amx_is_right(module: Any) -> bool:
-    """Sums of small integers are exact in any order, so it must equal the vector kernel. No size fills its tiles."""
-    rows, depth, outputs, sixteen_bits = 41, 86, 50, 2
+    """Sums of small integers are exact in any order, so it must equal the vector kernel.
+
+    No size fills its tiles.
+    """
+    rows = 41
+    depth = 86
+    outputs = 50
+    sixteen_bits = 2
     generator = torch.Generator().manual_seed(0)
-    x, panels = torch.randint(-4, 5, (2, 64, depth), generator=generator, dtype=torch.bfloat16, device="cpu")
+    x, panels = torch.randint(
+        -4, 5, (2, 64, depth), generator=generator, dtype=torch.bfloat16, device="cpu"
+    )
 
     def product(instructions: Instructions) -> Tensor:
         module.use_instructions(instructions)

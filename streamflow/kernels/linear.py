@@ -1,7 +1,8 @@
 """Matrix products against a constant weight, laid out once for the device.
 
-On a CPU the C products take every matrix, since torch's libraries round by the number of rows. Without them, two
-layouts use private torch operators. Each is tried on the real weight, and dropped if this build lacks it.
+On a CPU the C products take every matrix, since torch's libraries round by the number of rows.
+Without them, two layouts use private torch operators. Each is tried on the real weight, and dropped
+if this build lacks it.
 """
 
 import contextlib
@@ -21,9 +22,12 @@ Product = Callable[[Tensor], Tensor]
 _TYPICAL_ROWS = 16
 
 
-def pack_linear(weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None) -> Product:
+def pack_linear(
+    weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None
+) -> Product:
     """`x -> x @ weight.T + bias`, in the weight's dtype."""
-    matrix, dtype = stored(weight, quantization), weight.dtype
+    matrix = stored(weight, quantization)
+    dtype = weight.dtype
     if Panels.can_multiply(weight):
         return _in_panels(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
     if isinstance(matrix, Quantized):
@@ -43,7 +47,10 @@ def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tens
 
 
 def _in_panels(panels: Panels) -> Product:
-    depth, outputs, dtype, arguments = panels.depth, panels.outputs, panels.dtype, panels.arguments
+    depth = panels.depth
+    outputs = panels.outputs
+    dtype = panels.dtype
+    arguments = panels.arguments
     operands = panels.operands
 
     def multiply(x: Tensor, leading: list[int]) -> Tensor:
@@ -65,7 +72,10 @@ def _in_panels(panels: Panels) -> Product:
 
 
 def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """Float32 arithmetic on 16-bit weights. Decoding is bound by memory traffic, and this halves it."""
+    """Float32 arithmetic on 16-bit weights.
+
+    Decoding is bound by memory traffic, and this halves it.
+    """
     if not fits_in_half(weight):
         return None
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)

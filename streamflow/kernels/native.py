@@ -1,4 +1,7 @@
-"""The optional C kernels. Each has a torch twin, for other devices and dtypes and for installs with no compiler."""
+"""The optional C kernels.
+
+Each has a torch twin, for other devices and dtypes and for installs with no compiler.
+"""
 
 from typing import Any
 
@@ -12,7 +15,10 @@ NARROW = torch.bfloat16
 _DTYPES = torch.float32, NARROW
 
 kernels: Any = library.kernels
-"""None if they are not built. They write past torch's dispatcher, so whatever traces a step must unset this."""
+"""None if they are not built.
+
+They write past torch's dispatcher, so whatever traces a step must unset this.
+"""
 
 
 def takes(x: Tensor) -> bool:

@@ -17,13 +17,17 @@ _FP8_GAIN = 256
 
 
 def fits_in_half(weight: Tensor) -> bool:
-    """Whether a float32 weight on the CPU was 16 bits wide to begin with, as most published ones were."""
+    """Whether a float32 weight on the CPU was 16 bits wide to begin with, as most published ones
+    were.
+    """
     return weight.is_cpu and weight.dtype is torch.float32 and _survives_half(weight)
 
 
 def _survives_half(weight: Tensor) -> bool:
     pieces = weight.flatten(0, -2).split(4096)
-    return all((rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING for rows in pieces)
+    return all(
+        (rows.half().float() - rows).abs().max() <= _HALF_SUBNORMAL_ROUNDING for rows in pieces
+    )
 
 
 def _values(matrix: Matrix) -> Tensor:
@@ -31,19 +35,29 @@ def _values(matrix: Matrix) -> Tensor:
 
 
 def operand_dtype(dtype: torch.dtype, *matrices: Matrix) -> torch.dtype:
-    """What the C products must be given for activations of `dtype`: float32, unless they can multiply in bfloat16."""
-    in_pairs = all(each.dtype is not torch.uint8 and each.shape[-1] % 2 == 0 for each in map(_values, matrices))
+    """What the C products must be given for activations of `dtype`: float32, unless they can
+    multiply in bfloat16.
+    """
+    in_pairs = all(
+        each.dtype is not torch.uint8 and each.shape[-1] % 2 == 0 for each in map(_values, matrices)
+    )
     return dtype if in_pairs and has_native_bfloat16() else torch.float32
 
 
 class Panels:
-    """Matrices [..., outputs, depth] of a layer in `dtype`, whose C product takes and gives `operands`."""
+    """Matrices [..., outputs, depth] of a layer in `dtype`, whose C product takes and gives
+    `operands`.
+    """
 
-    def __init__(self, matrix: Matrix, dtype: torch.dtype, operands: torch.dtype, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, matrix: Matrix, dtype: torch.dtype, operands: torch.dtype, bias: Tensor | None = None
+    ) -> None:
         values, scales = matrix if isinstance(matrix, Quantized) else (matrix, None)
         if scales is None and operands is torch.float32:
             values = values.half() if _survives_half(values) else values.float()
-        self.dtype, self.operands, self.bias = dtype, operands, bias
+        self.dtype = dtype
+        self.operands = operands
+        self.bias = bias
         self.outputs, self.depth = values.shape[-2:]
 
         width, deep = _OUTPUTS_AND_DEPTH_TOGETHER[operands]
@@ -54,9 +68,18 @@ class Panels:
         self._scales = None if scales is None else F.pad(scales * self._gain, padding)
         self._offsets = None if bias is None else F.pad(bias.float(), padding)
 
-        addresses = [0 if each is None else each.data_ptr() for each in (self._values, self._scales, self._offsets)]
+        addresses = [
+            0 if each is None else each.data_ptr()
+            for each in (self._values, self._scales, self._offsets)
+        ]
         self.mix_arguments = *addresses[:2], _FORMATS[values.dtype]
-        self.arguments = *addresses, self.depth, self.outputs, _FORMATS[values.dtype], operands is native.NARROW
+        self.arguments = (
+            *addresses,
+            self.depth,
+            self.outputs,
+            _FORMATS[values.dtype],
+            operands is native.NARROW,
+        )
         """What the C `product` needs to know of them."""
 
     @staticmethod

@@ -8,7 +8,7 @@ from . import choice, native
 from .choice import fusable
 from .native import NARROW
 
-MOST_INSERTED = 128
+MAX_INSERTED = 128
 """The largest count for which the C `top_k` is quicker than torch's."""
 
 
@@ -26,13 +26,23 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @fusable
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The sum, and its norm."""
-    shape, width = x.shape, weight.numel()
-    alike = weight.dtype is x.dtype is residual.dtype and residual.shape == shape and shape[-1] == width
+    shape = x.shape
+    width = weight.numel()
+    alike = (
+        weight.dtype is x.dtype is residual.dtype and residual.shape == shape and shape[-1] == width
+    )
     if not (alike and native.takes(x) and x.is_contiguous() and residual.is_contiguous()):
         total = x + residual
         return total, rms_norm(total, weight, eps)
-    out, total = torch.empty_like(x), torch.empty_like(x)
-    addresses = out.data_ptr(), total.data_ptr(), x.data_ptr(), residual.data_ptr(), weight.data_ptr()
+    out = torch.empty_like(x)
+    total = torch.empty_like(x)
+    addresses = (
+        out.data_ptr(),
+        total.data_ptr(),
+        x.data_ptr(),
+        residual.data_ptr(),
+        weight.data_ptr(),
+    )
     native.kernels.rms_norm(*addresses, x.numel() // width, width, eps, x.dtype is NARROW)
     return total, out
 
@@ -45,7 +55,9 @@ def gated_silu(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
     out = torch.empty(rows, both // 2, dtype=gate_up.dtype)
-    native.kernels.gated_silu(out.data_ptr(), gate_up.data_ptr(), rows, both // 2, gate_up.dtype is NARROW)
+    native.kernels.gated_silu(
+        out.data_ptr(), gate_up.data_ptr(), rows, both // 2, gate_up.dtype is NARROW
+    )
     return out
 
 
@@ -54,12 +66,16 @@ def tanh_gelu(x: Tensor) -> Tensor:
     if not (native.takes(x) and (rows := x.flatten(0, -2)).stride(1) == 1):
         return F.gelu(x, approximate="tanh")
     out = torch.empty(x.shape, dtype=x.dtype)
-    native.kernels.tanh_gelu(out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape, x.dtype is NARROW)
+    native.kernels.tanh_gelu(
+        out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape, x.dtype is NARROW
+    )
     return out
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """On a CPU, torch's own rounds an element by its place in the tensor and in a thread's share of it."""
+    """On a CPU, torch's own rounds an element by its place in the tensor and in a thread's share of
+    it.
+    """
     if not native.takes(x):
         return x.sigmoid()
     return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
@@ -83,7 +99,9 @@ def softplus(x: Tensor) -> Tensor:
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
     width = x.shape[-1]
     if not (
-        native.takes(x) and frequency.dtype is gain.dtype is x.dtype and frequency.numel() == gain.numel() == width
+        native.takes(x)
+        and frequency.dtype is gain.dtype is x.dtype
+        and frequency.numel() == gain.numel() == width
     ):
         return x.addcmul((x * frequency).sin_().square_(), gain)
     out = torch.empty_like(x := x.contiguous())
@@ -94,7 +112,9 @@ def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
 
 @fusable
 def padded_leaky_relu(x: Tensor, mask: Tensor, slope: float, padding: int) -> Tensor:
-    """Of [batch, time, channels], times a mask [batch, time, 1], with `padding` zeros at each end of time."""
+    """Of [batch, time, channels], times a mask [batch, time, 1], with `padding` zeros at each end
+    of time.
+    """
     batch, rows, width = x.shape
     if not (native.takes(x) and mask.dtype is x.dtype and mask.shape == (batch, rows, 1)):
         return F.pad(F.leaky_relu(x, slope).mul_(mask), (0, 0, padding, padding))
@@ -107,20 +127,31 @@ def padded_leaky_relu(x: Tensor, mask: Tensor, slope: float, padding: int) -> Te
 
 @fusable
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> each row's largest values, in falling order after any NaN, and their indices."""
+    """[rows, width] -> each row's largest values, in falling order after any NaN, and their
+    indices.
+    """
     rows, width = x.shape
-    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, MOST_INSERTED)):
+    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, MAX_INSERTED)):
         return x.topk(count)
-    values, indices = torch.empty(rows, count), torch.empty(rows, count, dtype=torch.int64)
-    native.kernels.top_k(values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is NARROW)
+    values = torch.empty(rows, count)
+    indices = torch.empty(rows, count, dtype=torch.int64)
+    native.kernels.top_k(
+        values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is NARROW
+    )
     return values.to(x.dtype), indices
 
 
 @fusable
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous [rows, 1, size]."""
+    """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous
+    [rows, 1, size].
+    """
     rows, count, size = heads.shape
-    if not ((stride := native.row_stride(heads)) and cos.dtype is torch.float32 and cos.numel() == rows * size):
+    if not (
+        (stride := native.row_stride(heads))
+        and cos.dtype is torch.float32
+        and cos.numel() == rows * size
+    ):
         return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin).to(heads.dtype)
     out = torch.empty(rows, count, size, dtype=heads.dtype)
     sources = heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr()
@@ -130,15 +161,27 @@ def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @fusable
 def norm_and_rotate(
-    heads: Tensor, queries: int, query_weight: Tensor, key_weight: Tensor, eps: float, cos: Tensor, sin: Tensor
+    heads: Tensor,
+    queries: int,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    cos: Tensor,
+    sin: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The first `queries` heads, and the others. Each head has an RMS norm before `rotate_halves`."""
-    query, key = rms_norm(heads[:, :queries], query_weight, eps), rms_norm(heads[:, queries:], key_weight, eps)
+    """The first `queries` heads, and the others.
+
+    Each head has an RMS norm before `rotate_halves`.
+    """
+    query = rms_norm(heads[:, :queries], query_weight, eps)
+    key = rms_norm(heads[:, queries:], key_weight, eps)
     return rotate_halves(query, cos, sin), rotate_halves(key, cos, sin)
 
 
 def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
-    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads, size]."""
+    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads,
+    size].
+    """
     if choice.active.compare and choice.active.fused != "torch":
 
         def store_and_read() -> Tensor:
@@ -147,13 +190,16 @@ def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) ->
 
         choice.compared("store_entries", store_and_read, store_and_read)
         return
-    key_stride, value_stride = native.row_stride(key), native.row_stride(value)
+    key_stride = native.row_stride(key)
+    value_stride = native.row_stride(value)
     rows, heads, size = key.shape
     fits = value.shape == key.shape and slots.shape[2:] == (heads, size) and indices.numel() == rows
     if fits and choice.active.fused == "triton":
         choice.triton_kernels().store_entries(slots, indices, key, value)
     elif fits and key_stride and value_stride and slots.dtype is key.dtype is value.dtype:
         sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
-        native.kernels.store(slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size, key.dtype is NARROW)
+        native.kernels.store(
+            slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size, key.dtype is NARROW
+        )
     else:
         slots.index_copy_(0, indices, torch.stack((key, value), 1))

@@ -1,4 +1,7 @@
-"""Layers that model families share. Each takes its tensors from a `Weights` as it is built, and is then a function."""
+"""Layers that model families share.
+
+Each takes its tensors from a `Weights` as it is built, and is then a function.
+"""
 
 from ..kernels.rowwise import padded_leaky_relu, sigmoid, silu, softplus, tanh_gelu
 from ..kernels.sampling import hashed_normal

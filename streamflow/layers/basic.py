@@ -16,7 +16,9 @@ from ..kernels.rowwise import add_rms_norm, rms_norm, snake
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None) -> None:
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None
+    ) -> None:
         self._product = pack_linear(weight, bias, quantization)
 
     @classmethod
@@ -28,22 +30,37 @@ class Linear:
         bias: bool | Collection[str] = False,
         parts: Sequence[Part] = (),
     ) -> "Linear":
-        """One product for all the named projections, with their outputs side by side. `bias` may name some of them.
+        """One product for all the named projections, with their outputs side by side.
+
+        `bias` may name some of them.
 
         With `parts`, one for each, it is column-parallel: it makes only the outputs that they pick.
         """
         biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
-        matrices, biases = [], []
-        for (name, size), part in zip(outputs.items(), parts or [lambda tensor: tensor] * len(outputs), strict=True):
-            matrices.append(matrix := weights._matrices([f"{name}.weight"], size, inputs, part=part)[0])
+        matrices = []
+        biases = []
+        for (name, size), part in zip(
+            outputs.items(), parts or [lambda tensor: tensor] * len(outputs), strict=True
+        ):
+            matrices.append(
+                matrix := weights._matrices([f"{name}.weight"], size, inputs, part=part)[0]
+            )
             stored = name in biased
-            biases.append(weights.take(f"{name}.bias", size, part=part) if stored else matrix.new_zeros(len(matrix)))
+            biases.append(
+                weights.take(f"{name}.bias", size, part=part)
+                if stored
+                else matrix.new_zeros(len(matrix))
+            )
         joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
         return cls(joined, torch.cat(biases) if biased else None, weights._quantization)
 
     @classmethod
     def by_columns(
-        cls, weights: Weights, inputs: int, outputs: Mapping[str, int], bias: bool | Collection[str] = False
+        cls,
+        weights: Weights,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool | Collection[str] = False,
     ) -> "Linear":
         """As `load`, with each rank making an equal share of each projection."""
         parts = [units(weights.shard.of(size, "channels"), size) for size in outputs.values()]
@@ -51,10 +68,21 @@ class Linear:
 
     @classmethod
     def by_rows(
-        cls, weights: Weights, inputs: int, name: str, outputs: int, bias: bool = False, *, summed: bool = True
+        cls,
+        weights: Weights,
+        inputs: int,
+        name: str,
+        outputs: int,
+        bias: bool = False,
+        *,
+        summed: bool = True,
     ) -> "Linear":
-        """For an input of which each rank has an equal share. Unless `summed`, the result is this rank's term."""
-        shard, offset = weights.shard, weights.take(f"{name}.bias", outputs) if bias else None
+        """For an input of which each rank has an equal share.
+
+        Unless `summed`, the result is this rank's term.
+        """
+        shard = weights.shard
+        offset = weights.take(f"{name}.bias", outputs) if bias else None
         part = units(shard.of(inputs, "channels"), inputs, 1)
         (matrix,) = weights._matrices([f"{name}.weight"], outputs, inputs, part=part)
         layer = cls(matrix, None if shard.rank else offset, weights._quantization)
@@ -64,7 +92,9 @@ class Linear:
     def head(cls, weights: Weights, inputs: int, name: str, outputs: int) -> "Linear":
         """Logits. Each rank computes a share of them, and gets all."""
         part = units(weights.shard.most_of(outputs), outputs)
-        return cls.load(weights, inputs, {name: outputs}, parts=[part])._gathered(weights.shard, outputs)
+        return cls.load(weights, inputs, {name: outputs}, parts=[part])._gathered(
+            weights.shard, outputs
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
@@ -80,17 +110,30 @@ class Linear:
 
 def _gatherer(shard: Shard, outputs: int) -> Callable[[Tensor], Tensor]:
     each = len(shard.most_of(outputs))
-    return lambda share: all_gather(F.pad(share, (0, each - share.shape[-1])))[..., :outputs].contiguous()
+    return lambda share: all_gather(F.pad(share, (0, each - share.shape[-1])))[
+        ..., :outputs
+    ].contiguous()
 
 
 class SwitchedLinear:
-    """Each row is multiplied by the one of several matrices that it chooses, and no other is read."""
+    """Each row is multiplied by the one of several matrices that it chooses, and no other is
+    read.
+    """
 
-    def __init__(self, weights: Weights, name: str, *shape: int, first: int, choices: int, outputs: int) -> None:
-        """The matrices lie end to end in a stored one, from its row `first`. Ranks share them as they do a head."""
+    def __init__(
+        self, weights: Weights, name: str, *shape: int, first: int, choices: int, outputs: int
+    ) -> None:
+        """The matrices lie end to end in a stored one, from its row `first`.
+
+        Ranks share them as they do a head.
+        """
         own = units(weights.shard.most_of(outputs), outputs, 1)
         matrices = weights.take(
-            name, *shape, part=lambda rows: own(rows[first : first + choices * outputs].view(choices, outputs, -1))
+            name,
+            *shape,
+            part=lambda rows: own(
+                rows[first : first + choices * outputs].view(choices, outputs, -1)
+            ),
         )
         self._product = pack_choices(matrices)
         self._gather = _gatherer(weights.shard, outputs) if weights.shard.size > 1 else None
@@ -101,10 +144,17 @@ class SwitchedLinear:
 
 
 class MLP:
-    """The two biased projections in `names`, with an activation between. `sizes` are input, inner and output."""
+    """The two biased projections in `names`, with an activation between.
+
+    `sizes` are input, inner and output.
+    """
 
     def __init__(
-        self, weights: Weights, names: Sequence[str], sizes: Sequence[int], activation: Callable[[Tensor], Tensor]
+        self,
+        weights: Weights,
+        names: Sequence[str],
+        sizes: Sequence[int],
+        activation: Callable[[Tensor], Tensor],
     ) -> None:
         self._up = Linear.by_columns(weights, sizes[0], {names[0]: sizes[1]}, bias=True)
         self._down = Linear.by_rows(weights, sizes[1], names[1], sizes[2], bias=True)
@@ -118,23 +168,30 @@ class Embedding:
     """Each rank holds a share of the rows."""
 
     def __init__(self, weights: Weights, rows: int, width: int, name: str = "weight") -> None:
-        self._shard, self._rows, own = weights.shard, rows, weights.shard.most_of(rows)
+        self._shard = weights.shard
+        self._rows = rows
+        own = weights.shard.most_of(rows)
         table = weights.take(name, rows, width, part=units(own, rows))
         if weights.shard.size > 1:
             places = torch.arange(rows)[:, None] - own.start
             self._places = places.masked_fill(places >= len(own), -1).to(weights.device)
         self._table = table.half() if fits_in_half(table) else table
-        self._dtype, self._quantization = weights.dtype, weights._quantization
+        self._dtype = weights.dtype
+        self._quantization = weights._quantization
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:
             return F.embedding(ids, self._table).to(self._dtype)
         places = F.embedding(ids, self._places)  # so that a bad id raises, as it does with one rank
-        return all_reduce(F.embedding(places[..., 0].clamp(min=0), self._table).to(self._dtype) * (places >= 0))
+        return all_reduce(
+            F.embedding(places[..., 0].clamp(min=0), self._table).to(self._dtype) * (places >= 0)
+        )
 
     def as_head(self) -> Linear:
         """The logits of a model whose head is tied to it."""
-        return Linear(self._table.to(self._dtype), None, self._quantization)._gathered(self._shard, self._rows)
+        return Linear(self._table.to(self._dtype), None, self._quantization)._gathered(
+            self._shard, self._rows
+        )
 
 
 class RMSNorm:
@@ -151,10 +208,13 @@ class RMSNorm:
 
 
 class Snake:
-    """The periodic activation of vocoders, x + sin(frequency * x)^2 / divisor, with channels last."""
+    """The periodic activation of vocoders, x + sin(frequency * x)^2 / divisor, with channels
+    last.
+    """
 
     def __init__(self, frequency: Tensor, divisor: Tensor) -> None:
-        self._frequency, self._gain = frequency, 1 / (divisor + 1e-9)
+        self._frequency = frequency
+        self._gain = 1 / (divisor + 1e-9)
 
     def __call__(self, x: Tensor) -> Tensor:
         return snake(x, self._frequency, self._gain)
@@ -162,7 +222,9 @@ class Snake:
 
 class LayerNorm:
     def __init__(self, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> None:
-        self._weight, self._bias, self._eps = weight, bias, eps
+        self._weight = weight
+        self._bias = bias
+        self._eps = eps
 
     @classmethod
     def load(cls, weights: Weights, width: int, eps: float = 1e-5) -> "LayerNorm":

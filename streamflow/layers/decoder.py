@@ -17,7 +17,9 @@ from .rotary import Rotary
 class Attends(Protocol):
     """A `TokenStep` or a `LocalAttention`."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None = None) -> Tensor: ...
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None = None
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,15 +50,20 @@ class Attention:
     """The projections around grouped-query attention, for this rank's heads."""
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        own, own_kv = weights.shard.of(config.heads, "attention heads"), config.kv_shape._heads_of(weights.shard)
-        self._size, self._heads, self._kv_heads = config.head_size, len(own), len(own_kv)
-        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        own = weights.shard.of(config.heads, "attention heads")
+        own_kv = config.kv_shape._heads_of(weights.shard)
+        self._size = config.head_size
+        self._heads = len(own)
+        self._kv_heads = len(own_kv)
+        queries = config.heads * config.head_size
+        keys = config.kv_heads * config.head_size
         projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         parts = [units(own, config.heads), *[units(own_kv, config.kv_heads)] * 2]
         self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias, parts)
         self.output = Linear.by_rows(weights, queries, "o_proj", config.width, config.output_bias)
         names = ("q_norm", "k_norm") if config.qk_norm else ()
-        self._norms, self._eps = [weights.take(f"{name}.weight", config.head_size) for name in names], config.norm_eps
+        self._norms = [weights.take(f"{name}.weight", config.head_size) for name in names]
+        self._eps = config.norm_eps
 
     def project(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         heads = self._qkv(x).view(x.shape[0], -1, self._size)
@@ -70,10 +77,14 @@ class Attention:
 
 class _Block:
     def __init__(self, weights: Weights, config: DecoderConfig, layer: int) -> None:
-        self._attention_norm = RMSNorm(weights.under("input_layernorm"), config.width, config.norm_eps)
+        self._attention_norm = RMSNorm(
+            weights.under("input_layernorm"), config.width, config.norm_eps
+        )
         self._attention = Attention(weights.under("self_attn"), config)
         self.window = config.windows[layer] if config.windows else None
-        self._mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), config.width, config.norm_eps)
+        self._mlp_norm = RMSNorm(
+            weights.under("post_attention_layernorm"), config.width, config.norm_eps
+        )
         self._mlp = (
             Experts(weights.under("mlp"), config.width, config.experts)
             if config.experts
@@ -94,34 +105,58 @@ class _Block:
 
 
 class Decoder:
-    """Embedded rows [rows, width] in, final normed states out. Tensor names are those of transformers."""
+    """Embedded rows [rows, width] in, final normed states out.
+
+    Tensor names are those of transformers.
+    """
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        self._blocks = [_Block(weights.under(f"layers.{layer}"), config, layer) for layer in range(config.layers)]
+        self._blocks = [
+            _Block(weights.under(f"layers.{layer}"), config, layer)
+            for layer in range(config.layers)
+        ]
         self._norm = RMSNorm(weights.under("norm"), config.width, config.norm_eps)
 
     def __call__(
-        self, x: Tensor, step: Attends, rotary: Rotary, after_layer: Callable[[int, Tensor], Tensor] | None = None
+        self,
+        x: Tensor,
+        step: Attends,
+        rotary: Rotary,
+        after_layer: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`after_layer` is shown each layer's index and output, and returns what the next layer reads."""
+        """`after_layer` is shown each layer's index and output, and returns what the next layer
+        reads.
+        """
         for layer, block in enumerate(self._blocks):
-            x = block.after_attention(x, step.attend(layer, *block.before_attention(x, rotary), block.window))
+            x = block.after_attention(
+                x, step.attend(layer, *block.before_attention(x, rotary), block.window)
+            )
             if after_layer:
                 x = after_layer(layer, x)
         return self._norm(x)
 
     def mixed_with(
-        self, other: "Decoder", rows: Tensor, theirs: Tensor, x: Tensor, step: Attends, rotary: Rotary
+        self,
+        other: "Decoder",
+        rows: Tensor,
+        theirs: Tensor,
+        x: Tensor,
+        step: Attends,
+        rotary: Rotary,
     ) -> Tensor:
-        """A mixture of transformers: a few `rows`, embedded as `theirs`, take the weights of `other`.
+        """A mixture of transformers: a few `rows`, embedded as `theirs`, take the weights of
+        `other`.
 
         All rows attend together. What `x` and the result have at those rows means nothing.
         """
         their_rotary = rotary.of_rows(rows)
         for layer, (block, their_block) in enumerate(zip(self._blocks, other._blocks, strict=True)):
             parts = block.before_attention(x, rotary)
-            for part, their_part in zip(parts, their_block.before_attention(theirs, their_rotary), strict=True):
+            for part, their_part in zip(
+                parts, their_block.before_attention(theirs, their_rotary), strict=True
+            ):
                 part.index_copy_(0, rows, their_part)
             attended = step.attend(layer, *parts, block.window)
-            x, theirs = block.after_attention(x, attended), their_block.after_attention(theirs, attended[rows])
+            x = block.after_attention(x, attended)
+            theirs = their_block.after_attention(theirs, attended[rows])
         return self._norm(x)

@@ -37,26 +37,42 @@ class EncoderBlock:
         eps: float = 1e-5,
         key_bias: bool = True,
     ) -> None:
-        own, fused = weights.shard.of(heads, "attention heads"), 3 // len(names.qkv)
+        own = weights.shard.of(heads, "attention heads")
+        fused = 3 // len(names.qkv)
         self.heads = len(own)
         """This rank's."""
 
         def part(tensor: Tensor) -> Tensor:
             return units(own, heads, 1)(tensor.unflatten(0, (fused, -1))).flatten(0, 1)
 
-        self.attention_norm, self.mlp_norm = (LayerNorm.load(weights.under(name), width, eps) for name in names.norms)
+        self.attention_norm, self.mlp_norm = (
+            LayerNorm.load(weights.under(name), width, eps) for name in names.norms
+        )
         projections = dict.fromkeys(names.qkv, fused * width)
-        self.qkv = Linear.load(weights, width, projections, key_bias or names.qkv[::2], [part] * len(projections))
+        self.qkv = Linear.load(
+            weights, width, projections, key_bias or names.qkv[::2], [part] * len(projections)
+        )
         self.output = Linear.by_rows(weights, width, names.output, width, bias=True)
         self.mlp = MLP(weights, names.mlp, (width, inner, width), activation)
 
-    def __call__(self, x: Tensor, real: Tensor | None = None, rotary: Rotate | None = None) -> Tensor:
-        """x: [batch, rows, width]. real: [batch, rows], false for padding. `rotary` is for all the batch's rows."""
-        query, key, value = (part.view(*x.shape[:2], self.heads, -1) for part in self._heads(x, rotary))
+    def __call__(
+        self, x: Tensor, real: Tensor | None = None, rotary: Rotate | None = None
+    ) -> Tensor:
+        """x: [batch, rows, width]. real: [batch, rows], false for padding.
+
+        `rotary` is for all the batch's rows.
+        """
+        query, key, value = (
+            part.view(*x.shape[:2], self.heads, -1) for part in self._heads(x, rotary)
+        )
         return self._finish(x, attend_to_all(query, key, value, real))
 
-    def cached(self, x: Tensor, step: TokenStep, layer: int, rotary: Rotate | None = None) -> Tensor:
-        """The same for an autoregressive engine's rows, [rows, width], which also see their contexts."""
+    def cached(
+        self, x: Tensor, step: TokenStep, layer: int, rotary: Rotate | None = None
+    ) -> Tensor:
+        """The same for an autoregressive engine's rows, [rows, width], which also see their
+        contexts.
+        """
         return self._finish(x, step.attend(layer, *self._heads(x, rotary)))
 
     def _heads(self, x: Tensor, rotary: Rotate | None) -> tuple[Tensor, Tensor, Tensor]:

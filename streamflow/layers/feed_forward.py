@@ -13,8 +13,12 @@ from .basic import Linear
 
 
 class GatedMLP:
-    def __init__(self, weights: Weights, width: int, inner: int, bias: bool = False, summed: bool = True) -> None:
-        self._gate_up = Linear.by_columns(weights, width, {"gate_proj": inner, "up_proj": inner}, bias)
+    def __init__(
+        self, weights: Weights, width: int, inner: int, bias: bool = False, summed: bool = True
+    ) -> None:
+        self._gate_up = Linear.by_columns(
+            weights, width, {"gate_proj": inner, "up_proj": inner}, bias
+        )
         self._down = Linear.by_rows(weights, inner, "down_proj", width, bias, summed=summed)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -33,16 +37,26 @@ class ExpertsConfig:
 
 
 class Experts:
-    """Each rank has a share of every expert's inner channels, so all do equal work whichever are chosen."""
+    """Each rank has a share of every expert's inner channels, so all do equal work whichever are
+    chosen.
+    """
 
     def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
-        self._config, self._sharded = config, weights.shard.size > 1
-        count, inner = config.count, config.inner
-        gate_up = [f"experts.{index}.{name}_proj.weight" for index in range(count) for name in ("gate", "up")]
+        self._config = config
+        self._sharded = weights.shard.size > 1
+        count = config.count
+        inner = config.inner
+        gate_up = [
+            f"experts.{index}.{name}_proj.weight"
+            for index in range(count)
+            for name in ("gate", "up")
+        ]
         down = [f"experts.{index}.down_proj.weight" for index in range(count)]
         own = weights.shard.of(inner, "channels of an expert")
         self._mix = pack_experts(
-            weights._matrices(gate_up, inner, width, part=units(own, inner)).view(count, 2 * len(own), width),
+            weights._matrices(gate_up, inner, width, part=units(own, inner)).view(
+                count, 2 * len(own), width
+            ),
             weights._matrices(down, width, inner, part=units(own, inner, 1)),
             weights._quantization,
         )
@@ -50,7 +64,9 @@ class Experts:
             weights.take("gate.weight", count, width)
         )  # never quantised: its errors change the choice
         if config.shared_inner:
-            self._shared = GatedMLP(weights.under("shared_expert"), width, config.shared_inner, summed=False)
+            self._shared = GatedMLP(
+                weights.under("shared_expert"), width, config.shared_inner, summed=False
+            )
             self._shared_gate = Linear.load(weights, width, {"shared_expert_gate": 1})
 
     def __call__(self, x: Tensor) -> Tensor:

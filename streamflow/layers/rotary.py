@@ -15,13 +15,20 @@ def rope_frequencies(theta: float, size: int, device: torch.device) -> Tensor:
 
 
 class Rotary:
-    """The half-split rotation for one step's rows, shared by its layers. It is computed in float32."""
+    """The half-split rotation for one step's rows, shared by its layers.
+
+    It is computed in float32.
+    """
 
     def __init__(self, angles: Tensor, scale: float = 1.0) -> None:
-        """angles: [rows, head_size / 2] in float32. How positions become angles is the model's business."""
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        """angles: [rows, head_size / 2] in float32. How positions become angles is the model's
+        business.
+        """
+        cos = angles.cos()[:, None]
+        sin = angles.sin()[:, None]
         if scale != 1:
-            cos, sin = cos * scale, sin * scale
+            cos = cos * scale
+            sin = sin * scale
         self._cos = torch.cat((cos, cos), -1)
         self._sin = torch.cat((-sin, sin), -1)
 
@@ -31,9 +38,14 @@ class Rotary:
 
     def of_rows(self, rows: Tensor) -> "Rotary":
         chosen = copy.copy(self)
-        chosen._cos, chosen._sin = self._cos[rows], self._sin[rows]
+        chosen._cos = self._cos[rows]
+        chosen._sin = self._sin[rows]
         return chosen
 
-    def after_norms(self, heads: Tensor, queries: int, weights: Sequence[Tensor], eps: float) -> tuple[Tensor, Tensor]:
-        """The first `queries` heads and the others, each kind with its own weight for an RMS norm that comes first."""
+    def after_norms(
+        self, heads: Tensor, queries: int, weights: Sequence[Tensor], eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The first `queries` heads and the others, each kind with its own weight for an RMS norm
+        that comes first.
+        """
         return norm_and_rotate(heads, queries, weights[0], weights[1], eps, self._cos, self._sin)

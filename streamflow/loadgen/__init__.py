@@ -1,1 +1,3 @@
-"""What `streamflow bench` does: it loads a server through OpenAI's routes, and knows nothing else of it."""
+"""What `streamflow bench` does: it loads a server through OpenAI's routes, and knows nothing else
+of it.
+"""

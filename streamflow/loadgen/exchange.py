@@ -12,7 +12,7 @@ import httpx
 
 from .meter import PlaybackMeter
 
-_LONGEST_WAV_HEADER = 4096
+_MAX_WAV_HEADER_LENGTH = 4096
 
 
 class Route(StrEnum):
@@ -25,7 +25,10 @@ class Route(StrEnum):
 class Workload:
     route: Route
     prompts: Sequence[str | bytes]
-    """Texts or WAV files, which requests take in turn. In a text, `{n}` becomes the request's number."""
+    """Texts or WAV files, which requests take in turn.
+
+    In a text, `{n}` becomes the request's number.
+    """
     fields: Mapping[str, Any] = field(default_factory=dict)
     """More of the body. One that is None is left out."""
     sample_rate: int = 24000
@@ -33,20 +36,32 @@ class Workload:
 
     def request(self, number: int) -> tuple[str, dict[str, Any]]:
         prompt = self.prompts[number % len(self.prompts)]
-        content: Any = prompt.replace("{n}", str(number)) if isinstance(prompt, str) else [_recording(prompt)]
+        content: Any = (
+            prompt.replace("{n}", str(number)) if isinstance(prompt, str) else [_recording(prompt)]
+        )
         if self.route is Route.SPEECH:
-            path, body = "/v1/audio/speech", {"input": content, "response_format": "pcm"}
+            path = "/v1/audio/speech"
+            body = {"input": content, "response_format": "pcm"}
         else:
             path = "/v1/chat/completions"
-            body = {"messages": [{"role": "user", "content": content}], "stream_options": {"include_usage": True}}
+            body = {
+                "messages": [{"role": "user", "content": content}],
+                "stream_options": {"include_usage": True},
+            }
         if self.route is Route.CONVERSE:
-            body |= {"modalities": ["text", "audio"], "audio": {"format": "pcm16", "voice": "alloy"}}
+            body |= {
+                "modalities": ["text", "audio"],
+                "audio": {"format": "pcm16", "voice": "alloy"},
+            }
         whole = {"stream": True, **body, **self.fields}
         return path, {name: value for name, value in whole.items() if value is not None}
 
 
 def _recording(wav: bytes) -> dict[str, Any]:
-    return {"type": "input_audio", "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"}}
+    return {
+        "type": "input_audio",
+        "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"},
+    }
 
 
 class Exchange:
@@ -58,24 +73,37 @@ class Exchange:
         self.seconds = 0.0
         self.refused = False
         self.error: str | None = None
-        self._workload, self._bytes_per_second, self._unread = workload, 2 * workload.sample_rate, b""
-        self._pieces_of_text, self._complete = 0, False
+        self._workload = workload
+        self._bytes_per_second = 2 * workload.sample_rate
+        self._unread = b""
+        self._pieces_of_text = 0
+        self._complete = False
 
     async def run(self, http: httpx.AsyncClient, number: int) -> "Exchange":
         path, body = self._workload.request(number)
         try:
             async with http.stream("POST", path, json=body) as response:
                 await self._read(response)
-        except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        except (
+            httpx.HTTPError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            struct.error,
+        ) as error:
             self.error = f"{type(error).__name__}: {error}"[:300]
-        self.seconds, self.tokens = self.meter.now, self.tokens or self._pieces_of_text
+        self.seconds = self.meter.now
+        self.tokens = self.tokens or self._pieces_of_text
         return self
 
     async def _read(self, response: httpx.Response) -> None:
         media_type = response.headers.get("content-type", "")
         if not response.is_success:
             self.refused = response.status_code == 429
-            self.error = f"{response.status_code} {(await response.aread())[:300].decode(errors='replace')}"
+            self.error = (
+                f"{response.status_code} {(await response.aread())[:300].decode(errors='replace')}"
+            )
             return
         if "text/event-stream" in media_type:
             async for line in response.aiter_lines():
@@ -83,7 +111,9 @@ class Exchange:
                     self._note(line[5:].strip())
             if not self._complete:
                 raise ValueError("the stream ended with no word that it was complete")
-        elif self._workload.route is Route.SPEECH and not any(kind in media_type for kind in ("json", "mpeg", "ogg")):
+        elif self._workload.route is Route.SPEECH and not any(
+            kind in media_type for kind in ("json", "mpeg", "ogg")
+        ):
             async for data in response.aiter_bytes():
                 self._hear(data)
         else:
@@ -100,19 +130,24 @@ class Exchange:
         if event.get("type") == "speech.audio.delta":
             self._hear(base64.b64decode(event["audio"]))
         for delta in (choice.get("delta") or {} for choice in event.get("choices") or ()):
-            audio, text = delta.get("audio") or {}, delta.get("content")
-            if event.get("modality") == "audio":  # some servers send a WAV file in place of the text
-                audio, text = {"data": text}, None
+            audio = delta.get("audio") or {}
+            text = delta.get("content")
+            # Some servers send a WAV file in place of the text.
+            if event.get("modality") == "audio":
+                audio = {"data": text}
+                text = None
             self._hear(base64.b64decode(audio.get("data") or ""))
             if text or audio.get("transcript") or delta.get("reasoning_content"):
-                self._pieces_of_text, self.first_token = self._pieces_of_text + 1, self.first_token or self.meter.now
+                self._pieces_of_text = self._pieces_of_text + 1
+                self.first_token = self.first_token or self.meter.now
 
     def _hear(self, data: bytes) -> None:
         """Samples, with a WAV header before the first piece or before each."""
-        data, self._unread = self._unread + data, b""
+        data = self._unread + data
+        self._unread = b""
         if data.startswith(b"RIFF"):
             if (start := data.find(b"data") + 8) < 8 or start > len(data):
-                if len(data) > _LONGEST_WAV_HEADER:
+                if len(data) > _MAX_WAV_HEADER_LENGTH:
                     raise ValueError("a WAV header has no data")
                 self._unread = data
                 return

@@ -19,7 +19,9 @@ _PATIENCE_SECONDS = 300
 
 @dataclass(frozen=True)
 class Level:
-    """So many clients that each ask again when answered, or else Poisson arrivals at `rate` a second."""
+    """So many clients that each ask again when answered, or else Poisson arrivals at `rate` a
+    second.
+    """
 
     concurrency: int = 0
     rate: float = 0.0
@@ -32,7 +34,8 @@ class Target:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._tls: ssl.SSLContext = httpx.create_ssl_context()  # each client would take 20 ms to make its own
+        # Each client would take 20 ms to make its own.
+        self._tls: ssl.SSLContext = httpx.create_ssl_context()
         self._numbers = itertools.count()
 
     async def model(self) -> str | None:
@@ -41,22 +44,35 @@ class Target:
             async with self._client() as http:
                 response = await http.get("/v1/models", timeout=10)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise StreamflowError(f"Cannot reach {self.url}: {error or type(error).__name__}") from None
+            raise StreamflowError(
+                f"Cannot reach {self.url}: {error or type(error).__name__}"
+            ) from None
         try:
             return str(response.json()["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             return None
 
     async def load(
-        self, workload: Workload, level: Level, seconds: float, requests: int | None = None, seed: int = 0
+        self,
+        workload: Workload,
+        level: Level,
+        seconds: float,
+        requests: int | None = None,
+        seed: int = 0,
     ) -> list[Exchange]:
         """Sends for `seconds`, or sends `requests` if that is given, and waits for the replies."""
         deadline = time.monotonic() + seconds
-        turns: Iterator[Any] = iter(range(requests)) if requests else iter(lambda: time.monotonic() < deadline, False)
+        turns: Iterator[Any] = (
+            iter(range(requests)) if requests else iter(lambda: time.monotonic() < deadline, False)
+        )
         if level.concurrency:
-            clients = await asyncio.gather(*(self._ask(workload, turns) for _ in range(level.concurrency)))
+            clients = await asyncio.gather(
+                *(self._ask(workload, turns) for _ in range(level.concurrency))
+            )
         else:
-            rng, due, started = random.Random(seed), time.monotonic(), []
+            rng = random.Random(seed)
+            due = time.monotonic()
+            started = []
             for _ in turns:
                 started.append(asyncio.create_task(self._ask(workload, iter([0]))))
                 due += rng.expovariate(level.rate)
@@ -66,11 +82,15 @@ class Target:
 
     async def _ask(self, workload: Workload, turns: Iterator[Any]) -> list[Exchange]:
         exchanges = []
-        async with self._client() as http:  # one each, since a shared pool's cost grows with its size
+        # One each, since a shared pool's cost grows with its size.
+        async with self._client() as http:
             for _ in turns:
                 exchanges.append(await Exchange(workload).run(http, next(self._numbers)))
-                await asyncio.sleep(0.1 if exchanges[-1].error else 0)  # or failures would be the load
+                # Or failures would be the load.
+                await asyncio.sleep(0.1 if exchanges[-1].error else 0)
         return exchanges
 
     def _client(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(base_url=self.url, headers=self._headers, verify=self._tls, timeout=_PATIENCE_SECONDS)
+        return httpx.AsyncClient(
+            base_url=self.url, headers=self._headers, verify=self._tls, timeout=_PATIENCE_SECONDS
+        )

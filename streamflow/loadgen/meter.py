@@ -8,11 +8,13 @@ class PlaybackMeter:
     """Its times are seconds since it was made."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock, self.started = clock, clock()
+        self._clock = clock
+        self.started = clock()
         self.pieces: list[tuple[float, float]] = []
         """When each came, and how long it plays."""
         self.stalls: list[float] = []
-        self.seconds = self.runs_dry_at = 0.0
+        self.seconds = 0.0
+        self.runs_dry_at = 0.0
 
     @property
     def now(self) -> float:
@@ -32,12 +34,14 @@ class PlaybackMeter:
         if (now := self.now) > self.runs_dry_at and self.pieces:
             self.stalls.append(now - self.runs_dry_at)
         self.pieces.append((now, seconds))
-        self.runs_dry_at, self.seconds = max(self.runs_dry_at, now) + seconds, self.seconds + seconds
+        self.runs_dry_at = max(self.runs_dry_at, now) + seconds
+        self.seconds = self.seconds + seconds
 
     def __str__(self) -> str:
         if self.first_audio is None:
             return f"waiting for audio: {self.now:.1f} s"
         return (
-            f"first audio {self.first_audio * 1000:.0f} ms | buffer {max(self.runs_dry_at - self.now, 0):.1f} s | "
+            f"first audio {self.first_audio * 1000:.0f} ms | buffer "
+            f"{max(self.runs_dry_at - self.now, 0):.1f} s | "
             f"real-time factor {self.real_time_factor:.2f} | stalls {len(self.stalls)}"
         )

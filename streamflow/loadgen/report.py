@@ -38,10 +38,15 @@ _PLOTTED = (
 
 
 def summarise(exchanges: Sequence[Exchange], gap_ms: float) -> Figures:
-    """A figure that does not apply is None. All but the counts are of the requests that were completed."""
+    """A figure that does not apply is None.
+
+    All but the counts are of the requests that were completed.
+    """
     done = [each for each in exchanges if not each.error]
     meters = [each.meter for each in done if each.meter.pieces]
-    seconds = max(e.meter.started + e.seconds for e in exchanges) - min(e.meter.started for e in exchanges)
+    seconds = max(e.meter.started + e.seconds for e in exchanges) - min(
+        e.meter.started for e in exchanges
+    )
     stalls = [[1000 * stall for stall in meter.stalls] for meter in meters]
     errors = Counter(each.error for each in exchanges if each.error and not each.refused)
     return {
@@ -63,7 +68,9 @@ def summarise(exchanges: Sequence[Exchange], gap_ms: float) -> Figures:
 
 def _percentiles(name: str, values: Iterable[float | None], scale: float) -> Figures:
     known = [value * scale for value in values if value is not None]
-    return {f"{name}_p{rank}": float(np.percentile(known, rank)) if known else None for rank in (50, 99)}
+    return {
+        f"{name}_p{rank}": float(np.percentile(known, rank)) if known else None for rank in (50, 99)
+    }
 
 
 def table(runs: Sequence[Figures]) -> Table:
@@ -78,14 +85,22 @@ def table(runs: Sequence[Figures]) -> Table:
 
 
 def _cell(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if isinstance(value, int) or value >= 100 else f"{value:.3g}"
+    return (
+        "-"
+        if value is None
+        else f"{value:.0f}"
+        if isinstance(value, int) or value >= 100
+        else f"{value:.3g}"
+    )
 
 
 def new_figure() -> Any:
     try:
         return importlib.import_module("matplotlib.figure").Figure((11, 3.2), layout="constrained")
     except ImportError:
-        raise StreamflowError("A plot needs matplotlib. Install streamflow with its extra `plot`.") from None
+        raise StreamflowError(
+            "A plot needs matplotlib. Install streamflow with its extra `plot`."
+        ) from None
 
 
 def plot(runs: Sequence[Figures], path: Path) -> None:
@@ -96,7 +111,10 @@ def plot(runs: Sequence[Figures], path: Path) -> None:
         for url in dict.fromkeys(run["url"] for run in runs):
             own = [run for run in runs if run["url"] == url]
             axes.plot(
-                [run["load"] for run in own], [np.nan if r[key] is None else r[key] for r in own], "o-", label=url
+                [run["load"] for run in own],
+                [np.nan if r[key] is None else r[key] for r in own],
+                "o-",
+                label=url,
             )
         axes.set(title=_LABELS[key], ylim=(0, None))
         axes.grid(alpha=0.3)

@@ -1,7 +1,9 @@
-"""What a model family gives the runtime: components that hold weights, and tasks that choose Walks."""
+"""What a model family gives the runtime: components that hold weights, and tasks that choose
+Walks.
+"""
 
 from ..errors import CONTEXT_FULL, suggest
-from ..pictures import Video, read_image
+from ..media.pictures import Video, read_image
 from .component import Call, Component, Dtype, EngineSettings, Memory, NodeSettings, Setup
 from .kinds import OPENAI_VOICES, AudioKind, Kind, ParsedKind, TextKind
 from .messages import MediaPart, MessagesKind

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, cast
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, field_validator
@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from ..checkpoints import Weights
 from ..checkpoints.configs import stored_dtype
 from ..engines import AutoregressiveEngine, BatchedEngine, Engine, Job, KVCache, KVShape
-from ..engines.capture import Paths, Runner
-from ..engines.lanes import Lane, open_lane
-from ..engines.team import Team
+from ..engines.device.cuda_graphs import FastPaths, GraphRunner
+from ..engines.device.streams import DeviceStream, open_stream
+from ..engines.device.tp_group import TPGroup
 from ..kernels.choice import AttentionName, Kernels, KernelsName
 from ..kernels.cpu import has_native_bfloat16
 from ..kernels.quantized import Quantization
@@ -40,7 +40,8 @@ class NodeSettings(BaseModel):
     @field_validator("*", mode="wrap")
     @classmethod
     def _is_no_flag(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
-        if isinstance(given, bool) and not isinstance(convert(given), bool):  # YAML's `yes` and `on` would pass for 1
+        # YAML's `yes` and `on` would pass for 1.
+        if isinstance(given, bool) and not isinstance(convert(given), bool):
             raise ValueError("Expected a number, not a yes or no.")
         return convert(given)
 
@@ -63,16 +64,19 @@ class Setup:
     random_weights: bool = False
     estimating: bool = False
     """Whether this is for `Component.estimate`, before any weight has been downloaded."""
-    _given_team: Team | None = None
-    """Its partition's lane, and its ranks."""
+    _given_tp_group: TPGroup | None = None
+    """Its partition's stream, and its ranks."""
     _built_in_worker: dict[Hashable, Any] = field(default_factory=dict)
     _engines: list[Engine[Any]] = field(default_factory=list, init=False)
     _sources: list[Weights] = field(default_factory=list, init=False)
 
     def weights(self, checkpoint: str, file: str | None = None) -> Weights:
         folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
-        weights = Weights(folder, self.dtype, torch.device("meta") if self.estimating else self.device, file)
-        weights.shard, weights._quantization = self._team.shard, self.settings.quantization
+        weights = Weights(
+            folder, self.dtype, torch.device("meta") if self.estimating else self.device, file
+        )
+        weights.shard = self._tp_group.shard
+        weights._quantization = self.settings.quantization
         self._sources.append(weights)
         return weights
 
@@ -82,10 +86,14 @@ class Setup:
         return sum(source.bytes_taken for source in self._sources)
 
     def shared(self, name: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, made once for all of a worker's nodes that are alike in precision and ranks."""
-        if (key := (name, self.dtype, self.settings.quantization, self._team.shard)) not in self._built_in_worker:
+        """What `build` returns, made once for all of a worker's nodes that are alike in precision
+        and ranks.
+        """
+        if (
+            key := (name, self.dtype, self.settings.quantization, self._tp_group.shard)
+        ) not in self._built_in_worker:
             self._built_in_worker[key] = build()
-            self._lane.drain()  # the others read it from their own lanes
+            self._stream.drain()  # the others read it from their own streams
         return cast(T, self._built_in_worker[key])
 
     @functools.cached_property
@@ -94,46 +102,69 @@ class Setup:
             return next(map(stored_dtype, self.checkpoints.values()), torch.float32)
         if self.settings.dtype != "auto":
             return getattr(torch, self.settings.dtype)
-        return torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32
+        return (
+            torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32
+        )
 
     @functools.cached_property
-    def _team(self) -> Team:
-        return self._given_team or Team(open_lane(torch.device("meta") if self.estimating else self.device))
+    def _tp_group(self) -> TPGroup:
+        return self._given_tp_group or TPGroup(
+            open_stream(torch.device("meta") if self.estimating else self.device)
+        )
 
     @property
-    def _lane(self) -> Lane:
-        return self._team.lane
+    def _stream(self) -> DeviceStream:
+        return self._tp_group.stream
 
     @functools.cached_property
-    def _paths(self) -> Paths:
+    def _paths(self) -> FastPaths:
         settings: NodeSettings = self.settings
         kernels = Kernels.best(self.device, settings.kernels, settings.attention)
-        return Paths(kernels, settings.cuda_graphs, settings.overlap)
+        return FastPaths(kernels, settings.cuda_graphs, settings.overlap)
 
     def batched_engine(self, forward: Callable[..., Any]) -> BatchedEngine:
-        # One such job keeps a CPU's cores busy, so batching there would only make the first of them late.
+        # One such job keeps a CPU's cores busy, so batching there would only make the first of them
+        # late.
         most = self.settings.max_batch or (1 if self.device.type == "cpu" else 16)
         self._engines.append(
-            engine := BatchedEngine(forward, self.device, most, runner=Runner(self._team, self._paths))
+            engine := BatchedEngine(
+                forward, self.device, most, runner=GraphRunner(self._tp_group, self._paths)
+            )
         )
         return engine
 
     def memory(self, shape: KVShape | None = None) -> "Memory":
-        """On each rank: the weights taken so far, and the least for an `autoregressive_engine` of this shape."""
+        """On each rank: the weights taken so far, and the least for an `autoregressive_engine` of
+        this shape.
+        """
         if shape is None:
             return Memory(self.bytes_taken)
-        own = len(shape._heads_of(self._team.shard))
-        return Memory(self.bytes_taken, own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads)
+        own = len(shape._heads_of(self._tp_group.shard))
+        return Memory(
+            self.bytes_taken,
+            own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads,
+        )
 
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any
     ) -> AutoregressiveEngine:
-        """Nodes of one partition that have the same `forward` and equal settings get one engine, and batch together."""
+        """Nodes of one partition that have the same `forward` and equal settings get one engine,
+        and batch together.
+        """
         settings: EngineSettings = self.settings
-        options |= {"max_batch": settings.max_batch or 32, "prefill_tokens": settings.prefill_tokens}
-        if (key := (forward, self._lane, settings.model_dump_json())) not in self._built_in_worker:
-            cache = KVCache(shape, settings.kv_cache_tokens, self.dtype, self.device, _team=self._team)
-            engine = AutoregressiveEngine(forward, cache, runner=Runner(self._team, self._paths), **options)
+        options |= {
+            "max_batch": settings.max_batch or 32,
+            "prefill_tokens": settings.prefill_tokens,
+        }
+        if (
+            key := (forward, self._stream, settings.model_dump_json())
+        ) not in self._built_in_worker:
+            cache = KVCache(
+                shape, settings.kv_cache_tokens, self.dtype, self.device, _tp_group=self._tp_group
+            )
+            engine = AutoregressiveEngine(
+                forward, cache, runner=GraphRunner(self._tp_group, self._paths), **options
+            )
             self._engines.append(engine)
             self._built_in_worker[key] = engine
         return cast(AutoregressiveEngine, self._built_in_worker[key])
@@ -148,7 +179,10 @@ class Memory(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    """What an op knows of its request. One object lasts for all the firings of one stage of one Walk."""
+    """What an op knows of its request.
+
+    One object lasts for all the firings of one stage of one Walk.
+    """
 
     params: Any
     seed: int
@@ -166,20 +200,18 @@ class Call:
 
 
 class Component:
-    """Built once, in the worker that hosts its node. Its `@op` methods must keep per-request state in the `Call`."""
+    """Built once, in the worker that hosts its node.
+
+    Its `@op` methods must keep per-request state in the `Call`.
+    """
 
     Settings: ClassVar[type[NodeSettings]] = NodeSettings
     checkpoints: ClassVar[tuple[str, ...]] = ()
     """Which of the model's checkpoints it reads."""
     shardable: ClassVar[bool] = False
-    """Whether it can take a `tp_size`: all its attention comes from the shared layers, and runs in engines."""
-
-    _built_from: Setup
-
-    def __new__(cls, setup: Setup, *arguments: Any, **options: Any) -> Self:
-        component = super().__new__(cls)
-        component._built_from = setup  # here, since a subclass need not call `__init__`
-        return component
+    """Whether it can take a `tp_size`: all its attention comes from the shared layers, and runs in
+    engines.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.settings = setup.settings
@@ -194,5 +226,7 @@ class Component:
         return {}
 
     def warm_up(self) -> Iterable[Job]:
-        """A job of each shape, with the usual sampling, so that no request pays for a first use or a capture."""
+        """A job of each shape, with the usual sampling, so that no request pays for a first use or
+        a capture.
+        """
         return ()

@@ -1,4 +1,6 @@
-"""The kinds of a task's inputs and outputs: how a client's values become items on an edge, and back."""
+"""The kinds of a task's inputs and outputs: how a client's values become items on an edge, and
+back.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,8 +10,8 @@ import numpy as np
 import soxr
 import torch
 
-from ..audio import Audio
 from ..errors import RequestError, StreamflowError
+from ..media.audio import Audio
 from .validation import require_portable
 
 OPENAI_VOICES = (
@@ -22,7 +24,10 @@ _NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 class Intake:
-    """Checks and converts one request's input, piece by piece. What it lets through is held until the request ends."""
+    """Checks and converts one request's input, piece by piece.
+
+    What it lets through is held until the request ends.
+    """
 
     def accept(self, value: Any) -> list[Any]:
         require_portable(value)
@@ -39,7 +44,10 @@ class Kind:
         return Intake()
 
     def present(self, item: Any) -> Any:
-        """Tensors become arrays, wherever they are in the item. Floats that NumPy lacks become float32."""
+        """Tensors become arrays, wherever they are in the item.
+
+        Floats that NumPy lacks become float32.
+        """
         return _with_arrays(item)
 
 
@@ -70,7 +78,10 @@ class TextKind(Kind):
 
 @dataclass(frozen=True)
 class AudioKind(Kind):
-    """On edges, float32 tensors of mono samples at `rate`. Clients get `Audio`; they send that or a file's bytes."""
+    """On edges, float32 tensors of mono samples at `rate`.
+
+    Clients get `Audio`; they send that or a file's bytes.
+    """
 
     rate: int
     max_seconds: float = 600
@@ -89,7 +100,9 @@ class AudioKind(Kind):
 
 @dataclass(frozen=True)
 class ParsedKind(Kind):
-    """`parse(value, facts)` checks each piece of the input, on a thread of the front process, and returns its items."""
+    """`parse(value, facts)` checks each piece of the input, on a thread of the front process, and
+    returns its items.
+    """
 
     parse: Callable[[Any, Mapping[str, Any]], list[Any]]
     most_items: int = 1
@@ -100,7 +113,9 @@ class ParsedKind(Kind):
 
 class _ParsedIntake(Intake):
     def __init__(self, name: str, kind: ParsedKind, facts: Mapping[str, Any]) -> None:
-        self._name, self._kind, self._facts = name, kind, facts
+        self._name = name
+        self._kind = kind
+        self._facts = facts
         self._count = 0
 
     def accept(self, value: Any) -> list[Any]:
@@ -108,23 +123,30 @@ class _ParsedIntake(Intake):
         items = self._kind.parse(value, self._facts)
         self._count += len(items)
         if self._count > self._kind.most_items:
-            raise RequestError(f"Input {self._name!r} has more than the limit of {self._kind.most_items} items.")
+            raise RequestError(
+                f"Input {self._name!r} has more than the limit of {self._kind.most_items} items."
+            )
         return items
 
 
 class _TextIntake(Intake):
     def __init__(self, name: str, limit: int) -> None:
-        self._name, self._limit = name, limit
+        self._name = name
+        self._limit = limit
         self._length = 0
         self._blank = True
 
     def accept(self, value: Any) -> list[Any]:
         if not isinstance(value, str):
-            raise RequestError(f"Input {self._name!r} must be a string, not {type(value).__name__}.")
+            raise RequestError(
+                f"Input {self._name!r} must be a string, not {type(value).__name__}."
+            )
         require_portable(value)
         self._length += len(value)
         if self._length > self._limit:
-            raise RequestError(f"Input {self._name!r} is longer than the limit of {self._limit} characters.")
+            raise RequestError(
+                f"Input {self._name!r} is longer than the limit of {self._limit} characters."
+            )
         self._blank = self._blank and not value.strip()
         return [value] if value else []
 
@@ -136,7 +158,8 @@ class _TextIntake(Intake):
 
 class _AudioIntake(Intake):
     def __init__(self, name: str, kind: AudioKind) -> None:
-        self._name, self._kind = name, kind
+        self._name = name
+        self._kind = kind
         self._seconds = 0.0
         self._rate = kind.rate
         self._resampler: Any = None
@@ -146,20 +169,28 @@ class _AudioIntake(Intake):
             value = Audio.read(value, max_seconds=self._kind.max_seconds)
         if not isinstance(value, Audio):
             raise RequestError(
-                f"Input {self._name!r} must be Audio or an audio file's bytes, not {type(value).__name__}."
+                f"Input {self._name!r} must be Audio or an audio file's bytes, not "
+                f"{type(value).__name__}."
             )
         if not np.isfinite(value.samples).all():
             raise RequestError("The audio has samples that are not finite.")
         self._seconds += value.seconds
         if self._seconds > self._kind.max_seconds:
-            raise RequestError(f"The audio is longer than the limit of {self._kind.max_seconds:g} seconds.")
+            raise RequestError(
+                f"The audio is longer than the limit of {self._kind.max_seconds:g} seconds."
+            )
         pieces = []
         if value.rate != self._rate:
-            pieces, self._rate = self._flush(), value.rate
+            pieces = self._flush()
+            self._rate = value.rate
             if value.rate != self._kind.rate:
                 self._resampler = soxr.ResampleStream(value.rate, self._kind.rate, 1)
         samples = value.samples.clip(-1, 1)
-        pieces.append(torch.from_numpy(self._resampler.resample_chunk(samples) if self._resampler else samples))
+        pieces.append(
+            torch.from_numpy(
+                self._resampler.resample_chunk(samples) if self._resampler else samples
+            )
+        )
         return pieces
 
     def finish(self) -> list[Any]:
@@ -168,5 +199,10 @@ class _AudioIntake(Intake):
         return self._flush()
 
     def _flush(self) -> list[Any]:
-        resampler, self._resampler = self._resampler, None
-        return [torch.from_numpy(resampler.resample_chunk(np.zeros(0, np.float32), last=True))] if resampler else []
+        resampler = self._resampler
+        self._resampler = None
+        return (
+            [torch.from_numpy(resampler.resample_chunk(np.zeros(0, np.float32), last=True))]
+            if resampler
+            else []
+        )

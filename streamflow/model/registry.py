@@ -9,7 +9,9 @@ _GROUP = "streamflow.models"
 
 
 def find_model(name: str) -> Model:
-    """An installed model's name, or `module:attribute` for one that is importable but not installed."""
+    """An installed model's name, or `module:attribute` for one that is importable but not
+    installed.
+    """
     installed = {entry.name: entry for entry in entry_points(group=_GROUP)}
     if name not in installed and ":" not in name:
         raise TopologyError(f"No model named {name!r} is installed. {suggest(name, installed)}")

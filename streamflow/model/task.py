@@ -28,7 +28,10 @@ class Request:
 
     params: Any
     inputs: Mapping[str, Any]
-    """The inputs that the client gave, as handles to pass to Walks. Each Walk reads one from its start."""
+    """The inputs that the client gave, as handles to pass to Walks.
+
+    Each Walk reads one from its start.
+    """
     facts: Mapping[str, Any]
     """What the loaded components reported."""
     emit: Callable[[str, Any], None]
@@ -44,8 +47,9 @@ class Request:
 class Task:
     """Something that a client can ask for.
 
-    `choose` is a generator that yields one Walk's `Visit` at a time. Outputs of the Walk that are named in `outputs`
-    stream to the client. It is resumed with the others: a list of items for each, or a handle for one that was kept.
+    `choose` is a generator that yields one Walk's `Visit` at a time. Outputs of the Walk that are
+    named in `outputs` stream to the client. It is resumed with the others: a list of items for
+    each, or a handle for one that was kept.
     """
 
     choose: Callable[[Request], Generator[Visit, dict[str, Any], None]]
@@ -53,8 +57,12 @@ class Task:
     inputs: Mapping[str, Kind]
     outputs: Mapping[str, Kind]
     params: type[Params] = Params
-    examples: Sequence[tuple[Mapping[str, Any] | Callable[[Mapping[str, Any]], Any], Mapping[str, Any]]] = ()
-    """The inputs and parameters of short requests, for `streamflow verify`. Together they should reach every node.
+    examples: Sequence[
+        tuple[Mapping[str, Any] | Callable[[Mapping[str, Any]], Any], Mapping[str, Any]]
+    ] = ()
+    """The inputs and parameters of short requests, for `streamflow verify`.
+
+    Together they should reach every node.
 
     Inputs that depend on the checkpoint may be a function of the facts.
     """
@@ -62,18 +70,26 @@ class Task:
 
 @dataclass(frozen=True)
 class Model:
-    """What an entry point in the group `streamflow.models` refers to. `--checkpoint` replaces the first checkpoint."""
+    """What an entry point in the group `streamflow.models` refers to.
+
+    `--checkpoint` replaces the first checkpoint.
+    """
 
     tasks: Mapping[str, Task]
     checkpoints: Mapping[str, CheckpointFormat] = field(default_factory=dict)
     published_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """For a Hub id, each node's weights as stored. With them a machine is found too small without any download."""
+    """For a Hub id, each node's weights as stored.
+
+    With them a machine is found too small without any download.
+    """
 
     def __post_init__(self) -> None:
         self.walks(self.tasks)
         for node in self.nodes(self.tasks).values():
             if unknown := set(node.component.checkpoints) - set(self.checkpoints):
-                raise GraphError(f"Node {node.name!r} reads checkpoints that the model lacks: {sorted(unknown)}.")
+                raise GraphError(
+                    f"Node {node.name!r} reads checkpoints that the model lacks: {sorted(unknown)}."
+                )
 
     def walks(self, tasks: Iterable[str]) -> dict[str, Walk]:
         return _by_name(walk for task in tasks for walk in self.tasks[task].walks)

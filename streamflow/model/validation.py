@@ -11,13 +11,16 @@ from ..errors import RequestError, suggest
 
 Path = tuple[str | int, ...]
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MOST_FIELD_VALUES = 10_000
-_MOST_FIELD_CHARACTERS = 2_000_000
+_MAX_FIELD_VALUES = 10_000
+_MAX_FIELD_CHARACTERS = 2_000_000
 
 
 @dataclass(frozen=True, repr=False)
 class Oversized:
-    """Stands for a part of a message that was too large to keep. It is an error only if something reads it."""
+    """Stands for a part of a message that was too large to keep.
+
+    It is an error only if something reads it.
+    """
 
     excess: str
 
@@ -29,9 +32,13 @@ class Oversized:
 
 
 def first_problem(schema: type[BaseModel], error: ValidationError) -> tuple[Path, str]:
-    """Where the most telling problem is, and a sentence on it. A misspelt key leads: it causes missing ones."""
+    """Where the most telling problem is, and a sentence on it.
+
+    A misspelt key leads: it causes missing ones.
+    """
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-    path, given = problem["loc"], problem["input"]
+    path = problem["loc"]
+    given = problem["input"]
     match problem["type"]:
         case "extra_forbidden":
             return path, f"Unknown key. {suggest(path[-1], _keys_at(schema, path[:-1]))}"
@@ -54,7 +61,9 @@ def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
     require_small(values)
     require_portable(values)
     try:
-        return schema.model_validate({key: value for key, value in values.items() if value is not None})
+        return schema.model_validate(
+            {key: value for key, value in values.items() if value is not None}
+        )
     except ValidationError as error:
         path, sentence = first_problem(schema, error)
         raise RequestError(
@@ -71,8 +80,12 @@ def fields_read_by(schema: type[BaseModel], values: Mapping[str, Any]) -> Mappin
 
 
 def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -> None:
-    """Fields are checked, copied and echoed on the event loop. Base64 under one of `media_keys` is not counted."""
-    values = characters = 0
+    """Fields are checked, copied and echoed on the event loop.
+
+    Base64 under one of `media_keys` is not counted.
+    """
+    values = 0
+    characters = 0
     pending: list[Any] = [dict(fields)]
     while pending:
         value = pending.pop()
@@ -80,17 +93,30 @@ def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -
             characters += len(value)
         elif isinstance(value, (dict, list)):
             values += len(value)
-            if values > _MOST_FIELD_VALUES:
-                raise RequestError(f"The request's fields have more than the limit of {_MOST_FIELD_VALUES:,} values.")
+            if values > _MAX_FIELD_VALUES:
+                raise RequestError(
+                    f"The request's fields have more than the limit of {_MAX_FIELD_VALUES:,} "
+                    "values."
+                )
             pending.extend(value)
             if isinstance(value, dict):
-                pending.extend(part for key, part in value.items() if not (key in media_keys and isinstance(part, str)))
-    if characters > _MOST_FIELD_CHARACTERS:
-        raise RequestError(f"The request's fields are longer than the limit of {_MOST_FIELD_CHARACTERS:,} characters.")
+                pending.extend(
+                    part
+                    for key, part in value.items()
+                    if not (key in media_keys and isinstance(part, str))
+                )
+    if characters > _MAX_FIELD_CHARACTERS:
+        raise RequestError(
+            f"The request's fields are longer than the limit of {_MAX_FIELD_CHARACTERS:,} "
+            "characters."
+        )
 
 
 def require_portable(value: Any) -> None:
-    """JSON can carry half of a surrogate pair, or an integer of any size. Tokenizers and msgpack take neither."""
+    """JSON can carry half of a surrogate pair, or an integer of any size.
+
+    Tokenizers and msgpack take neither.
+    """
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
             raise RequestError("The text is not valid Unicode: it has half of a surrogate pair.")
@@ -107,10 +133,15 @@ def require_portable(value: Any) -> None:
 
 
 def as_name(value: Any) -> str:
-    """What should be a short name, as text to look up or quote. Printing all of a large value would hold the GIL."""
+    """What should be a short name, as text to look up or quote.
+
+    Printing all of a large value would hold the GIL.
+    """
     if isinstance(value, str):
         return value[:80]
-    return f"<{type(value).__name__}>" if isinstance(value, (dict, list, bytes)) else str(value)[:80]
+    return (
+        f"<{type(value).__name__}>" if isinstance(value, (dict, list, bytes)) else str(value)[:80]
+    )
 
 
 def _keys_at(schema: Any, path: Path) -> list[str]:

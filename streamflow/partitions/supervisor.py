@@ -1,4 +1,4 @@
-"""A running topology: its fleet of workers, and the conductor that feeds them, on an asyncio loop."""
+"""A running topology: the front's side of it, on an asyncio loop."""
 
 import asyncio
 import contextlib
@@ -6,90 +6,103 @@ import os
 import secrets
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..errors import StreamflowError, UnavailableError
 from ..topology import Topology
-from ..transport.arena import create_arena, map_arena
-from ..transport.link import RETRY_SECONDS, Address
-from ..transport.postbox import Message, Postbox
-from .conductor import Conductor, Watcher
-from .fleet import Fleet, Member
-from .gauges import Gauges
-from .host import FRONT
-from .joining import open_link
-from .metrics import Metrics, Readings
-from .pacing import Pacing
-from .routing import Router
-from .session import Session
-from .sites import RaySite, Site
-from .trace import Trace
+from ..transport.arena import create_arena
+from ..transport.link import RETRY_SECONDS, Heartbeat, Hello
+from ..transport.packets import Address
+from . import protocol
+from .cluster.backends import Backend, RayBackend
+from .cluster.worker_pool import Reply, WorkerHandle, WorkerPool
+from .frontend.admission import Pacing
+from .frontend.request_manager import RequestManager
+from .frontend.request_state import StepCallback
+from .frontend.routing import Router
+from .frontend.session import Session
+from .network import open_link
+from .protocol import FRONT, Message, WorkerConfig
+from .telemetry.metrics import Metrics, WorkerStats
+from .telemetry.trace import TraceBuffer, TraceFile
 
 _TICK_SECONDS = 0.1
 
 
+class WorkerHealth(TypedDict):
+    name: str
+    pid: int | None
+    state: str
+    partitions: list[str]
+    host: str
+    restarts: int
+
+
 class Supervisor:
+    """Owns the link, the worker pool and the request manager, and does their I/O.
+
+    It is not on the data path between workers, which send to each other directly.
+    """
+
     def __init__(
         self,
         topology: Topology,
         report: Callable[[str], None] = lambda doing: None,
-        checking: bool = False,
+        verifying: bool = False,
         *,
         pacing: Pacing = Pacing(),  # noqa: B008
         ray: str | None = None,
         trace: Path | None = None,
     ) -> None:
-        """`report` is told what start-up is doing. If `checking`, workers take fast paths only when asked to."""
+        """`report` is told what start-up is doing. `verifying` starts with fast paths off."""
         self.topology = topology
         self.started = False
-        self.metrics = Metrics(self._readings)
-        self._report, self._checking = report, checking
-        self._site = RaySite(topology, ray) if ray else Site(topology)
-        self._cleanup = self._site.cleanup
-        self._trace = self._cleanup.enter_context(contextlib.closing(Trace(trace))) if trace else None
-        self._gauges = Gauges({}, {}, tracing=trace is not None)
-        router = Router(topology.placement, topology.replicas)
-        self._conductor = conductor = Conductor(
-            topology.model, topology.tasks, router, self._post, self._pump_soon, pacing, self.metrics, self._gauges
+        self.metrics = Metrics(self._worker_stats)
+        self._report = report
+        self._verifying = verifying
+        self._backend = RayBackend(topology, ray) if ray else Backend(topology)
+        self._cleanup = self._backend.cleanup
+        self._trace_file = None
+        self._trace = None
+        if trace:
+            self._trace_file = self._cleanup.enter_context(contextlib.closing(TraceFile(trace)))
+            self._trace = TraceBuffer()
+
+        self._manager = manager = RequestManager(
+            topology.model,
+            topology.tasks,
+            Router(topology.placement, topology.replicas),
+            self._send,
+            self._pump_soon,
+            pacing,
+            self.metrics,
+            self._trace,
         )
-        self.metrics.in_flight.set_function(lambda: len(conductor.clients))
-        self.metrics.capacity.set_function(lambda: conductor.admission.capacity)
-        self.metrics.playing.set_function(lambda: len(conductor.admission.playing))
-        self.metrics.waiting.set_function(lambda: len(conductor.admission.waiting))
-        self._fleet: Fleet | None = None
+        self.metrics.in_flight.set_function(lambda: len(manager.requests))
+        self.metrics.capacity.set_function(lambda: manager.admission.capacity)
+        self.metrics.playing.set_function(lambda: len(manager.admission.playing))
+        self.metrics.waiting.set_function(lambda: len(manager.admission.waiting))
+        self._pool: WorkerPool | None = None
         self._stopped = False
-        self._pump_handle: asyncio.Handle | None = None
+        self._next_pump: asyncio.Handle | None = None
 
     async def start(self) -> None:
         """Returns when every worker is connected and warm. Call `stop` whatever the outcome."""
-        self._loop, site, secret = asyncio.get_running_loop(), self._site, secrets.token_bytes(32)
-        await site.open(self._report)
-        if not site.front_arenas:
-            site.front_arenas[FRONT] = create_arena()
-            self._cleanup.callback(os.close, site.front_arenas[FRONT])
-        self._postbox = Postbox(FRONT, {place: map_arena(each) for place, each in site.front_arenas.items()})
-        address = Address(0, site.front_host, f"ipc://{site.front_folder}/front")
-        self._link = link = open_link(self.topology, self._postbox, secret, address, site.front_ip)
-        self._cleanup.callback(link.close)
-        self._loop.add_reader(link.fileno(), self._receive)
-        self._cleanup.callback(self._loop.remove_reader, link.fileno())
-        link.start_pulsing(lambda: None)
-        manifest = {
-            "secret": secret.hex(),
-            "front": link.address,
-            "checking": self._checking,
-            "tracing": self._trace is not None,
-        }
-        self._fleet = Fleet(site, link, self._conductor, self._post, manifest, self._report, self._count_loss)
+        self._loop = asyncio.get_running_loop()
+        await self._backend.open(self._report)
+        secret = secrets.token_bytes(32)
+        self._open_link(secret)
+        config = WorkerConfig(secret, self._link.address, self._verifying, bool(self._trace))
+        self._pool = WorkerPool(self._backend, self._link, self._send, config, self, self._report)
         self._tick()
-        await self._fleet.start()
+        await self._pool.start()
         self.started = True
 
     def stop(self) -> None:
         self._stopped = True
-        self._conductor.fail_all(UnavailableError("The server is shutting down."))
-        if self._fleet:
-            self._fleet.stop()
+        self._manager.fail_all(UnavailableError("The server is shutting down."))
+        if self._pool:
+            self._pool.stop()
         self._cleanup.close()
 
     async def open(
@@ -98,12 +111,12 @@ class Supervisor:
         params: Mapping[str, Any],
         inputs: Mapping[str, Any],
         streaming: Collection[str] = (),
-        watcher: Watcher | None = None,
+        on_step: StepCallback | None = None,
         live: bool = True,
     ) -> Session:
-        """Start a request with these whole `inputs`. Those named in `streaming` follow through the session."""
+        """Starts a request with these whole `inputs`. Those in `streaming` follow by `send`."""
         self.require_started()
-        session = self._conductor.open(task, params, [*inputs, *streaming], watcher, live)
+        session = self._manager.open(task, params, [*inputs, *streaming], on_step, live)
         try:
             for name, value in inputs.items():
                 await session.send(name, value)
@@ -114,13 +127,15 @@ class Supervisor:
         return session
 
     def require_started(self) -> None:
-        if self._stopped or not self.started:
-            raise UnavailableError(f"The server is {'shutting down' if self._stopped else 'still loading its model'}.")
+        if self._stopped:
+            raise UnavailableError("The server is shutting down.")
+        if not self.started:
+            raise UnavailableError("The server is still loading its model.")
 
     @property
     def outage(self) -> StreamflowError | None:
         """Why a worker is being restarted, if one is."""
-        return next(iter(self._fleet.outages.values()), None) if self._fleet else None
+        return next(iter(self._pool.outages.values()), None) if self._pool else None
 
     @property
     def ready(self) -> bool:
@@ -128,88 +143,112 @@ class Supervisor:
 
     @property
     def idle(self) -> bool:
-        return not self._conductor.clients
+        return not self._manager.requests
 
     @property
     def facts(self) -> Mapping[str, Any]:
         """What the loaded components reported."""
-        return self._conductor.facts
+        return self._manager.facts
 
-    def health(self) -> list[dict[str, Any]]:
-        members = self._fleet.members if self._fleet else dict.fromkeys(self.topology.workers, Member())
-        return [
-            {
-                "name": name,
-                "pid": members[name].pid,
-                "state": members[name].state,
-                "partitions": list(worker.partitions),
-                "host": worker.host,
-                "restarts": members[name].epoch,
-            }
-            for name, worker in self.topology.workers.items()
-        ]
+    def health(self) -> list[WorkerHealth]:
+        workers = []
+        for name, spec in self.topology.workers.items():
+            handle = self._pool.workers[name] if self._pool else WorkerHandle()
+            workers.append(
+                WorkerHealth(
+                    name=name,
+                    pid=handle.pid,
+                    state=handle.state,
+                    partitions=list(spec.partitions),
+                    host=spec.host,
+                    restarts=handle.epoch,
+                )
+            )
+        return workers
 
     async def audit(self) -> dict[str, int]:
-        """The pages, slots, runs and so on that are held anywhere. Empty soon after the last request has ended."""
-        places = await self.ask("held")
-        places["front"] = self._conductor.held() | {"slots": self._postbox.slots_held}
-        return {f"{place}.{what}": count for place, held in places.items() for what, count in held.items() if count}
+        """The pages, slots, runs and so on held anywhere. Empty soon after the last request."""
+        reports = await self.ask(protocol.Audit(), protocol.AuditReport)
+        places = {name: report.held for name, report in reports.items()}
+        places["front"] = self._manager.held() | {"slots": self._link.serializer.slots_held}
+        return {
+            f"{place}.{what}": count
+            for place, held in places.items()
+            for what, count in held.items()
+            if count
+        }
 
-    async def ask(self, *question: Any) -> dict[str, Any]:
-        """The answer of each worker that runs Walks. One question at a time."""
-        assert self._fleet
-        leaders = [name for names in self.topology.replicas.values() for name in names]
-        for name in leaders:
-            self._fleet.members[name].said.pop("answer", None)
-            self._post(name, ["ask", *question])
-        return await self._fleet.replies(leaders, "answer")
+    async def ask(self, question: Message, reply_type: type[Reply]) -> dict[str, Reply]:
+        assert self._pool
+        return await self._pool.ask(question, reply_type)
 
-    def _readings(self) -> Readings:
-        members = self._fleet.members if self._fleet else {}
-        return {name: member.said["pulse"]["gauges"] for name, member in members.items() if "pulse" in member.said}
+    def worker_ready(self, facts: Mapping[str, Any]) -> None:
+        self._manager.facts.update(facts)
 
-    def _count_loss(self, worker: str) -> None:
+    def worker_lost(self, worker: str, replica: str, error: UnavailableError) -> None:
         self.metrics.losses.labels(worker).inc()
+        self._manager.recovery.worker_lost(replica, error)
 
-    def _post(self, place: str, message: Message) -> None:
-        self._postbox.post(place, message)
+    def replica_is_back(self, replica: str) -> None:
+        self._manager.recovery.worker_is_back(replica)
+
+    def _open_link(self, secret: bytes) -> None:
+        backend = self._backend
+        if not backend.front_arenas:
+            backend.front_arenas[FRONT] = create_arena()
+            self._cleanup.callback(os.close, backend.front_arenas[FRONT])
+        address = Address(0, backend.front_host, f"ipc://{backend.front_folder}/front")
+        self._link = link = open_link(
+            self.topology, FRONT, backend.front_arenas, secret, address, backend.front_ip
+        )
+        self._cleanup.callback(link.close)
+        self._loop.add_reader(link.fileno(), self._receive)
+        self._cleanup.callback(self._loop.remove_reader, link.fileno())
+        link.start_heartbeats(lambda: None)
+
+    def _worker_stats(self) -> WorkerStats:
+        workers = self._pool.workers if self._pool else {}
+        return {name: each.status.partitions for name, each in workers.items() if each.status}
+
+    def _send(self, place: str, message: Message) -> None:
+        self._link.serializer.post(place, message)
         self._pump_soon()
 
     def _receive(self) -> None:
-        assert self._fleet
+        assert self._pool
         for message in self._link.receive():
             match message:
-                case ["said", kind, name, content] | [("hello" | "pulse") as kind, name, content]:
-                    self._fleet.hear(kind, name, content)
-                case ["traced", name, events] if self._trace:
-                    self._trace.add(name, events)
+                case protocol.WorkerReport() | Hello() | Heartbeat():
+                    self._pool.handle(message)
+                case protocol.TraceEvents(worker, events) if self._trace_file:
+                    self._trace_file.add(worker, events)
                 case _:
-                    self._conductor.handle(message)
+                    self._manager.handle(message)
         self._pump()
 
     def _tick(self) -> None:
-        if self._fleet and not self._stopped:
+        if self._pool and not self._stopped:
             self._loop.call_later(_TICK_SECONDS, self._tick)
-            self._fleet.watch()
+            self._pool.watch()
             self._pump()
 
-    def _pump_soon(self) -> None:
-        if self._pump_handle is None or isinstance(self._pump_handle, asyncio.TimerHandle):
-            self._schedule_pump(self._loop.call_soon(self._pump))
-
-    def _schedule_pump(self, handle: asyncio.Handle | None) -> None:
-        if self._pump_handle:
-            self._pump_handle.cancel()
-        self._pump_handle = handle
-
     def _pump(self) -> None:
+        """Lets requests advance, and sends what that has posted."""
         if self._stopped:
             return
-        self._conductor.advance()
+        self._manager.advance()
         flushed = self._link.flush()
-        if self._trace and self._gauges.events:
-            self._trace.add("front", self._gauges.events)
-            self._gauges.events.clear()
-        self._schedule_pump(None if flushed else self._loop.call_later(RETRY_SECONDS, self._pump))
-        if self._conductor.busy:
+        if self._trace_file and self._trace and (events := self._trace.take()):
+            self._trace_file.add("front", events)
+        self._set_next_pump(None if flushed else self._loop.call_later(RETRY_SECONDS, self._pump))
+        if self._manager.busy:
             self._pump_soon()
+
+    def _pump_soon(self) -> None:
+        if self._next_pump is None or isinstance(self._next_pump, asyncio.TimerHandle):
+            self._set_next_pump(self._loop.call_soon(self._pump))
+
+    def _set_next_pump(self, handle: asyncio.Handle | None) -> None:
+        if self._next_pump:
+            self._next_pump.cancel()
+        self._next_pump = handle

@@ -1,4 +1,6 @@
-"""Who may come in: the key, short-lived keys for browsers, origins, and the limit on connections."""
+"""Who may come in: the key, short-lived keys for browsers, origins, and the limit on
+connections.
+"""
 
 import contextlib
 import hmac
@@ -14,12 +16,12 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from ..errors import BUSY, RequestError, StreamflowError, UnavailableError
-from ..partitions.session import request_id
+from ..partitions.frontend.session import request_id
 from .http import error_response
 from .served import new_id
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
-_MOST_SECRETS = 1024
+_MAX_SECRETS = 1024
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,9 @@ class Access:
     def __post_init__(self) -> None:
         for origin in self.origins:
             if origin != "*" and (not (parts := urlsplit(origin)).netloc or parts.path):
-                raise StreamflowError(f"An origin is * or looks like https://example.com:8443, unlike {origin!r}.")
+                raise StreamflowError(
+                    f"An origin is * or looks like https://example.com:8443, unlike {origin!r}."
+                )
 
 
 class ClientSecrets:
@@ -44,10 +48,15 @@ class ClientSecrets:
         self._granted: dict[str, tuple[int, dict[str, Any]]] = {}
 
     def grant(self, seconds: int, settings: dict[str, Any]) -> tuple[str, int]:
-        self._granted = {secret: grant for secret, grant in self._granted.items() if grant[0] > time.time()}
-        if len(self._granted) >= _MOST_SECRETS:
-            raise UnavailableError(f"The limit of {_MOST_SECRETS} unexpired client secrets has been reached.")
-        secret, expires_at = new_id("ek"), int(time.time()) + seconds
+        self._granted = {
+            secret: grant for secret, grant in self._granted.items() if grant[0] > time.time()
+        }
+        if len(self._granted) >= _MAX_SECRETS:
+            raise UnavailableError(
+                f"The limit of {_MAX_SECRETS} unexpired client secrets has been reached."
+            )
+        secret = new_id("ek")
+        expires_at = int(time.time()) + seconds
         self._granted[secret] = expires_at, settings
         return secret, expires_at
 
@@ -62,7 +71,9 @@ class Traffic:
     connections: int = 0
     """HTTP requests that are being answered, and open WebSockets."""
     unfinished: int = 0
-    """What a drain waits for: requests, and sessions such as a call, which last between their requests."""
+    """What a drain waits for: requests, and sessions such as a call, which last between their
+    requests.
+    """
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
@@ -75,7 +86,8 @@ class Traffic:
 
 class Guard:
     def __init__(self, app: FastAPI, public_paths: Sequence[str]) -> None:
-        self._app, self._public_paths = app, public_paths
+        self._app = app
+        self._public_paths = public_paths
         self._access: Access = app.state.access
         self._secrets: ClientSecrets = app.state.secrets
         self._traffic: Traffic = app.state.traffic
@@ -85,7 +97,10 @@ class Guard:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] in ("http.response.start", "websocket.accept"):
-                message["headers"] = [*(message.get("headers") or ()), (b"x-request-id", label.encode())]
+                message["headers"] = [
+                    *(message.get("headers") or ()),
+                    (b"x-request-id", label.encode()),
+                ]
             await send(message)
 
         if scope["type"] == "http" and scope["path"] in self._public_paths:
@@ -100,11 +115,16 @@ class Guard:
             self._traffic.connections -= 1
 
     def _refusal(self, scope: Scope) -> tuple[StreamflowError, int] | None:
-        access, origin = self._access, Headers(scope=scope).get("origin")
+        access = self._access
+        origin = Headers(scope=scope).get("origin")
         if origin and not ({origin, "*"} & set(access.origins) or self._is_own(origin, scope)):
             advice = "Start the server with --allow-origin to let its pages in."
-            return RequestError(f"The origin {origin!r:.200} is not allowed. {advice}", code="origin_not_allowed"), 403
-        keyed = not access.api_key or hmac.compare_digest(_key_of(scope).encode("latin-1"), access.api_key.encode())
+            return RequestError(
+                f"The origin {origin!r:.200} is not allowed. {advice}", code="origin_not_allowed"
+            ), 403
+        keyed = not access.api_key or hmac.compare_digest(
+            _key_of(scope).encode("latin-1"), access.api_key.encode()
+        )
         if not keyed and self._secrets.settings_for(scope) is None:
             return RequestError("The API key is missing or wrong.", code="invalid_api_key"), 401
         if scope["path"] == "/metrics":  # most wanted when nothing else gets in
@@ -122,7 +142,8 @@ class Guard:
         if origin.partition("://")[2].lower() != host.lower():
             return False
         # Any site can point its own name at this machine, and its pages would then pass for ours.
-        reached, name = _address(scope["server"][0]), (host if host.endswith("]") else host.rsplit(":", 1)[0])
+        reached = _address(scope["server"][0])
+        name = host if host.endswith("]") else host.rsplit(":", 1)[0]
         private = reached is not None and reached.is_loopback and not self._access.api_key
         return not private or name == "localhost" or _address(name.strip("[]")) is not None
 
@@ -138,4 +159,8 @@ def _key_of(scope: Scope) -> str:
     """A browser cannot set a WebSocket's headers, so it offers the key as a subprotocol."""
     scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
     offered = (each for each in scope.get("subprotocols", ()) if each.startswith(_KEY_SUBPROTOCOL))
-    return key if scheme.lower() in ("bearer", "api-key") else next(offered, "").removeprefix(_KEY_SUBPROTOCOL)
+    return (
+        key
+        if scheme.lower() in ("bearer", "api-key")
+        else next(offered, "").removeprefix(_KEY_SUBPROTOCOL)
+    )

@@ -13,13 +13,14 @@ from starlette.types import ASGIApp
 
 from ..errors import RequestError, StreamflowError
 from ..partitions.supervisor import Supervisor
-from . import chat, images, openpi, speech, stream, transcriptions
+from . import openpi, stream
 from .access import Access, ClientSecrets, Guard, Traffic
-from .chat_reply import SpokenReplies
 from .http import error_response
-from .realtime import routes as realtime
+from .openai import chat, images, speech, transcriptions
+from .openai.chat_reply import SpokenReplies
+from .openai.realtime import routes as realtime
+from .openai.uploads import UploadTurns
 from .served import Served
-from .uploads import UploadTurns
 
 _PAGE = Path(__file__).parent / "page"
 _PAGE_FILES = {"/": _PAGE / "index.html"} | {f"/page/{file.name}": file for file in _PAGE.iterdir()}
@@ -32,9 +33,12 @@ _PAGE_HEADERS = {
 
 def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
-    state, started = app.state, int(time.time())
+    state = app.state
+    started = int(time.time())
     state.served = served = Served(supervisor)
-    state.access, state.secrets, state.spoken_replies = access, ClientSecrets(), SpokenReplies()
+    state.access = access
+    state.secrets = ClientSecrets()
+    state.spoken_replies = SpokenReplies()
     state.traffic = traffic
     state.upload_turns = UploadTurns(served)
     for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
@@ -50,14 +54,29 @@ def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGI
     async def health() -> JSONResponse:
         outage = supervisor.outage
         status = (
-            "draining" if traffic.draining else "restarting" if outage else "ready" if supervisor.ready else "starting"
+            "draining"
+            if traffic.draining
+            else "restarting"
+            if outage
+            else "ready"
+            if supervisor.ready
+            else "starting"
         )
-        body = {"status": status, "model": served.name, "tasks": list(served.tasks), "workers": supervisor.health()}
-        return JSONResponse(body | ({"error": str(outage)} if outage else {}), 200 if status == "ready" else 503)
+        body = {
+            "status": status,
+            "model": served.name,
+            "tasks": list(served.tasks),
+            "workers": supervisor.health(),
+        }
+        return JSONResponse(
+            body | ({"error": str(outage)} if outage else {}), 200 if status == "ready" else 503
+        )
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(supervisor.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            generate_latest(supervisor.metrics.registry), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -72,7 +91,13 @@ def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGI
             "longest_image_edge": served.facts.get("longest_image_edge"),
             "partitions": list(dict.fromkeys(served.partition_of.values())),
         }
-        return {"id": name, "object": "model", "created": started, "owned_by": "streamflow", **abilities}
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "streamflow",
+            **abilities,
+        }
 
     @app.exception_handler(StreamflowError)
     async def refused(request: Request, error: StreamflowError) -> JSONResponse:
@@ -80,9 +105,13 @@ def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGI
 
     @app.exception_handler(HTTPException)
     async def misrouted(request: Request, error: HTTPException) -> JSONResponse:
-        return error_response(RequestError(f"{request.method} {request.url.path}: {error.detail}."), error.status_code)
+        return error_response(
+            RequestError(f"{request.method} {request.url.path}: {error.detail}."), error.status_code
+        )
 
     guarded = Guard(app, ["/health", "/healthz", *_PAGE_FILES])
     if not access.origins:
         return guarded
-    return CORSMiddleware(guarded, access.origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"])
+    return CORSMiddleware(
+        guarded, access.origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"]
+    )

@@ -1,4 +1,6 @@
-"""Connections that end when their peer is gone. uvicorn has no limit on headers, and its ping drops slow readers."""
+"""Connections that end when their peer is gone. uvicorn has no limit on headers, and its ping drops
+slow readers.
+"""
 
 import asyncio
 import socket
@@ -19,28 +21,37 @@ _PING_AFTER_SECONDS = 10.0
 _SILENT_SECONDS = 40.0
 _STUCK_SECONDS = 120.0
 """How long a peer may leave unread what it has been sent."""
-_SLOWEST_AUDIO_BYTES_PER_SECOND = 8000
+_MIN_AUDIO_BYTES_PER_SECOND = 8000
 _BYTES_BETWEEN_PINGS = 1 << 16
 _UNSENT_BYTES = 1 << 14
-_BYTES_PER_READ = 1 << 15  # all the frames or chunks of one read are parsed before anything else runs
+# All the frames or chunks of one read are parsed before anything else runs.
+_BYTES_PER_READ = 1 << 15
 
 
 def set_tcp_timeouts(listener: socket.socket) -> None:
     """Has the kernel end a connection whose host has vanished, or that takes no more of a reply."""
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    options = {"TCP_KEEPIDLE": 20, "TCP_KEEPINTVL": 10, "TCP_USER_TIMEOUT": int(_STUCK_SECONDS * 1000)}
+    options = {
+        "TCP_KEEPIDLE": 20,
+        "TCP_KEEPINTVL": 10,
+        "TCP_USER_TIMEOUT": int(_STUCK_SECONDS * 1000),
+    }
     for name, value in options.items():
         if hasattr(socket, name):  # Linux has them all
             listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def limit_unsent_bytes(listener: socket.socket) -> None:
-    """The kernel would take megabytes for a client that has stopped reading: minutes of speech, made for nobody."""
+    """The kernel would take megabytes for a client that has stopped reading: minutes of speech,
+    made for nobody.
+    """
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
-def _watch(protocol: asyncio.Protocol, transport: asyncio.Transport, check: Callable[[], None]) -> None:
+def _watch(
+    protocol: asyncio.Protocol, transport: asyncio.Transport, check: Callable[[], None]
+) -> None:
     """Calls `check` now and then, for as long as the protocol has the connection."""
 
     def tick() -> None:
@@ -52,7 +63,10 @@ def _watch(protocol: asyncio.Protocol, transport: asyncio.Transport, check: Call
 
 
 class HttpConnection(H11Protocol):
-    """Closed if it goes too long without a request's complete headers. `read_body` times the body."""
+    """Closed if it goes too long without a request's complete headers.
+
+    `read_body` times the body.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -74,8 +88,8 @@ class HttpConnection(H11Protocol):
 class WebSocketConnection(WebSocketsSansIOProtocol):
     """Dropped if nothing at all comes from its peer, not even a pong.
 
-    A client that reads at playback speed sees a ping only after the audio before it. So pings are spread through the
-    data, and the time that the data may take to play is added to the wait.
+    A client that reads at playback speed sees a ping only after the audio before it. So pings are
+    spread through the data, and the time that the data may take to play is added to the wait.
     """
 
     def connection_made(self, transport: Any) -> None:
@@ -96,7 +110,10 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         super().resume_writing()
 
     def handle_cont(self, event: Frame) -> None:
-        """Routes get every message as a bytearray. They decode it in slices, and can answer one that is not UTF-8."""
+        """Routes get every message as a bytearray.
+
+        They decode it in slices, and can answer one that is not UTF-8.
+        """
         self._message += event.data
         if event.fin:
             self.frames = [self._message]  # type: ignore[list-item]
@@ -109,7 +126,9 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     async def send(self, message: Any) -> None:
         await super().send(message)
         size = len(message.get("text") or message.get("bytes") or "")
-        self._played_at = max(self._played_at, time.monotonic()) + size / _SLOWEST_AUDIO_BYTES_PER_SECOND
+        self._played_at = (
+            max(self._played_at, time.monotonic()) + size / _MIN_AUDIO_BYTES_PER_SECOND
+        )
         self._bytes_since_ping += size
         if self._bytes_since_ping >= _BYTES_BETWEEN_PINGS:
             self._ping()
@@ -117,7 +136,8 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     def _check(self) -> None:
         now = time.monotonic()
         if not self.transport.is_reading() and not self.transport.get_write_buffer_size():
-            self._heard_at = now  # the route is busy with an earlier message, so a pong would go unseen
+            # The route is busy with an earlier message, so a pong would go unseen.
+            self._heard_at = now
         playing = max(self._played_at - self._heard_at, 0)
         silence = now - self._heard_at
         if silence > min(_SILENT_SECONDS + playing, _STUCK_SECONDS):

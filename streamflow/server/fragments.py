@@ -1,9 +1,11 @@
 """Cuts a client's large WebSocket frames into fragments, as RFC 6455 lets an intermediary do.
 
-A frame is unmasked and copied in one step once all of it has come. For the largest, listeners would hear that step.
+A frame is unmasked and copied in one step once all of it has come. For the largest, listeners would
+hear that step.
 """
 
-_FRAGMENT_BYTES = 1 << 18  # a multiple of the mask's length, so every fragment can have the same mask
+# A multiple of the mask's length, so every fragment can have the same mask.
+_FRAGMENT_BYTES = 1 << 18
 _FINAL = 0x80
 _MASKED = 0x80
 _LENGTH_BYTES = {126: 2, 127: 8}
@@ -21,7 +23,9 @@ class Fragmenter:
         self._mask = b""
 
     def feed(self, data: bytes) -> bytes:
-        """The next bytes from the client, however they are split, with frame headers added and changed."""
+        """The next bytes from the client, however they are split, with frame headers added and
+        changed.
+        """
         output = bytearray()
         position = 0
         while position < len(data):
@@ -56,7 +60,9 @@ class Fragmenter:
     def _begin_fragment(self, opcode: int) -> bytes:
         self._left_in_fragment = min(self._left_in_frame, _FRAGMENT_BYTES)
         final = self._final if self._left_in_fragment == self._left_in_frame else 0
-        return bytes([final | opcode, _MASKED | 127]) + self._left_in_fragment.to_bytes(8) + self._mask
+        return (
+            bytes([final | opcode, _MASKED | 127]) + self._left_in_fragment.to_bytes(8) + self._mask
+        )
 
 
 def _header_size(start: bytearray) -> int:

@@ -15,25 +15,30 @@ from ..errors import RequestError, StreamflowError
 from ..model.validation import as_name
 from .http import error_response
 from .served import Served
-from .sliced_json import DEEPEST, MOST_VALUES
+from .sliced_json import MAX_DEPTH, MAX_VALUES
 
 router = APIRouter()
 
 _FAILED = 1011
-_MOST_ELEMENTS = 4096
-_LONGEST_DTYPE = 32
+_MAX_ELEMENTS = 4096
+_MAX_DTYPE_LENGTH = 32
 
 
 def _encode(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         raise TypeError(f"a {type(value).__name__} cannot be sent")
-    return {b"__ndarray__": True, b"data": value.tobytes(), b"dtype": value.dtype.str, b"shape": value.shape}
+    return {
+        b"__ndarray__": True,
+        b"data": value.tobytes(),
+        b"dtype": value.dtype.str,
+        b"shape": value.shape,
+    }
 
 
 def _decode(fields: dict[Any, Any]) -> Any:
     if b"__ndarray__" not in fields and b"__npgeneric__" not in fields:
         return fields
-    if len(name := as_name(fields[b"dtype"])) > _LONGEST_DTYPE:
+    if len(name := as_name(fields[b"dtype"])) > _MAX_DTYPE_LENGTH:
         raise ValueError("the dtype is not supported")
     if (dtype := np.dtype(name)).kind not in "biufSU":
         raise ValueError(f"the dtype {dtype} is not supported")
@@ -43,30 +48,36 @@ def _decode(fields: dict[Any, Any]) -> Any:
 
 
 def _read(data: bytes) -> Any:
-    """For a thread. The hooks are Python, so other threads get the GIL between one array or map and the next."""
+    """For a thread. The hooks are Python, so other threads get the GIL between one array or map and
+    the next.
+    """
     values = 0
 
     def counted(container: Any) -> Any:
         nonlocal values
         values += len(container)
-        if values > MOST_VALUES:
-            raise RequestError(f"The observation has more than the limit of {MOST_VALUES:,} values. Send arrays.")
+        if values > MAX_VALUES:
+            raise RequestError(
+                f"The observation has more than the limit of {MAX_VALUES:,} values. Send arrays."
+            )
         return _decode(container) if isinstance(container, dict) else container
 
     try:
-        limits = {"max_array_len": _MOST_ELEMENTS, "max_map_len": _MOST_ELEMENTS}
+        limits = {"max_array_len": _MAX_ELEMENTS, "max_map_len": _MAX_ELEMENTS}
         observation = msgpack.unpackb(data, object_hook=counted, list_hook=counted, **limits)
     except (ValueError, KeyError, TypeError, OverflowError, SyntaxError) as error:
         cause = f"{type(error).__name__}: {error}"
-        raise RequestError(f"The observation is malformed ({cause:.200}). It is a binary frame of msgpack.") from None
+        raise RequestError(
+            f"The observation is malformed ({cause:.200}). It is a binary frame of msgpack."
+        ) from None
     _require_shallow(observation)
     return observation
 
 
 def _require_shallow(value: Any, depth: int = 1) -> None:
     if isinstance(value, dict | list):
-        if depth > DEEPEST:
-            raise RequestError(f"The observation is nested more than {DEEPEST} deep.")
+        if depth > MAX_DEPTH:
+            raise RequestError(f"The observation is nested more than {MAX_DEPTH} deep.")
         for part in value.values() if isinstance(value, dict) else value:
             _require_shallow(part, depth + 1)
 
@@ -82,7 +93,9 @@ async def _answer(socket: WebSocket, served: Served) -> None:
         timing = {"infer_ms": (time.monotonic() - started) * 1000}
         whole = timing | ({} if math.isnan(previous) else {"prev_total_ms": previous})
         await socket.send_bytes(
-            msgpack.packb(reply | {"policy_timing": timing, "server_timing": whole}, default=_encode)
+            msgpack.packb(
+                reply | {"policy_timing": timing, "server_timing": whole}, default=_encode
+            )
         )
         previous = (time.monotonic() - started) * 1000
 
@@ -97,7 +110,10 @@ async def policy(socket: WebSocket) -> None:
         return await socket.send_denial_response(error_response(error))
     await socket.accept()
     # The errors are those of sending to a client that has gone.
-    with socket.app.state.traffic.under_way(), contextlib.suppress(WebSocketDisconnect, RuntimeError):
+    with (
+        socket.app.state.traffic.under_way(),
+        contextlib.suppress(WebSocketDisconnect, RuntimeError),
+    ):
         try:
             await _answer(socket, served)
         except StreamflowError as error:

@@ -1,4 +1,7 @@
-"""What the model can do. The routes learn it from the tasks and facts, never from the model's name."""
+"""What the model can do.
+
+The routes learn it from the tasks and facts, never from the model's name.
+"""
 
 import contextlib
 import secrets
@@ -8,8 +11,8 @@ from typing import Any
 from ..errors import RequestError, suggest
 from ..model import AudioKind, Task
 from ..model.validation import validate_request
-from ..partitions.conductor import Watcher
-from ..partitions.session import Session
+from ..partitions.frontend.request_state import StepCallback
+from ..partitions.frontend.session import Session
 from ..partitions.supervisor import Supervisor
 
 _INABILITIES = {
@@ -35,7 +38,10 @@ class Served:
         self.tasks = {name: topology.model.tasks[name] for name in topology.tasks}
         workers = topology.workers.values()
         self.partition_of = {
-            node: name for each in workers for name, nodes in each.partitions.items() for node in nodes
+            node: name
+            for each in workers
+            for name, nodes in each.partitions.items()
+            for node in nodes
         }
 
     @property
@@ -68,9 +74,12 @@ class Served:
         self.supervisor.require_started()
         checked = validate_request(self.task(task).params, self.honoured(task, params))
         for name in ("voice", "language"):
-            chosen, known = getattr(checked, name, None), self.facts.get(f"{name}s")
+            chosen = getattr(checked, name, None)
+            known = self.facts.get(f"{name}s")
             if chosen is not None and known is not None and chosen not in known:
-                raise RequestError(f"There is no {name} {chosen!r:.80}. {suggest(chosen, known)}", name)
+                raise RequestError(
+                    f"There is no {name} {chosen!r:.80}. {suggest(chosen, known)}", name
+                )
 
     @contextlib.asynccontextmanager
     async def request(
@@ -78,11 +87,13 @@ class Served:
         task: str,
         params: Mapping[str, Any],
         inputs: Mapping[str, Any],
-        watcher: Watcher | None = None,
+        on_step: StepCallback | None = None,
         live: bool = True,
     ) -> AsyncIterator[Session]:
         """Leaving the block cancels what is left of it."""
-        session = await self.supervisor.open(task, self.honoured(task, params), inputs, watcher=watcher, live=live)
+        session = await self.supervisor.open(
+            task, self.honoured(task, params), inputs, on_step=on_step, live=live
+        )
         try:
             yield session
         finally:

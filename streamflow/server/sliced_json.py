@@ -1,7 +1,7 @@
 """JSON of any size, read and written on the event loop a few milliseconds at a time.
 
-`json.loads` holds the GIL until it is done, so a thread is no help. Here it is given one window of whole members at a
-time. A member that is larger than a window is opened, and read in the same way.
+`json.loads` holds the GIL until it is done, so a thread is no help. Here it is given one window of
+whole members at a time. A member that is larger than a window is opened, and read in the same way.
 """
 
 import asyncio
@@ -20,9 +20,9 @@ from ..encoding import not_utf8, refuse_wide_text
 from ..errors import RequestError
 from ..model.validation import Oversized
 
-DEEPEST = 64
-MOST_VALUES = 200_000
-_LONGEST_TEXT = 2_000_000  # only base64 has a use for more, and that is ASCII
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+_MAX_TEXT_LENGTH = 2_000_000  # only base64 has a use for more, and that is ASCII
 _WINDOW = 1 << 16
 _STRING_WINDOW = 1 << 18
 _BASE64_SLICE = 3 << 17
@@ -36,17 +36,24 @@ _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
 
-_turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 async def give_way() -> None:
-    """Call between slices of long work. However many callers have such work, the loop is free between any two."""
+    """Call between slices of long work.
+
+    However many callers have such work, the loop is free between any two.
+    """
     async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
         await asyncio.sleep(_REST_SECONDS)
 
 
 async def parse_object(data: bytes | bytearray, what: str = "The message") -> dict[str, Any]:
-    """What is past the limits on size is checked but not kept: an `Oversized` stands in its place."""
+    """What is past the limits on size is checked but not kept: an `Oversized` stands in its
+    place.
+    """
     value = await _Parser(data, what).parse()
     if isinstance(value, Oversized):
         raise value.refusal()
@@ -55,8 +62,12 @@ async def parse_object(data: bytes | bytearray, what: str = "The message") -> di
     return value
 
 
-async def dump_in_pieces(value: Any, default: Callable[[Any], Any] | None = None) -> AsyncIterator[bytes]:
-    """JSON in which each `memoryview` is a string of base64. Other unknown types go to `default`."""
+async def dump_in_pieces(
+    value: Any, default: Callable[[Any], Any] | None = None
+) -> AsyncIterator[bytes]:
+    """JSON in which each `memoryview` is a string of base64. Other unknown types go to
+    `default`.
+    """
     marker = secrets.token_hex(16)
     blobs: list[memoryview] = []
 
@@ -95,7 +106,10 @@ class _Run(NamedTuple):
 
 
 def _find_run(window: bytes | bytearray) -> _Run | None:
-    """The window begins at a member of an array or object. None if that member does not end within it."""
+    """The window begins at a member of an array or object.
+
+    None if that member does not end within it.
+    """
     unescaped = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     codes = np.frombuffer(unescaped, np.uint8)
     in_string = np.logical_xor.accumulate(codes == ord('"'))
@@ -146,8 +160,8 @@ class _Parser:
         separator = await self._take(closer) if await self._peek() == closer else b","
         while separator == b",":
             members = await self._members(opener, depth)
-            if self._kept > MOST_VALUES or isinstance(whole, Oversized):
-                whole = Oversized(f"more than the limit of {MOST_VALUES:,} values in one message")
+            if self._kept > MAX_VALUES or isinstance(whole, Oversized):
+                whole = Oversized(f"more than the limit of {MAX_VALUES:,} values in one message")
                 self._kept = kept_before
             elif opener == b"[":
                 whole.extend(members)
@@ -173,7 +187,9 @@ class _Parser:
             raise self._invalid("Expecting property name enclosed in double quotes")
         key = await self._string()
         if isinstance(key, Oversized) or len(key) > _WINDOW:
-            raise RequestError(f"{self._what} has a key that is over the limit of {_WINDOW:,} characters.")
+            raise RequestError(
+                f"{self._what} has a key that is over the limit of {_WINDOW:,} characters."
+            )
         await self._take(b":")
         return {key: await self._value(depth)}
 
@@ -186,17 +202,25 @@ class _Parser:
             if may_be_cut:
                 part = part[: self._decode(part, final=False)[1]]  # whole characters only
             piece = self._load(part, b'"', b'"')
-            if may_be_cut and "\ud800" <= piece[-1] <= "\udbff":  # the other half of the pair may follow
+            # The other half of the pair may follow.
+            if may_be_cut and "\ud800" <= piece[-1] <= "\udbff":
                 piece = piece[:-1]
                 self._position -= len(rb"\ud800")
-            too_long |= len(text) + len(piece) > _LONGEST_TEXT and not (text.isascii() and piece.isascii())
+            too_long |= len(text) + len(piece) > _MAX_TEXT_LENGTH and not (
+                text.isascii() and piece.isascii()
+            )
             if not too_long:
-                text += piece  # CPython grows it in place, whereas a join would copy all of it in one step
+                # CPython grows it in place, whereas a join would copy all of it in one step.
+                text += piece
             await self._spend(len(part) // (_STRING_WINDOW // _WINDOW))
         if self._data[self._position : self._position + 1] != b'"':
             raise self._invalid("Unterminated string or invalid escape")
         self._position += 1
-        return Oversized(f"a text that is over the limit of {_LONGEST_TEXT:,} characters") if too_long else text
+        return (
+            Oversized(f"a text that is over the limit of {_MAX_TEXT_LENGTH:,} characters")
+            if too_long
+            else text
+        )
 
     async def _peek(self) -> bytes:
         """Skips white space, and returns the next byte, if there is one."""
@@ -207,7 +231,9 @@ class _Parser:
 
     async def _take(self, *expected: bytes) -> bytes:
         if (found := await self._peek()) not in expected:
-            raise self._invalid(f"Expecting {' or '.join(repr(each.decode()) for each in expected)}")
+            raise self._invalid(
+                f"Expecting {' or '.join(repr(each.decode()) for each in expected)}"
+            )
         self._position += 1
         return found
 
@@ -223,7 +249,9 @@ class _Parser:
         return match[0]
 
     def _load(self, data: bytes | bytearray, opener: bytes = b"", closer: bytes = b"") -> Any:
-        """Parses and passes `data`, the next bytes, as if they stood between these brackets or quotes."""
+        """Parses and passes `data`, the next bytes, as if they stood between these brackets or
+        quotes.
+        """
         text, _ = self._decode(data, final=True)
         try:
             value = json.loads(opener.decode() + text + closer.decode())
@@ -242,8 +270,8 @@ class _Parser:
             raise not_utf8(self._what, error, self._position) from None
 
     def _check_depth(self, depth: int) -> None:
-        if depth > DEEPEST:
-            raise RequestError(f"{self._what} is nested more than {DEEPEST} deep.")
+        if depth > MAX_DEPTH:
+            raise RequestError(f"{self._what} is nested more than {MAX_DEPTH} deep.")
 
     def _invalid(self, problem: str) -> RequestError:
         return RequestError(f"Not valid JSON: {problem} at byte {self._position}.")

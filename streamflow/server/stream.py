@@ -1,4 +1,6 @@
-"""The native WebSocket, /v1/stream: any task of any model, with several requests on one connection."""
+"""The native WebSocket, /v1/stream: any task of any model, with several requests on one
+connection.
+"""
 
 import asyncio
 import contextlib
@@ -9,11 +11,11 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, Field, StrictInt, StrictStr
 
-from ..api import wire
+from ..client import wire
 from ..errors import BUSY, RequestError, StreamflowError, UnavailableError, error_to_json, suggest
 from ..model import MessagesKind, Task
 from ..model.validation import as_name, validate_request
-from ..partitions.session import Session
+from ..partitions.frontend.session import Session
 from . import sliced_json
 from .media_urls import MediaFetcher
 from .served import Served
@@ -21,8 +23,8 @@ from .served import Served
 router = APIRouter()
 
 RequestId = str | int | None
-_MOST_REQUESTS = 256
-_LONGEST_ID = 4096
+_MAX_REQUESTS = 256
+_MAX_ID_LENGTH = 4096
 _DECODED_ON_THE_LOOP = 1 << 14
 _MESSAGE_OVERHEAD_BYTES = 1024
 
@@ -49,13 +51,20 @@ class _Input(_End):
     value: Any
 
 
-_MESSAGES: dict[str, type[_Message]] = {"start": _Start, "input": _Input, "end": _End, "cancel": _Message}
+_MESSAGES: dict[str, type[_Message]] = {
+    "start": _Start,
+    "input": _Input,
+    "end": _End,
+    "cancel": _Message,
+}
 
 
 def _checked(fields: dict[str, Any]) -> _Message:
     """Inputs are left to their task, which checks them on a thread."""
     if (kind := as_name(fields.get("type"))) not in _MESSAGES:
-        raise RequestError(f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type")
+        raise RequestError(
+            f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type"
+        )
     inputs = fields.get("inputs")
     if kind == "start" and isinstance(inputs, dict):
         message = validate_request(_Start, fields | {"inputs": dict.fromkeys(inputs)})
@@ -65,13 +74,15 @@ def _checked(fields: dict[str, Any]) -> _Message:
         message.value = fields["value"]
     else:
         message = validate_request(_MESSAGES[kind], fields)
-    if isinstance(message.id, str) and len(message.id) > _LONGEST_ID:
-        raise RequestError(f"id: It is longer than the limit of {_LONGEST_ID} characters.", "id")
+    if isinstance(message.id, str) and len(message.id) > _MAX_ID_LENGTH:
+        raise RequestError(f"id: It is longer than the limit of {_MAX_ID_LENGTH} characters.", "id")
     return message
 
 
 class _Request:
-    """It takes its inputs on a task of its own, so that a slow one holds up neither a cancel nor another request."""
+    """It takes its inputs on a task of its own, so that a slow one holds up neither a cancel nor
+    another request.
+    """
 
     def __init__(self) -> None:
         self.unread: asyncio.Queue[tuple[_Message, int]] = asyncio.Queue()
@@ -108,7 +119,10 @@ class _Connection:
             while (frame := await self._socket.receive())["type"] != "websocket.disconnect":
                 await self._dispatch(frame["bytes"])
                 await asyncio.sleep(0)  # `receive` does not give way while it has messages
-                while sum(request.unread_bytes for request in self._requests.values()) > wire.MAX_MESSAGE_BYTES:
+                while (
+                    sum(request.unread_bytes for request in self._requests.values())
+                    > wire.MAX_MESSAGE_BYTES
+                ):
                     self._room_made.clear()
                     await self._room_made.wait()
         finally:
@@ -122,11 +136,12 @@ class _Connection:
         try:
             fields = await sliced_json.parse_object(data)
             given = fields.get("id")
-            if isinstance(given, int) or (isinstance(given, str) and len(given) <= _LONGEST_ID):
+            if isinstance(given, int) or (isinstance(given, str) and len(given) <= _MAX_ID_LENGTH):
                 request_id = given
             self._apply(_checked(fields), len(data))
         except StreamflowError as error:
-            # An error is always a request's last message, so one that names a live request must end it.
+            # An error is always a request's last message, so one that names a live request must end
+            # it.
             if request_id in self._requests:
                 self._requests[request_id].stop(error)
             else:
@@ -137,8 +152,10 @@ class _Connection:
         if isinstance(message, _Start):
             if request:
                 raise RequestError("A request with this id is in flight already.", "id")
-            if len(self._requests) >= _MOST_REQUESTS:
-                raise UnavailableError(f"A connection may have {_MOST_REQUESTS} requests in flight.", code=BUSY)
+            if len(self._requests) >= _MAX_REQUESTS:
+                raise UnavailableError(
+                    f"A connection may have {_MAX_REQUESTS} requests in flight.", code=BUSY
+                )
             request = self._requests[message.id] = _Request()
             request.feeder = self._spawn(self._feed(request))
             self._spawn(self._send_outputs(message.id, request))
@@ -172,12 +189,19 @@ class _Connection:
         session = request.session
         if isinstance(message, _Start):
             task = self._served.tasks.get(message.task)
-            inputs = {name: await self._decoded(task, name, value, size) for name, value in message.inputs.items()}
+            inputs = {
+                name: await self._decoded(task, name, value, size)
+                for name, value in message.inputs.items()
+            }
             supervisor = self._served.supervisor
-            request.session = await supervisor.open(message.task, message.params, inputs, message.streaming)
+            request.session = await supervisor.open(
+                message.task, message.params, inputs, message.streaming
+            )
             request.opened.set()
         elif session and isinstance(message, _Input):
-            await session.send(message.name, await self._decoded(session.task, message.name, message.value, size))
+            await session.send(
+                message.name, await self._decoded(session.task, message.name, message.value, size)
+            )
         elif session and isinstance(message, _End):
             await session.end_input(message.name)
         request.unread_bytes -= size + _MESSAGE_OVERHEAD_BYTES
@@ -212,7 +236,8 @@ class _Connection:
 
     async def _send(self, request_id: RequestId, kind: str, **fields: Any) -> None:
         text = await sliced_json.dump({"type": kind, "id": request_id, **fields}, wire.to_tagged)
-        with contextlib.suppress(WebSocketDisconnect, RuntimeError):  # `serve` is about to see the disconnect
+        # `serve` is about to see the disconnect.
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
             await self._socket.send_text(text)
 
 

@@ -1,4 +1,6 @@
-"""Topology files: which model runs, from which checkpoints, and where each of its nodes is placed."""
+"""Topology files: which model runs, from which checkpoints, and where each of its nodes is
+placed.
+"""
 
 from .loading import load_topology
 from .resolved import Topology

@@ -10,7 +10,8 @@ from ..errors import TopologyError
 from ..model.validation import Path as KeyPath
 from ..model.validation import dotted
 
-_MOST_BYTES, _MOST_VALUES = 256 << 10, 20_000
+_MAX_BYTES = 256 << 10
+_MAX_VALUES = 20_000
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -19,7 +20,15 @@ _MARKS = (
 )
 # What web pages and word processors leave in pasted text.
 _PASTED = str.maketrans(
-    {"\xa0": " ", "\u200b": None, "\ufeff": None, "\x1a": None, "\u201c": '"', "\u201d": '"', "\u2018": "'"}
+    {
+        "\xa0": " ",
+        "\u200b": None,
+        "\ufeff": None,
+        "\x1a": None,
+        "\u201c": '"',
+        "\u201d": '"',
+        "\u2018": "'",
+    }
     | {"\u2019": "'"}
 )
 
@@ -29,8 +38,10 @@ class Document:
         self.path = path
         self._lines: dict[KeyPath, int] = {}
         try:
-            if path.stat().st_size > _MOST_BYTES:
-                raise TopologyError(f"{path} is over {_MOST_BYTES >> 10} KiB, so it is not a topology.")
+            if path.stat().st_size > _MAX_BYTES:
+                raise TopologyError(
+                    f"{path} is over {_MAX_BYTES >> 10} KiB, so it is not a topology."
+                )
             lines = _decode(path.read_bytes()).splitlines()
         except OSError as error:
             raise TopologyError(f"Cannot read {path}: {error.strerror}.") from None
@@ -44,20 +55,33 @@ class Document:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             cause = ", ".join(part for part in (error.context, error.problem) if part)
-            raise TopologyError(f"{path}:{line}: Not valid YAML: {cause}. Check the indentation and colons.") from None
+            raise TopologyError(
+                f"{path}:{line}: Not valid YAML: {cause}. Check the indentation and colons."
+            ) from None
         except (yaml.YAMLError, ValueError, RecursionError, LookupError, AttributeError) as error:
             # PyYAML lets the last two out for a value that does not suit its tag.
             raise TopologyError(f"{path}: Not valid YAML: {str(error).splitlines()[0]}") from None
         if self.data is None:
-            raise TopologyError(f"{path}: The file is empty. It needs at least `model` and `partitions`.")
+            raise TopologyError(
+                f"{path}: The file is empty. It needs at least `model` and `partitions`."
+            )
 
     def error(self, key: KeyPath, sentence: str) -> TopologyError:
-        line = next((self._lines[key[:size]] for size in range(len(key), 0, -1) if key[:size] in self._lines), 1)
+        line = next(
+            (
+                self._lines[key[:size]]
+                for size in range(len(key), 0, -1)
+                if key[:size] in self._lines
+            ),
+            1,
+        )
         return TopologyError(f"{self.path}:{line}: {dotted(key) + ': ' if key else ''}{sentence}")
 
     def _index(self, node: yaml.Node | None, key: KeyPath) -> None:
-        if len(self._lines) > _MOST_VALUES:  # a few lines of aliases can stand for billions
-            raise self.error((), f"With its aliases expanded, the file has over {_MOST_VALUES} values.")
+        if len(self._lines) > _MAX_VALUES:  # a few lines of aliases can stand for billions
+            raise self.error(
+                (), f"With its aliases expanded, the file has over {_MAX_VALUES} values."
+            )
         if isinstance(node, yaml.SequenceNode):
             for index, child in enumerate(node.value):
                 self._lines[(*key, index)] = child.start_mark.line + 1
@@ -67,9 +91,12 @@ class Document:
                 if not isinstance(name, yaml.ScalarNode):
                     raise self.error(key, "A key must be a name, not a list or a mapping.")
                 inner = (*key, name.value)
-                earlier, self._lines[inner] = self._lines.get(inner), name.start_mark.line + 1
+                earlier = self._lines.get(inner)
+                self._lines[inner] = name.start_mark.line + 1
                 if earlier:  # YAML would silently keep the last
-                    raise self.error(inner, f"This key is also on line {earlier}. Remove one of them.")
+                    raise self.error(
+                        inner, f"This key is also on line {earlier}. Remove one of them."
+                    )
                 self._index(child, inner)
 
 
@@ -84,7 +111,11 @@ def _decode(data: bytes) -> str:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A key with nothing after it, such as a section whose lines are all commented out, counts as absent."""
+    """A key with nothing after it, such as a section whose lines are all commented out, counts as
+    absent.
+    """
     if isinstance(value, dict):
-        return {str(key): _without_nulls(inner) for key, inner in value.items() if inner is not None}
+        return {
+            str(key): _without_nulls(inner) for key, inner in value.items() if inner is not None
+        }
     return value

@@ -1,4 +1,6 @@
-"""What a GPU worker needs besides weights and caches, worked out with no GPU by warming it up on the meta device."""
+"""What a GPU worker needs besides weights and caches, worked out with no GPU by warming it up on
+the meta device.
+"""
 
 import dataclasses
 import weakref
@@ -10,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ..engines import AutoregressiveEngine
-from ..engines.lanes import Lane
-from ..engines.team import Team
+from ..engines.device.streams import DeviceStream
+from ..engines.device.tp_group import TPGroup
 from ..kernels.attention import flashinfer
 from ..kernels.choice import Kernels
-from ..model import Component
+from ..model.loaded import LoadedNode
 from ..model.warm_up import Peaks, pool_bytes, profile
 from .resolved import Topology
 
@@ -34,45 +36,58 @@ class GraphMemory(NamedTuple):
 
 def estimate_graphs(topology: Topology, worker: str) -> GraphMemory:
     process = topology.workers[worker]
-    components: dict[str, Component] = {}
+    built: dict[str, LoadedNode] = {}
     shared: dict[Any, Any] = {}
     peaks: Peaks = {}
     workspaces = _CONTEXT_BYTES + len(process.partitions) * _CUBLAS_WORKSPACE_BYTES
     for nodes in process.partitions.values():
-        lane = _MetaLane(_META)
+        stream = _MetaStream(_META)
         for node in nodes:
             settings = topology.settings[node]
-            kernels = Kernels.best(torch.device(process.device), settings.kernels, settings.attention)
+            kernels = Kernels.best(
+                torch.device(process.device), settings.kernels, settings.attention
+            )
             try:
-                component = _build(topology, worker, node, lane, shared, kernels)
-                peaks |= profile({node: component})
+                loaded = _build(topology, worker, node, stream, shared, kernels)
+                peaks |= profile({node: loaded})
             except Exception:  # a model's own code may need values, which meta tensors lack
                 continue
-            components[node] = component
-            for engine in component._built_from._engines:
+            built[node] = loaded
+            for engine in loaded.engines:
                 if isinstance(engine, AutoregressiveEngine) and kernels.attention == "flashinfer":
                     workspaces += flashinfer.workspace_bytes(engine.graph_sizes)
-    buffers = sum(engine.runner.buffer_bytes for each in components.values() for engine in each._built_from._engines)
-    pools = sum(pool_bytes(components, peaks).values())
-    return GraphMemory(pools + buffers, workspaces, [node for node in process.nodes if node not in components])
+    buffers = sum(engine.runner.buffer_bytes for each in built.values() for engine in each.engines)
+    pools = sum(pool_bytes(built, peaks).values())
+    return GraphMemory(
+        pools + buffers, workspaces, [node for node in process.nodes if node not in built]
+    )
 
 
 def _build(
-    topology: Topology, worker: str, node: str, lane: Lane, shared: dict[Any, Any], kernels: Kernels
-) -> Component:
-    """A sharded node is built whole, since collectives need their peers. That errs a little high."""
+    topology: Topology,
+    worker: str,
+    node: str,
+    stream: DeviceStream,
+    shared: dict[Any, Any],
+    kernels: Kernels,
+) -> LoadedNode:
+    """A sharded node is built whole, since collectives need their peers.
+
+    That errs a little high.
+    """
     kind = topology.nodes[node].component
     folders = {name: topology.fetch(name, weights=False) for name in kind.checkpoints}
-    setup = topology.setup(node, folders, worker=worker, team=Team(lane), shared=shared)
-    component = kind(dataclasses.replace(setup, device=_META, random_weights=True))
-    if kernels.attention == "flashinfer":  # it cannot plan without a GPU, and its tensors are the Triton kernel's
+    setup = topology.setup(node, folders, worker=worker, tp_group=TPGroup(stream), shared=shared)
+    loaded = LoadedNode.build(kind, dataclasses.replace(setup, device=_META, random_weights=True))
+    # It cannot plan without a GPU, and its tensors are the Triton kernel's.
+    if kernels.attention == "flashinfer":
         kernels = dataclasses.replace(kernels, attention="triton")
-    for engine in component._built_from._engines:
+    for engine in loaded.engines:
         engine.runner.paths = dataclasses.replace(engine.runner.paths, kernels=kernels)
-    return component
+    return loaded
 
 
-class _MetaLane(Lane):
+class _MetaStream(DeviceStream):
     asynchronous = True  # so that engines pad their steps as they would for graphs
 
     def peak_memory(self, work: Callable[[], object]) -> int:
@@ -103,4 +118,8 @@ class _Allocations(TorchDispatchMode):
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:
-    return {leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.is_meta}
+    return {
+        leaf.untyped_storage()
+        for leaf in tree_leaves(values)
+        if isinstance(leaf, torch.Tensor) and leaf.is_meta
+    }

@@ -28,7 +28,10 @@ def load_topology(
     tasks: Sequence[str] | None = None,
     random_weights: bool = False,
 ) -> Topology:
-    """`source` is a path or the name of a shipped topology. The other arguments override the file."""
+    """`source` is a path or the name of a shipped topology.
+
+    The other arguments override the file.
+    """
     document = Document(_locate(os.fspath(source)))
     file: TopologyFile = _validate(document, TopologyFile, document.data, ())
     try:
@@ -42,15 +45,20 @@ def load_topology(
             raise TopologyError(f"{document.path} serves no task {task!r}. {suggest(task, served)}")
     served = list(tasks or served)
 
-    all_nodes, nodes = model.nodes(model.tasks), model.nodes(served)
+    all_nodes = model.nodes(model.tasks)
+    nodes = model.nodes(served)
     rules = partition_rules(document, file, model, served)
     _check_names(document, "nodes", file.nodes, "node", all_nodes)
     settings = {
-        name: _validate(document, node.component.Settings, file.nodes.get(name, {}), ("nodes", name))
+        name: _validate(
+            document, node.component.Settings, file.nodes.get(name, {}), ("nodes", name)
+        )
         for name, node in all_nodes.items()
         if name in nodes or name in file.nodes
     }
-    workers, placement = lay_out(document, file, model.walks(served).values(), rules, settings, device)
+    workers, placement = lay_out(
+        document, file, model.walks(served).values(), rules, settings, device
+    )
     return Topology(
         file.model,
         served,
@@ -68,10 +76,17 @@ def _locate(source: str) -> Path:
     if (path := Path(source).expanduser()).is_file():
         return path
     folder = resources.files("streamflow_topologies")
-    shipped = {entry.name.removesuffix(".yaml"): entry for entry in folder.iterdir() if entry.name.endswith(".yaml")}
+    shipped = {
+        entry.name.removesuffix(".yaml"): entry
+        for entry in folder.iterdir()
+        if entry.name.endswith(".yaml")
+    }
     if (name := source.removesuffix(".yaml")) in shipped:
         return Path(str(shipped[name]))
-    raise TopologyError(f"{source!r} is neither a file nor a shipped topology. {suggest(path.stem, sorted(shipped))}")
+    raise TopologyError(
+        f"{source!r} is neither a file nor a shipped topology. "
+        f"{suggest(path.stem, sorted(shipped))}"
+    )
 
 
 def _validate(document: Document, schema: type[BaseModel], data: Any, key: KeyPath) -> Any:
@@ -82,7 +97,9 @@ def _validate(document: Document, schema: type[BaseModel], data: Any, key: KeyPa
         raise document.error((*key, *inner), sentence) from None
 
 
-def _check_names(document: Document, section: str, names: Collection[str], noun: str, known: Collection[str]) -> None:
+def _check_names(
+    document: Document, section: str, names: Collection[str], noun: str, known: Collection[str]
+) -> None:
     for name in names:
         if name not in known:
             key = (section, name) if isinstance(names, dict) else (section,)
@@ -90,12 +107,22 @@ def _check_names(document: Document, section: str, names: Collection[str], noun:
 
 
 def _checkpoints(
-    document: Document, file: TopologyFile, model: Model, nodes: Collection[Node], override: str | None
+    document: Document,
+    file: TopologyFile,
+    model: Model,
+    nodes: Collection[Node],
+    override: str | None,
 ) -> dict[str, str]:
     _check_names(document, "checkpoints", file.checkpoints, "checkpoint", model.checkpoints)
-    needed = [name for name in model.checkpoints if any(name in node.component.checkpoints for node in nodes)]
+    needed = [
+        name
+        for name in model.checkpoints
+        if any(name in node.component.checkpoints for node in nodes)
+    ]
     if override is not None and next(iter(model.checkpoints), None) not in needed:
-        raise TopologyError("--checkpoint: The tasks that are served do not read the model's main checkpoint.")
+        raise TopologyError(
+            "--checkpoint: The tasks that are served do not read the model's main checkpoint."
+        )
     locations = {}
     for name in needed:
         overridden = override is not None and name == needed[0]
@@ -104,7 +131,9 @@ def _checkpoints(
         elif name in file.checkpoints:
             locations[name] = _absolute_if_local(file.checkpoints[name], document.path.parent)
         else:
-            raise document.error(("checkpoints", name), "This key is required: give a Hub id or a path.")
+            raise document.error(
+                ("checkpoints", name), "This key is required: give a Hub id or a path."
+            )
         try:
             model.checkpoints[name].check(locations[name])
         except CheckpointError as error:
@@ -116,4 +145,8 @@ def _checkpoints(
 
 def _absolute_if_local(location: str, base: Path) -> str:
     path = base / Path(location).expanduser()
-    return str(path.resolve()) if location.startswith((".", "/", "~")) or os.path.exists(path) else location
+    return (
+        str(path.resolve())
+        if location.startswith((".", "/", "~")) or os.path.exists(path)
+        else location
+    )

@@ -30,7 +30,11 @@ Needs = Mapping[str, Mapping[str, Memory]]
 
 
 def estimate_from(
-    topology: Topology, node: str, folders: Mapping[str, Path], worker: str, shared: dict[Any, Any] | None
+    topology: Topology,
+    node: str,
+    folders: Mapping[str, Path],
+    worker: str,
+    shared: dict[Any, Any] | None,
 ) -> Memory:
     setup = topology.setup(node, folders, estimating=True, worker=worker, shared=shared)
     try:
@@ -39,23 +43,35 @@ def estimate_from(
         raise TopologyError(f"The tp_size of node {node!r}: {error}") from None
 
 
-def estimate(topology: Topology, node: str, built: dict[str, Any] | None = None, worker: str | None = None) -> Memory:
-    """Fetches no weights. Given one dict as `built` for every node, what nodes share counts only for the first."""
+def estimate(
+    topology: Topology, node: str, built: dict[str, Any] | None = None, worker: str | None = None
+) -> Memory:
+    """Fetches no weights.
+
+    Given one dict as `built` for every node, what nodes share counts only for the first.
+    """
     worker = worker or topology.first_worker_of(node)
     try:
-        folders = {name: topology.fetch(name, weights=False) for name in topology.nodes[node].component.checkpoints}
+        folders = {
+            name: topology.fetch(name, weights=False)
+            for name in topology.nodes[node].component.checkpoints
+        }
     except CheckpointError:
         if node in (known := known_needs(topology)[worker]):
             return known[node]
         raise
-    return estimate_from(topology, node, folders, worker, None if built is None else built.setdefault(worker, {}))
+    return estimate_from(
+        topology, node, folders, worker, None if built is None else built.setdefault(worker, {})
+    )
 
 
 def known_sizes(topology: Topology) -> dict[str, Memory]:
     return {
         node: Memory(size)
         for location in topology.checkpoints.values()
-        for node, size in topology.model.published_bytes.get(split_revision(location)[0], {}).items()
+        for node, size in topology.model.published_bytes.get(
+            split_revision(location)[0], {}
+        ).items()
         if node in topology.nodes
     }
 
@@ -63,18 +79,28 @@ def known_sizes(topology: Topology) -> dict[str, Memory]:
 def known_needs(topology: Topology) -> Needs:
     known = known_sizes(topology)
     return {
-        name: {node: Memory(known[node].weights // size) for node, size in worker.tp_sizes.items() if node in known}
+        name: {
+            node: Memory(known[node].weights // size)
+            for node, size in worker.tp_sizes.items()
+            if node in known
+        }
         for name, worker in topology.workers.items()
     }
 
 
-def totals(topology: Topology, host: str, needs: Needs, cpu_caches: bool = True) -> dict[str, float]:
+def totals(
+    topology: Topology, host: str, needs: Needs, cpu_caches: bool = True
+) -> dict[str, float]:
     """Bytes on each of a host's devices."""
     workers = topology.workers_on(host)
     sums = {"cpu": (len(workers) + 1) * PROCESS_BYTES}
     for name, worker in workers.items():
         for weights, cache in needs[name].values():
-            sums[worker.device] = sums.get(worker.device, 0) + weights + cache * (cpu_caches or worker.device != "cpu")
+            sums[worker.device] = (
+                sums.get(worker.device, 0)
+                + weights
+                + cache * (cpu_caches or worker.device != "cpu")
+            )
     return sums
 
 
@@ -93,9 +119,16 @@ def check_memory(topology: Topology, host: str, needs: Needs) -> None:
     # A CPU's KV cache takes memory only as it fills.
     for device, needed in totals(topology, host, needs, cpu_caches=False).items():
         if needed > (available := capacity(device)):
-            owner = device if device != "cpu" else "this machine" if len(topology.hosts) == 1 else f"host {host!r}"
+            owner = (
+                device
+                if device != "cpu"
+                else "this machine"
+                if len(topology.hosts) == 1
+                else f"host {host!r}"
+            )
             raise TopologyError(
-                f"{topology.model_name} needs at least {in_words(needed)} of memory on {device}, and {owner} has "
+                f"{topology.model_name} needs at least {in_words(needed)} of memory on {device}, "
+                f"and {owner} has "
                 f"{in_words(available)}. `streamflow plan` shows what takes it.{_ALTERNATIVE}"
             )
 
@@ -112,19 +145,23 @@ class Measured(NamedTuple):
 def cache_growth(topology: Topology, warm: Mapping[str, Measured]) -> dict[str, float]:
     """By what factor each worker's KV caches can grow.
 
-    Workers on a device divide what the last of them to warm up left, in proportion to the caches that they have.
+    Workers on a device divide what the last of them to warm up left, in proportion to the caches
+    that they have.
     """
     factors = {}
     for name, worker in topology.workers.items():
         sharing = [
-            warm[other] for other, each in topology.workers_on(worker.host).items() if each.device == worker.device
+            warm[other]
+            for other, each in topology.workers_on(worker.host).items()
+            if each.device == worker.device
         ]
         free = min(each.free for each in sharing)
         spare = max(free - sum(each.graph_pools for each in sharing) - _UNTOUCHED_BYTES, 0)
         factors[name] = 1 + worker.kv_memory * spare / max(sum(each.caches for each in sharing), 1)
     # Ranks have the same pages.
     return {
-        name: min(factors[rank] for rank in topology.ranks_of(each.leader)) for name, each in topology.workers.items()
+        name: min(factors[rank] for rank in topology.ranks_of(each.leader))
+        for name, each in topology.workers.items()
     }
 
 
@@ -134,16 +171,24 @@ def check_devices(topology: Topology, host: str) -> None:
         if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
             if count:
                 raise TopologyError(
-                    f"Worker {name!r} needs {worker.device}, and torch sees only {count} CUDA devices here. Put it on "
-                    "one of those, lower `replicas` or `tp_size`, or give its partitions another `host`."
+                    f"Worker {name!r} needs {worker.device}, and torch sees only {count} CUDA "
+                    "devices here. Put it on "
+                    "one of those, lower `replicas` or `tp_size`, or give its partitions another "
+                    "`host`."
                 )
             size = ""
             with contextlib.suppress(CheckpointError):
                 built: dict[str, Any] = {}
-                placed = [(node, each) for each, process in topology.workers.items() for node in process.nodes]
+                placed = [
+                    (node, each)
+                    for each, process in topology.workers.items()
+                    for node in process.nodes
+                ]
                 needed = sum(sum(estimate(topology, node, built, each)) for node, each in placed)
                 size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
             raise TopologyError(
-                f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices here. {size}"
-                f"--device cpu runs it on the CPU, where this machine has {in_words(capacity('cpu'))}.{_ALTERNATIVE}"
+                f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices "
+                f"here. {size}"
+                "--device cpu runs it on the CPU, where this machine has "
+                f"{in_words(capacity('cpu'))}.{_ALTERNATIVE}"
             )

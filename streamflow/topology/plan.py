@@ -24,8 +24,13 @@ def describe(topology: Topology) -> str:
         for partition, nodes in worker.partitions.items():
             lines.append(f"    partition {partition}")
             for node in nodes:
-                settings = topology.settings[node].model_dump(exclude_none=True) | {"tp_size": worker.tp_sizes[node]}
-                lines.append(f"      node {node}: " + ", ".join(f"{key}={value}" for key, value in settings.items()))
+                settings = topology.settings[node].model_dump(exclude_none=True) | {
+                    "tp_size": worker.tp_sizes[node]
+                }
+                lines.append(
+                    f"      node {node}: "
+                    + ", ".join(f"{key}={value}" for key, value in settings.items())
+                )
     for name, walk in topology.model.walks(topology.tasks).items():
         edges = as_text(walk, lambda edge: _transports(topology, walk, edge))  # noqa: B023
         lines += ["", f"Walk {name}", *(f"  {line}" for line in edges)]
@@ -37,16 +42,22 @@ def _device(topology: Topology, host: str, device: str) -> str:
 
 
 def _transports(topology: Topology, walk: Walk, edge: Edge) -> str:
-    """With replicas there may be several. An input is taken to come from the front, as all but kept ones do."""
+    """With replicas there may be several.
+
+    An input is taken to come from the front, as all but kept ones do.
+    """
 
     def places(stage: Stage) -> list[str | None]:
         in_front = stage.node is None or isinstance(stage, Source)
         return [None] if in_front else [*topology.replicas[placed(topology.placement, walk, stage)]]
 
-    writers, readers = places(edge.writer), places(edge.reader)
+    writers = places(edge.writer)
+    readers = places(edge.reader)
     if writers == readers:
         return "reference"
-    return " or ".join(dict.fromkeys(_transport(topology, *ends) for ends in itertools.product(writers, readers)))
+    return " or ".join(
+        dict.fromkeys(_transport(topology, *ends) for ends in itertools.product(writers, readers))
+    )
 
 
 def _transport(topology: Topology, *ends: str | None) -> str:
@@ -62,26 +73,41 @@ def _memory(topology: Topology) -> list[str]:
     built: dict[str, Any] = {}
     for name, worker in topology.workers.items():
         for node in worker.nodes:
-            label = f"{node} in {name}" if sum(node in each.nodes for each in topology.workers.values()) > 1 else node
+            label = (
+                f"{node} in {name}"
+                if sum(node in each.nodes for each in topology.workers.values()) > 1
+                else node
+            )
             try:
                 weights, cache = needs[name][node] = estimate(topology, node, built, name)
-                kind = "KV cache" if isinstance(topology.settings[node], EngineSettings) else "cache"
-                lines.append(f"{label}: weights {in_words(weights)}" + f", {kind} {in_words(cache)}" * bool(cache))
+                kind = (
+                    "KV cache" if isinstance(topology.settings[node], EngineSettings) else "cache"
+                )
+                lines.append(
+                    f"{label}: weights {in_words(weights)}"
+                    + f", {kind} {in_words(cache)}" * bool(cache)
+                )
             except CheckpointError as error:
                 lines.append(f"{label}: unknown. {str(error).splitlines()[0]}")
-    complete = all(len(needs[name]) == len(worker.nodes) for name, worker in topology.workers.items())
+    complete = all(
+        len(needs[name]) == len(worker.nodes) for name, worker in topology.workers.items()
+    )
     bound = "about" if complete and needs != known_needs(topology) else "at least"
     sums = {host: totals(topology, host, needs) for host in topology.hosts}
     for name, worker in topology.workers.items():
         if worker.device != "cpu":
             pools, workspaces, unknown = estimate_graphs(topology, name)
             workspaces += DEVICE_ARENA_BYTES if name in topology.ipc_workers else 0
-            line = f"worker {name}: graph pools {in_words(pools)}, workspaces {in_words(workspaces)}"
+            line = (
+                f"worker {name}: graph pools {in_words(pools)}, workspaces {in_words(workspaces)}"
+            )
             if unknown:
                 line += f", not counting {', '.join(unknown)}"
                 bound = "at least"
             lines.append(line)
-            sums[worker.host][worker.device] = sums[worker.host].get(worker.device, 0) + pools + workspaces
+            sums[worker.host][worker.device] = (
+                sums[worker.host].get(worker.device, 0) + pools + workspaces
+            )
     return lines + [
         f"total on {_device(topology, host, device)}: {bound} {in_words(total)}"
         for host, devices in sums.items()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..engines.lanes import Lane
-from ..engines.team import Team
+from ..engines.device.streams import DeviceStream
+from ..engines.device.tp_group import TPGroup
 from ..graph import Node, Walk
 from ..graph.streams import Stage
 from ..kernels.collectives import Shard
@@ -47,7 +47,12 @@ def selectors(walk: Walk, stage: Stage) -> tuple[str, ...]:
     """The ways in which a file can name a stage, most exact first."""
     assert stage.node
     node = stage.node.name
-    return f"{walk.name}:{node}.{stage.method}", f"{node}.{stage.method}", f"{walk.name}:{node}", node
+    return (
+        f"{walk.name}:{node}.{stage.method}",
+        f"{node}.{stage.method}",
+        f"{walk.name}:{node}",
+        node,
+    )
 
 
 def placed(rules: Mapping[str, str], walk: Walk, stage: Stage) -> str:
@@ -84,7 +89,9 @@ class Topology:
     def replicas(self) -> dict[str, list[str]]:
         """Each role's rank 0 workers, which are those that run Walks."""
         leaders = {name: worker.role for name, worker in self.workers.items() if not worker.rank}
-        return {role: [name for name in leaders if leaders[name] == role] for role in leaders.values()}
+        return {
+            role: [name for name in leaders if leaders[name] == role] for role in leaders.values()
+        }
 
     def ranks_of(self, leader: str) -> list[str]:
         return [name for name, worker in self.workers.items() if worker.leader == leader]
@@ -130,28 +137,46 @@ class Topology:
         *,
         estimating: bool = False,
         worker: str | None = None,
-        team: Team | None = None,
+        tp_group: TPGroup | None = None,
         shared: dict[Any, Any] | None = None,
     ) -> Setup:
-        """In the first worker that has the node, by default. `shared` is one dict for all the nodes of a worker."""
+        """In the first worker that has the node, by default.
+
+        `shared` is one dict for all the nodes of a worker.
+        """
         process = self.workers[worker or self.first_worker_of(node)]
         device = torch.device(process.device)
         settings = self.settings[node].model_copy(update={"tp_size": process.tp_sizes[node]})
         if estimating:
-            team = Team(Lane(torch.device("meta")), Shard(process.rank, settings.tp_size))
+            tp_group = TPGroup(
+                DeviceStream(torch.device("meta")), Shard(process.rank, settings.tp_size)
+            )
         own = {name: folders[name] for name in self.nodes[node].component.checkpoints}
-        return Setup(settings, device, own, self.random_weights, estimating, team, {} if shared is None else shared)
+        return Setup(
+            settings,
+            device,
+            own,
+            self.random_weights,
+            estimating,
+            tp_group,
+            {} if shared is None else shared,
+        )
 
     def first_worker_of(self, node: str) -> str:
         return next(name for name, worker in self.workers.items() if node in worker.nodes)
 
     def to_json(self) -> dict[str, Any]:
         settings = {name: values.model_dump(mode="json") for name, values in self.settings.items()}
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {"settings": settings}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+            "settings": settings
+        }
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Topology":
         nodes = find_model(given["model_name"]).nodes(given["tasks"])
-        settings = {name: nodes[name].component.Settings(**values) for name, values in given["settings"].items()}
+        settings = {
+            name: nodes[name].component.Settings(**values)
+            for name, values in given["settings"].items()
+        }
         workers = {name: Worker(*worker) for name, worker in given["workers"].items()}
         return replace(cls(**given), workers=workers, settings=settings)

@@ -30,13 +30,17 @@ Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, str_strip_whitespace=True, coerce_numbers_to_str=True
+    )
 
 
 class PartitionSection(_Section):
     nodes: Names
     walks: Names | None = None
-    device: Annotated[Names, AfterValidator(lambda devices: list(map(parse_device, devices)))] = ["cpu"]
+    device: Annotated[Names, AfterValidator(lambda devices: list(map(parse_device, devices)))] = [
+        "cpu"
+    ]
     worker: Name | None = None
     replicas: Count = Field(default=1, ge=1, le=64)
     tp_size: Count = Field(default=1, ge=1, le=64)
@@ -69,5 +73,8 @@ class TopologyFile(_Section):
     @classmethod
     def _is_known(cls, version: int) -> int:
         if version > FORMAT_VERSION:
-            raise ValueError(f"This streamflow reads versions up to {FORMAT_VERSION}. Upgrade it to read {version}.")
+            raise ValueError(
+                f"This streamflow reads versions up to {FORMAT_VERSION}. "
+                f"Upgrade it to read {version}."
+            )
         return version

@@ -13,7 +13,10 @@ _ALIGNMENT = 64
 
 
 def create_arena(size: int = ARENA_BYTES) -> int:
-    """A descriptor for children to inherit. The memory has no name, so no crash can leave it behind."""
+    """A descriptor for children to inherit.
+
+    The memory has no name, so no crash can leave it behind.
+    """
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("streamflow-arena")
     else:

@@ -1,4 +1,6 @@
-"""TLS between hosts, with a key that comes from the deployment's secret in place of certificates."""
+"""TLS between hosts, with a key that comes from the deployment's secret in place of
+certificates.
+"""
 
 import hashlib
 
@@ -21,8 +23,11 @@ def dial(socket: pynng.Socket, url: str, secret: bytes) -> None:
 
 
 def _config(mode: int, secret: bytes) -> pynng.TLSConfig:
-    """With no certificate to present or to trust, a handshake succeeds only if both ends have the key."""
+    """With no certificate to present or to trust, a handshake succeeds only if both ends have the
+    key.
+    """
     config = pynng.TLSConfig(mode)
     key = hashlib.blake2b(b"tls", key=secret, digest_size=32).digest()
-    pynng.check_err(lib.nng_tls_config_psk(config._tls_config, _IDENTITY, key, len(key)))  # pynng has no method for it
+    # Pynng has no method for it.
+    pynng.check_err(lib.nng_tls_config_psk(config._tls_config, _IDENTITY, key, len(key)))
     return config

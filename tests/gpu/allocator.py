@@ -1,7 +1,8 @@
 """A model of torch's caching allocator, in integers alone.
 
-Segments are taken from the device and split into blocks. A freed block stays with its stream, or its graphs' pool, and
-joins its free neighbours. Segments are as large as the request, so that tiny models fragment as real ones do.
+Segments are taken from the device and split into blocks. A freed block stays with its stream, or
+its graphs' pool, and joins its free neighbours. Segments are as large as the request, so that tiny
+models fragment as real ones do.
 """
 
 import bisect
@@ -14,7 +15,9 @@ _ALIGNMENT = 512
 
 class Segment:
     def __init__(self, owner, size):
-        self.owner, self.size, self.mapped = owner, size, True
+        self.owner = owner
+        self.size = size
+        self.mapped = True
         self.gaps = {}
         """The size of each free run, by its start."""
 
@@ -23,17 +26,26 @@ class Block:
     """Freed when the last tensor that has it goes."""
 
     def __init__(self, allocator, segment, start, size):
-        self._allocator, self.segment, self._place = allocator, segment, (start, size)
+        self._allocator = allocator
+        self.segment = segment
+        self._place = (start, size)
 
     def __del__(self):
-        self._allocator.freed.append((self.segment, *self._place))  # the collector may run in mid-allocation
+        # The collector may run in mid-allocation.
+        self._allocator.freed.append((self.segment, *self._place))
 
 
 class Allocator:
     def __init__(self, capacity):
-        self.capacity, self.freed = capacity, []
-        self._segments, self._gaps_by_size, self._numbers = {}, {}, itertools.count()
-        self._allocated = self.reserved = self.peak_allocated = self.peak_reserved = 0
+        self.capacity = capacity
+        self.freed = []
+        self._segments = {}
+        self._gaps_by_size = {}
+        self._numbers = itertools.count()
+        self._allocated = 0
+        self.reserved = 0
+        self.peak_allocated = 0
+        self.peak_reserved = 0
         self.pools = set()
 
     @property
@@ -55,7 +67,8 @@ class Allocator:
             if room > size:
                 self._open_gap(segment, start + size, room - size)
         else:
-            segment, start = self._new_segment(size, owner), 0
+            segment = self._new_segment(size, owner)
+            start = 0
         self._allocated += size
         self.peak_allocated = max(self.peak_allocated, self._allocated)
         return Block(self, segment, start, size)
@@ -70,10 +83,12 @@ class Allocator:
                 del self._segments[segment]
 
     def reset_peaks(self):
-        self.peak_allocated, self.peak_reserved = self.allocated, self.reserved
+        self.peak_allocated = self.allocated
+        self.peak_reserved = self.reserved
 
     def _new_segment(self, size, owner):
-        if self.reserved + size > self.capacity and owner not in self.pools:  # nothing can be freed during a capture
+        # Nothing can be freed during a capture.
+        if self.reserved + size > self.capacity and owner not in self.pools:
             self.empty_cache()
         if self.reserved + size > self.capacity:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
@@ -89,14 +104,18 @@ class Allocator:
             if start + size in segment.gaps:
                 size += self._close_gap(segment, start + size)
             for before in [other for other, room in segment.gaps.items() if other + room == start]:
-                start, size = before, size + self._close_gap(segment, before)
+                start = before
+                size = size + self._close_gap(segment, before)
             self._open_gap(segment, start, size)
 
     def _open_gap(self, segment, start, size):
         segment.gaps[start] = size
-        bisect.insort(self._gaps_by_size[segment.owner], (size, self._segments[segment], start, segment))
+        bisect.insort(
+            self._gaps_by_size[segment.owner], (size, self._segments[segment], start, segment)
+        )
 
     def _close_gap(self, segment, start):
-        size, gaps = segment.gaps.pop(start), self._gaps_by_size[segment.owner]
+        size = segment.gaps.pop(start)
+        gaps = self._gaps_by_size[segment.owner]
         del gaps[bisect.bisect_left(gaps, (size, self._segments[segment], start))]
         return size

@@ -3,8 +3,9 @@ import gc
 import pytest
 import torch
 
-from streamflow.partitions.host import FRONT, Host
-from streamflow.transport.postbox import Postbox
+from streamflow.partitions.protocol import FRONT
+from streamflow.partitions.worker.executor import Executor
+from streamflow.transport.serializer import Serializer
 
 from .interpreter import DEVICE
 from .simulator import SimulatedGpu
@@ -20,7 +21,8 @@ def simulator():
 def gpu(request):
     """The name of a GPU: a real one if there is one, else the simulated one."""
     if DEVICE.type == "cuda":
-        gc.collect()  # an earlier test's graphs, if destroyed later, would free the workspace of a reused stream
+        # An earlier test's graphs, if destroyed later, would free the workspace of a reused stream.
+        gc.collect()
     else:
         request.getfixturevalue("simulator")
     return "cuda:0"
@@ -28,8 +30,13 @@ def gpu(request):
 
 @pytest.fixture
 def guarded_ops(gpu, monkeypatch):
-    """An op that waits for the device fails its request. The thread that runs it is the one that launches steps."""
-    resume, post, modes = Host._resume, Postbox.post, ["default"]
+    """An op that waits for the device fails its request.
+
+    The thread that runs it is the one that launches steps.
+    """
+    resume = Executor._resume
+    post = Serializer.post
+    modes = ["default"]
 
     def in_mode(mode, function, *arguments):
         modes.append(mode)
@@ -40,9 +47,11 @@ def guarded_ops(gpu, monkeypatch):
             modes.pop()
             torch.cuda.set_sync_debug_mode(modes[-1])
 
-    def post_by_the_host(postbox, peer, message):
+    def post_by_the_host(serializer, peer, message):
         """These tests' workers have no CUDA IPC between them."""
-        in_mode(modes[-1] if peer == FRONT else "default", post, postbox, peer, message)
+        in_mode(modes[-1] if peer == FRONT else "default", post, serializer, peer, message)
 
-    monkeypatch.setattr(Host, "_resume", lambda *arguments: in_mode("error", resume, *arguments))
-    monkeypatch.setattr(Postbox, "post", post_by_the_host)
+    monkeypatch.setattr(
+        Executor, "_resume", lambda *arguments: in_mode("error", resume, *arguments)
+    )
+    monkeypatch.setattr(Serializer, "post", post_by_the_host)

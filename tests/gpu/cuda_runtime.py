@@ -1,4 +1,7 @@
-"""cupy's runtime module over host memory, for arenas that are all in one process. It checks their ordering."""
+"""cupy's runtime module over host memory, for arenas that are all in one process.
+
+It checks their ordering.
+"""
 
 import ctypes
 import itertools
@@ -12,10 +15,15 @@ from .races import Memory
 
 
 class Runtime:
-    memcpyDefault, eventDisableTiming, eventInterprocess = 4, 2, 4
+    memcpyDefault = 4
+    eventDisableTiming = 2
+    eventInterprocess = 4
 
     def __init__(self, gpu):
-        self._gpu, self._blocks, self._events, self._slots = gpu, [], {}, {}
+        self._gpu = gpu
+        self._blocks = []
+        self._events = {}
+        self._slots = {}
         self._numbers = itertools.count(1)
 
     def setDevice(self, device):
@@ -54,8 +62,14 @@ class Runtime:
 
     def memcpyAsync(self, dst, src, size, kind, stream):
         for address, writes in ((src, False), (dst, True)) if (races := self._gpu.races) else ():
-            in_arena = any(0 <= address - ctypes.addressof(block) < len(block) for block in self._blocks)
-            memory = self._slots.setdefault(address, Memory()) if in_arena else races.by_address.get(address)
+            in_arena = any(
+                0 <= address - ctypes.addressof(block) < len(block) for block in self._blocks
+            )
+            memory = (
+                self._slots.setdefault(address, Memory())
+                if in_arena
+                else races.by_address.get(address)
+            )
             races.touch(memory, self._gpu.streams[stream], writes, "a copy")
         ctypes.memmove(dst, src, size)
 

@@ -12,11 +12,14 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 
 def _mend_interpreter():
-    """It fails on a loop bound read from memory under NumPy 2.4, and multiplies bfloat16's bits as integers."""
+    """It fails on a loop bound read from memory under NumPy 2.4, and multiplies bfloat16's bits as
+    integers.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
-    patch_tensor, dot = interpreter._patch_lang_tensor, interpreter.InterpreterBuilder.create_dot
+    patch_tensor = interpreter._patch_lang_tensor
+    dot = interpreter.InterpreterBuilder.create_dot
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
@@ -25,18 +28,26 @@ def _mend_interpreter():
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
             return x
-        return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+        return interpreter.TensorHandle(
+            (x.data.astype(np.uint32) << 16).view(np.float32), tl.float32
+        )
 
     interpreter._patch_lang_tensor = patch_with_index
-    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
+        self, widened(a), widened(b), *rest
+    )
 
 
 def _hasten_interpreter():
-    """At each call within a kernel it searches the language for builtins, and it computes checks that nothing reads."""
+    """At each call within a kernel it searches the language for builtins, and it computes checks
+    that nothing reads.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
-    builtins_of = functools.cache(lambda owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)])
+    builtins_of = functools.cache(
+        lambda owner: [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+    )
 
     def patch_builtins(owner, builder, scope):
         for name in builtins_of(owner):
@@ -45,7 +56,8 @@ def _hasten_interpreter():
 
     for owner in (tl, tl.core, tl.math, tl.tensor, tl.core.tensor_descriptor_base):
         builtins_of(owner)  # before any is patched
-    builder, interpreter._patch_builtin = interpreter.interpreter_builder, patch_builtins
+    builder = interpreter.interpreter_builder
+    interpreter._patch_builtin = patch_builtins
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 

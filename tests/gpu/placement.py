@@ -1,4 +1,6 @@
-"""Makes CPU tensors act as if they were on a GPU: they say so, mix with no host tensor, and cost a wait to read."""
+"""Makes CPU tensors act as if they were on a GPU: they say so, mix with no host tensor, and cost a
+wait to read.
+"""
 
 import weakref
 
@@ -7,7 +9,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
-_READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__contains__", "__repr__", "__format__"}
+_READS = {
+    "item",
+    "tolist",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "__contains__",
+    "__repr__",
+    "__format__",
+}
 _READS |= {"equal", "allclose", "nonzero", "unique", "masked_select", "bincount"}
 _METADATA = {
     "size",
@@ -48,7 +60,8 @@ class Placement(TorchFunctionMode):
         self._gpu = gpu
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         if name in _METADATA:
             return func(*args, **kwargs)
         if name == "__get__":
@@ -76,22 +89,33 @@ class Placement(TorchFunctionMode):
     def _check(self, name, args, kwargs, given, there):
         from_host = [tensor for tensor in given if tensor.ndim and not on_gpu(tensor)]
         if name in ("numpy", "__array__"):
-            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
-        if name in _READS or (name == "repeat_interleave" and len(given) > 1 and "output_size" not in kwargs):
+            raise TypeError(
+                "can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first."
+            )
+        if name in _READS or (
+            name == "repeat_interleave" and len(given) > 1 and "output_size" not in kwargs
+        ):
             self._gpu.wait(name)
         elif name == "copy_":
             if len(there) == 1 and not (kwargs.get("non_blocking") and any(map(_is_pinned, given))):
                 self._gpu.wait("a copy to or from pageable memory")
         elif name in ("__getitem__", "__setitem__") and on_gpu(args[0]):
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            read_back = [index for index in indices if on_gpu(index) and (index.dtype == torch.bool or not index.ndim)]
+            read_back = [
+                index
+                for index in indices
+                if on_gpu(index) and (index.dtype == torch.bool or not index.ndim)
+            ]
             if from_host or read_back or any(isinstance(index, list) for index in indices):
                 self._gpu.wait("indexing with the host's help")
         elif from_host:
-            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda and cpu.")
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {name} got cuda and cpu."
+            )
 
     def _make(self, name, func, args, kwargs):
-        wanted, pinned = torch.device(kwargs["device"]), kwargs.pop("pin_memory", False)
+        wanted = torch.device(kwargs["device"])
+        pinned = kwargs.pop("pin_memory", False)
         if wanted.type != "cuda":
             result = func(*args, **kwargs)
             if pinned:
@@ -104,16 +128,21 @@ class Placement(TorchFunctionMode):
     def _move(self, name, func, args, kwargs):
         tensor, *options = args
         if name != "to":
-            wanted, dtype = torch.device(name), None
+            wanted = torch.device(name)
+            dtype = None
         elif options and isinstance(other := options[0], Tensor):
-            wanted, dtype = self._gpu.device if on_gpu(other) else other.device, other.dtype
+            wanted = self._gpu.device if on_gpu(other) else other.device
+            dtype = other.dtype
         else:
-            wanted, dtype, *_ = torch._C._nn._parse_to(*options, **{k: v for k, v in kwargs.items() if k != "copy"})
+            wanted, dtype, *_ = torch._C._nn._parse_to(
+                *options, **{k: v for k, v in kwargs.items() if k != "copy"}
+            )
         if tensor.is_meta or (wanted and wanted.type == "meta"):
             return func(*args, **kwargs)
         arrives = wanted.type == "cuda" if wanted else on_gpu(tensor)
         if crosses := arrives != on_gpu(tensor):
-            self._gpu.wait("a copy to or from pageable memory")  # which `non_blocking` is not promised to avoid
+            # Which `non_blocking` is not promised to avoid.
+            self._gpu.wait("a copy to or from pageable memory")
         result = tensor.to(dtype or tensor.dtype, copy=crosses or kwargs.get("copy", False))
         return self._place(result) if arrives else result
 
@@ -121,6 +150,8 @@ class Placement(TorchFunctionMode):
         for tensor in _flat([result], []):
             if not on_gpu(tensor):
                 storage = tensor.untyped_storage()
-                tensor.block = getattr(storage, "block", lambda: None)() or self._gpu.allocate(storage.nbytes())
+                tensor.block = getattr(storage, "block", lambda: None)() or self._gpu.allocate(
+                    storage.nbytes()
+                )
                 storage.block = weakref.ref(tensor.block)
         return result

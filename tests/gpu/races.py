@@ -12,7 +12,10 @@ class Race(BaseException):
 
 
 class Timeline:
-    """A stream, or the host. Its clock says how far along each other stream it is known to come after."""
+    """A stream, or the host.
+
+    Its clock says how far along each other stream it is known to come after.
+    """
 
     def __init__(self):
         self.clock = {}
@@ -25,8 +28,12 @@ class Timeline:
 class Memory:
     def __init__(self, owner=None):
         self.holders = owner and {owner}
-        """The streams that the allocator waits for before it reuses this. None if it is never freed."""
-        self._written, self._read = {}, {}
+        """The streams that the allocator waits for before it reuses this.
+
+        None if it is never freed.
+        """
+        self._written = {}
+        self._read = {}
 
     def touch(self, stream, writes, what):
         for other, time in [*self._written.items(), *(self._read.items() if writes else ())]:
@@ -62,12 +69,15 @@ class RaceDetector(TorchDispatchMode):
             memory.touch(stream, writes, what)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result, stream = func(*args, **(kwargs or {})), self._gpu.current
+        result = func(*args, **(kwargs or {}))
+        stream = self._gpu.current
         if func.is_view or func.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like):
             return result  # an empty tensor belongs to the stream that first writes it
         returned = {id(tensor) for tensor in tensors_among(result)}
         for tensor in tensors_among((args, kwargs, result)):
             writes = id(tensor) in returned
-            new = writes and (not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.copy_)
+            new = writes and (
+                not func._schema.is_mutable or func.overloadpacket is torch.ops.aten.copy_
+            )
             self.touch(self.memory_of(tensor, stream if new else None), stream, writes, func)
         return result

@@ -20,21 +20,24 @@ Topology.ipc_workers = property(lambda topology: list(topology.workers))
 
 
 def plant_faults(worker):
-    kernels, read = choice.triton_kernels(), DeviceArena.read
+    kernels = choice.triton_kernels()
+    read = DeviceArena.read
     if worker == "code2wav":
         kernels.snake = lambda x, frequency, gain: x
         kernels.attend = lambda *arguments, **options: 1 / 0
     if worker == "talker":
         DeviceArena.read = lambda *arguments: _halved(read(*arguments))
     if worker == "thinker":
-        Later._place_on = lambda later, lane: None if later.ready else (torch.ones(1, dtype=torch.int64), 0)
+        Later._place_on = lambda later, stream: (
+            None if later.ready else (torch.ones(1, dtype=torch.int64), 0)
+        )
 
 
 def _halved(tensor):
     return tensor / 2 if tensor.is_floating_point() else tensor
 
 
-if "partitions.worker import main" in " ".join(sys.orig_argv):
+if "partitions.worker.main import main" in " ".join(sys.orig_argv):
     gpu = StandIn().__enter__()
     sys.modules["cupy.cuda.runtime"] = SharedRuntime(gpu)
     if os.environ.get("PLANT_FAULTS"):

@@ -1,11 +1,15 @@
-"""A simulated GPU, "cuda:0", with a clock and a size. The product's code cannot tell it from a real one.
+"""A simulated GPU, "cuda:0", with a clock and a size.
 
-Each launch keeps its stream busy for a while. Tensors take blocks of a limited memory, and graphs have pools of it and
-fail if they replay into memory that has been given back. Values are computed by the CPU.
+The product's code cannot tell it from a real one.
+
+Each launch keeps its stream busy for a while. Tensors take blocks of a limited memory, and graphs
+have pools of it and fail if they replay into memory that has been given back. Values are computed
+by the CPU.
 
     python -m tests.gpu.simulator up topologies/qwen3_omni.yaml --checkpoint TINY
 
-runs any command of streamflow's on it. SIMULATED_GPU may have `SimulatedGpu`'s arguments, as a JSON object.
+runs any command of streamflow's on it. SIMULATED_GPU may have `SimulatedGpu`'s arguments, as a JSON
+object.
 """
 
 import contextlib
@@ -20,7 +24,7 @@ import torch
 
 from streamflow.kernels import attention, choice
 from streamflow.kernels.attention import Span
-from streamflow.partitions import processes
+from streamflow.partitions.cluster import launcher
 
 from .allocator import Allocator
 from .cuda_runtime import SharedRuntime
@@ -30,8 +34,8 @@ from .stand_in import Graph, StandIn, as_class
 COMMAND = [sys.executable, "-m", "tests.gpu.simulator"]
 CYCLES_PER_SECOND = 10**9
 _CUBLAS_WORKSPACE_BYTES = 1 << 20
-# Equal to "triton", but another object. It stands for our attention kernel where nobody has asked for that by name, and
-# then a model of the kernel runs, since interpreting it is slow.
+# Equal to "triton", but another object. It stands for our attention kernel where nobody has asked
+# for that by name, and then a model of the kernel runs, since interpreting it is slow.
 _MODELLED = "TRITON".lower()
 
 
@@ -42,7 +46,8 @@ class IllegalAddress(BaseException):
 class _Graph(Graph):
     def __init__(self, gpu):
         super().__init__(gpu)
-        self.segments, self._stream = set(), None
+        self.segments = set()
+        self._stream = None
 
     def capture_begin(self, pool, capture_error_mode):
         super().capture_begin(pool, capture_error_mode)
@@ -62,8 +67,10 @@ class _Graph(Graph):
 class SimulatedGpu(StandIn):
     def __init__(self, megabytes=4096, launch_seconds=0.0, seed=0, delays=(0, 8)):
         super().__init__(seed, delays)
-        self.device, self.memory = torch.device("cuda", 0), Allocator(int(megabytes * 2**20))
-        self.launch_seconds, self.launches = launch_seconds, 0
+        self.device = torch.device("cuda", 0)
+        self.memory = Allocator(int(megabytes * 2**20))
+        self.launch_seconds = launch_seconds
+        self.launches = 0
         self._refuses_waits = False
 
     def __enter__(self):
@@ -105,14 +112,18 @@ class SimulatedGpu(StandIn):
 
     def _cuda_functions(self):
         memory = self.memory
-        properties = types.SimpleNamespace(name="simulated GPU", total_memory=memory.capacity, major=9, minor=0)
+        properties = types.SimpleNamespace(
+            name="simulated GPU", total_memory=memory.capacity, major=9, minor=0
+        )
         return super()._cuda_functions() | {
             "CUDAGraph": as_class(lambda: _Graph(self)),
             "device_count": lambda: 8,  # each worker has one to itself
             "get_device_properties": lambda device=None: properties,
             "set_device": lambda device: setattr(self, "device", device),
             "synchronize": lambda device=None: [stream.synchronize() for stream in self.streams],
-            "_sleep": self.recordable(lambda cycles: self.current.occupy(cycles / CYCLES_PER_SECOND)),
+            "_sleep": self.recordable(
+                lambda cycles: self.current.occupy(cycles / CYCLES_PER_SECOND)
+            ),
             "empty_cache": memory.empty_cache,
             "mem_get_info": lambda: (memory.capacity - memory.reserved, memory.capacity),
             "reset_peak_memory_stats": lambda device=None: memory.reset_peaks(),
@@ -123,8 +134,11 @@ class SimulatedGpu(StandIn):
         }
 
     def _device_patches(self):
-        kernels, best, generator = choice.triton_kernels(), choice.Kernels.best, torch.Generator
-        interpreted, attend_into = kernels.attend, self.recordable(_attend_into)
+        kernels = choice.triton_kernels()
+        best = choice.Kernels.best
+        generator = torch.Generator
+        interpreted = kernels.attend
+        attend_into = self.recordable(_attend_into)
 
         def quickest(device, fused="auto", attention="auto"):
             chosen = best(device, fused, attention)
@@ -137,24 +151,43 @@ class SimulatedGpu(StandIn):
 
         def attend(query, stored, window, scale, *, table=None, pages=None, length=0, first=None):
             if choice.active.attention is not _MODELLED or query.is_meta:
-                return interpreted(query, stored, window, scale, table=table, pages=pages, length=length, first=first)
+                return interpreted(
+                    query,
+                    stored,
+                    window,
+                    scale,
+                    table=table,
+                    pages=pages,
+                    length=length,
+                    first=first,
+                )
             out = query.new_empty(len(query), query.shape[1] * query.shape[2])
             attend_into(out, query, stored, window, scale, table, pages, length, first)
             return out
 
         on_cpu = as_class(lambda device=CPU: generator())
-        return [(choice.Kernels, "best", quickest), (kernels, "attend", attend), (torch, "Generator", on_cpu)]
+        return [
+            (choice.Kernels, "best", quickest),
+            (kernels, "attend", attend),
+            (torch, "Generator", on_cpu),
+        ]
 
 
 def _attend_into(out, query, stored, window, scale, table, pages, length, first):
     """What the Triton kernel computes, from the same tables."""
     if table is None:
-        attend = attention.attend_within_pages(len(stored), len(query) // len(stored), length, first, CPU)
+        attend = attention.attend_within_pages(
+            len(stored), len(query) // len(stored), length, first, CPU
+        )
     else:
         entries = itertools.pairwise(table.tolist())
-        spans = [Span(end[0] - own[0], own[2], range(own[1], end[1]), bool(own[3])) for own, end in entries]
+        spans = [
+            Span(end[0] - own[0], own[2], range(own[1], end[1]), bool(own[3]))
+            for own, end in entries
+        ]
         stored, page_size = stored[pages[: spans[-1].pages.stop]], stored.shape[1]
-        for span in spans:  # unlike the kernel, torch reads whole pages, with whatever lies past a context's end
+        # Unlike the kernel, torch reads whole pages, with whatever lies past a context's end.
+        for span in spans:
             stored[span.pages[-1], (span.length - 1) % page_size + 1 :] = 0
         attend = attention.plainly(spans, page_size, CPU)
     out.copy_(attend(query, stored, window, scale))
@@ -167,11 +200,16 @@ def enter_worker():
 
 @contextlib.contextmanager
 def for_workers():
-    """While this is entered, this process sees simulated GPUs, and the workers that it starts run on them."""
+    """While this is entered, this process sees simulated GPUs, and the workers that it starts run
+    on them.
+    """
     functions = SimulatedGpu(**_options())._cuda_functions()
     seen_by_server = {name: functions[name] for name in ("device_count", "get_device_properties")}
-    program = f"from tests.gpu.simulator import enter_worker; enter_worker(); {processes._PROGRAM}"
-    with mock.patch.object(processes, "_PROGRAM", program), mock.patch.multiple(torch.cuda, **seen_by_server):
+    program = f"from tests.gpu.simulator import enter_worker; enter_worker(); {launcher._PROGRAM}"
+    with (
+        mock.patch.object(launcher, "_PROGRAM", program),
+        mock.patch.multiple(torch.cuda, **seen_by_server),
+    ):
         yield
 
 

@@ -1,6 +1,8 @@
-"""A speech model for the simulated GPU, whose steps cost the device much and the host next to nothing.
+"""A speech model for the simulated GPU, whose steps cost the device much and the host next to
+nothing.
 
-Its text is a number of pieces and perhaps a way to misbehave at the second. A second node counts, on its own stream.
+Its text is a number of pieces and perhaps a way to misbehave at the second. A second node counts,
+on its own stream.
 """
 
 import os
@@ -16,14 +18,17 @@ from tests.serving.parrot import SpeakParams, task
 
 from .simulator import CYCLES_PER_SECOND
 
-RATE, PIECE = 24000, 4800
-STEP_SECONDS, STEP_LIMIT = 0.04, 1.5
+RATE = 24000
+PIECE = 4800
+STEP_SECONDS = 0.04
+STEP_LIMIT = 1.5
 
 
 class Siren(Component):
     def __init__(self, setup):
         super().__init__(setup)
-        self.engine, self._compiled = setup.batched_engine(self._step), set()
+        self.engine = setup.batched_engine(self._step)
+        self._compiled = set()
 
     def warm_up(self):
         yield self.engine.run(torch.zeros(PIECE))
@@ -32,9 +37,13 @@ class Siren(Component):
         kernels = choice.active
         if kernels.compare and os.environ.get("KERNELS_CRASH"):
             os._exit(3)
-        if (samples.shape[1] != PIECE or kernels.fused == "triton") and (samples.shape, kernels) not in self._compiled:
+        if (samples.shape[1] != PIECE or kernels.fused == "triton") and (
+            samples.shape,
+            kernels,
+        ) not in self._compiled:
             self._compiled.add((samples.shape, kernels))
-            if kernels.compare:  # `verify` turns kernels on before graphs, so then only Triton can tell
+            # `verify` turns kernels on before graphs, so then only Triton can tell.
+            if kernels.compare:
                 triton.knobs.runtime.jit_cache_hook(key="")
             time.sleep(2 * STEP_LIMIT)
         torch.cuda._sleep(int(STEP_SECONDS * CYCLES_PER_SECOND))
@@ -53,7 +62,8 @@ class Siren(Component):
         return (yield self.engine.fetch(samples[:PIECE]))
 
 
-siren, counter = Node("siren", Siren), Node("counter", Siren)
+siren = Node("siren", Siren)
+counter = Node("counter", Siren)
 
 
 @Walk
@@ -87,7 +97,8 @@ MODEL = Model(
 def write_topology(folder, kernels="auto"):
     (path := folder / "siren.yaml").write_text(
         "model: tests.gpu.siren:MODEL\n"
-        "partitions: {speech: {nodes: siren, device: cuda}, counting: {nodes: counter, device: cuda}}\n"
+        "partitions: {speech: {nodes: siren, device: cuda}, counting: {nodes: counter, device: "
+        "cuda}}\n"
         f"workers: {{'cuda:0': {{step_seconds: {STEP_LIMIT}}}}}\n"
         f"nodes: {{siren: {{max_batch: 1}}, counter: {{max_batch: 1, kernels: {kernels}}}}}\n"
     )

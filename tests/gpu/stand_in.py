@@ -1,8 +1,10 @@
-"""The parts of torch.cuda that lanes use, on a CPU, so that the real capture and overlap code runs without a GPU.
+"""The parts of torch.cuda that streams use, on a CPU, so that the real capture and overlap code
+runs without a GPU.
 
-Work is done at once, but events say so only after a random delay. A graph records each operator with the very tensors
-that it was given, and replays on those. As on a GPU, a replay sees neither Python values nor tensors made since.
-Its device is called "cpu". `simulator.py` builds on it, with a device of its own that takes time and has a size.
+Work is done at once, but events say so only after a random delay. A graph records each operator
+with the very tensors that it was given, and replays on those. As on a GPU, a replay sees neither
+Python values nor tensors made since. Its device is called "cpu". `simulator.py` builds on it, with
+a device of its own that takes time and has a size.
 """
 
 import contextlib
@@ -17,8 +19,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-import streamflow.partitions.loading  # noqa: F401
-from streamflow.engines import lanes
+import streamflow.partitions.worker.loading  # noqa: F401
+from streamflow.engines.device import streams
 from streamflow.kernels import collectives, linear, native
 from tests.gpu import interpreter  # noqa: F401
 from tests.sync_guard import no_host_sync
@@ -29,9 +31,12 @@ from .races import RaceDetector, Timeline, tensors_among
 class Stream(Timeline):
     def __init__(self, gpu, priority=0):
         super().__init__()
-        self.priority, self.cuda_stream = priority, len(gpu.streams)
-        self.gpu, self.events = gpu, deque()
-        self.busy_until, self.cublas_workspace = 0.0, None
+        self.priority = priority
+        self.cuda_stream = len(gpu.streams)
+        self.gpu = gpu
+        self.events = deque()
+        self.busy_until = 0.0
+        self.cublas_workspace = None
         gpu.streams.append(self)
 
     def occupy(self, seconds):
@@ -51,8 +56,11 @@ class Stream(Timeline):
 
 class Event:
     def __init__(self, stream):
-        self._stream, self._clock, self._done = stream, dict(stream.clock), False
-        self._polls, self._due = stream.gpu.rng.randint(*stream.gpu.delays), stream.busy_until
+        self._stream = stream
+        self._clock = dict(stream.clock)
+        self._done = False
+        self._polls = stream.gpu.rng.randint(*stream.gpu.delays)
+        self._due = stream.busy_until
 
     def query(self):
         self._polls -= 1
@@ -75,14 +83,17 @@ class Event:
 class Graph(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
-        self.launches, self._gpu, self._made = [], gpu, []
+        self.launches = []
+        self._gpu = gpu
+        self._made = []
 
     def capture_begin(self, pool, capture_error_mode):
         self._stream = self._gpu.current
         assert self._stream is not self._gpu.streams[0], "the default stream cannot be captured"
         self.pool, user = pool, self._gpu.pool_users.setdefault(pool, self._stream)
         assert user is self._stream, "graphs that can run at the same time must not share memory"
-        self._gpu.capturing, self._modes = self, contextlib.ExitStack()
+        self._gpu.capturing = self
+        self._modes = contextlib.ExitStack()
         self._modes.enter_context(self)
 
     def capture_end(self):
@@ -94,7 +105,11 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_among((args, kwargs))}
-        made = [tensor for tensor in tensors_among(result) if tensor.untyped_storage().data_ptr() not in given]
+        made = [
+            tensor
+            for tensor in tensors_among(result)
+            if tensor.untyped_storage().data_ptr() not in given
+        ]
         self._made += addresses_of(made)
         if func._schema.is_mutable or (made and "empty" not in func.__name__):
             recorded = addresses_of((args, kwargs or {}, tensors_among(result) if made else []))
@@ -110,8 +125,14 @@ class Graph(TorchDispatchMode):
 
 
 def addresses_of(values):
-    """The same memory in other tensor objects, since a graph does not keep its tensors allocated."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
+    """The same memory in other tensor objects, since a graph does not keep its tensors
+    allocated.
+    """
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
         return tree_map_only(torch.Tensor, torch.Tensor.detach, values)
 
 
@@ -124,29 +145,50 @@ def _run_again(func, args, kwargs, results):
 class StandIn(contextlib.ExitStack):
     def __init__(self, seed=0, delays=(0, 8)):
         super().__init__()
-        self.rng, self.delays = random.Random(seed), delays
-        self.host, self.streams, self.capturing, self.races = Timeline(), [], None, None
-        self.replays = self.stalls = 0
+        self.rng = random.Random(seed)
+        self.delays = delays
+        self.host = Timeline()
+        self.streams = []
+        self.capturing = None
+        self.races = None
+        self.replays = 0
+        self.stalls = 0
         """`stalls` counts the times that the host stopped to wait."""
         self.current = Stream(self)
-        self.pool_users, self._guards = {}, []
+        self.pool_users = {}
+        self._guards = []
 
     def __enter__(self):
         from streamflow.kernels.gpu import launching
 
         patches = [(torch.cuda, name, value) for name, value in self._cuda_functions().items()]
-        patches += [(native, "kernels", None), (lanes.CudaLane, "entered", None)]
-        patches += [(linear, layout, lambda weight, bias: None) for layout in ("_half_storage", "_onednn")]
+        patches += [(native, "kernels", None), (streams.CudaStream, "entered", None)]
+        patches += [
+            (linear, layout, lambda weight, bias: None) for layout in ("_half_storage", "_onednn")
+        ]
         patches += [(launching, "launch", self.recordable(launching.launch))]
         patches += [(collectives, "_collective", self.recordable(collectives._collective))]
-        patches += [(lanes.CudaLane, "_pinned", lambda lane, shape, dtype: _pinned(shape, dtype))]
-        patches += [(torch.Tensor, "record_stream", lambda tensor, stream: self._record_stream(tensor, stream))]
+        patches += [
+            (streams.CudaStream, "_pinned", lambda stream, shape, dtype: _pinned(shape, dtype))
+        ]
+        patches += [
+            (
+                torch.Tensor,
+                "record_stream",
+                lambda tensor, stream: self._record_stream(tensor, stream),
+            )
+        ]
         for patch in patches + self._device_patches():
             self.enter_context(mock.patch.object(*patch))
         return self
 
     def _cuda_functions(self):
-        sizes = ("memory_reserved", "max_memory_reserved", "memory_allocated", "max_memory_allocated")
+        sizes = (
+            "memory_reserved",
+            "max_memory_reserved",
+            "memory_allocated",
+            "max_memory_allocated",
+        )
         return dict.fromkeys((*sizes, "reset_peak_memory_stats"), lambda device=None: 0) | {
             "Stream": as_class(lambda device, priority: Stream(self, priority)),
             "CUDAGraph": as_class(lambda: Graph(self)),
@@ -159,8 +201,14 @@ class StandIn(contextlib.ExitStack):
 
     def _device_patches(self):
         """Lanes on the CPU become streams."""
-        modules = [m for name, m in sys.modules.items() if name.startswith(("streamflow.", "__main__"))]
-        return [(module, "open_lane", lanes.CudaLane) for module in modules if "open_lane" in vars(module)]
+        modules = [
+            m for name, m in sys.modules.items() if name.startswith(("streamflow.", "__main__"))
+        ]
+        return [
+            (module, "open_stream", streams.CudaStream)
+            for module in modules
+            if "open_stream" in vars(module)
+        ]
 
     def stall(self):
         self.stalls += 1
@@ -177,7 +225,9 @@ class StandIn(contextlib.ExitStack):
 
         def run(*arguments, **options):
             if self.capturing:
-                self.capturing.launches.append(functools.partial(unseen, *addresses_of(arguments), **options))
+                self.capturing.launches.append(
+                    functools.partial(unseen, *addresses_of(arguments), **options)
+                )
             unseen(*arguments, **options)
 
         return run
@@ -190,13 +240,19 @@ class StandIn(contextlib.ExitStack):
             self._guards.pop().__exit__(None, None, None)
 
     def _record_stream(self, tensor, stream):
-        if self.races and (memory := getattr(tensor.untyped_storage(), "memory", None)) and memory.holders:
+        if (
+            self.races
+            and (memory := getattr(tensor.untyped_storage(), "memory", None))
+            and memory.holders
+        ):
             memory.holders.add(stream)
 
 
 def as_class(make):
     """Libraries that are imported later use torch's classes in their annotations."""
-    return type("StandIn", (), {"__new__": lambda cls, *arguments, **options: make(*arguments, **options)})
+    return type(
+        "StandIn", (), {"__new__": lambda cls, *arguments, **options: make(*arguments, **options)}
+    )
 
 
 def _pinned(shape, dtype):

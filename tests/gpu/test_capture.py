@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from streamflow.engines import BatchedEngine, KVShape
-from streamflow.engines.capture import batch_buckets
+from streamflow.engines.device.cuda_graphs import batch_buckets
 from streamflow.model import Component, EngineSettings, Setup
 from streamflow.model.warm_up import capture, profile, warm_up
-from streamflow.partitions.loading import grow_caches
+from streamflow.partitions.worker.loading import grow_caches
+from tests.building import build
 
 from .stand_in import Graph, Stream
 
@@ -21,8 +22,10 @@ class Faulty(Component):
 
     def __init__(self, setup, fault):
         super().__init__(setup)
-        self.fault, self.steps = fault, 0
-        self.offset, self.scale = torch.zeros((), device=setup.device), torch.ones((), device=setup.device)
+        self.fault = fault
+        self.steps = 0
+        self.offset = torch.zeros((), device=setup.device)
+        self.scale = torch.ones((), device=setup.device)
         self.engine = setup.autoregressive_engine(self._forward, KVShape(1, 1, 16))
 
     def warm_up(self):
@@ -37,25 +40,37 @@ class Faulty(Component):
         self.steps = value
 
     def _forward(self, step, values):
-        entries = (values + self.offset + (self.fault == "python value") * self.steps).view(-1, 1, 1).repeat(1, 1, 16)
+        entries = (
+            (values + self.offset + (self.fault == "python value") * self.steps)
+            .view(-1, 1, 1)
+            .repeat(1, 1, 16)
+        )
         if self.fault == "host sync":
             entries = entries * self.scale.item()
-        return {"mean": step.attend(0, entries * 0, entries, entries)[:, 0].index_select(0, step.last_rows)}
+        return {
+            "mean": step.attend(0, entries * 0, entries, entries)[:, 0].index_select(
+                0, step.last_rows
+            )
+        }
 
 
 def built(device, fault=None, **settings):
     settings = SMALL.model_copy(update=settings)
-    warm_up({"node": (component := Faulty(Setup(settings, torch.device(device), {}), fault))})
+    component = build(Faulty, Setup(settings, torch.device(device), {}), fault)
+    warm_up({"node": component.loaded})
     return component
 
 
 def decode(component):
     """Three requests join one after another, and leave in the same order."""
-    contexts, means = {}, []
+    contexts = {}
+    means = []
     for turn in range(8):
         component.set_offset(turn)
         present = [n for n in range(3) if n <= turn < n + 6]
-        jobs = {component.engine.extend(contexts.get(n), {"values": [n + turn / 4]}): n for n in present}
+        jobs = {
+            component.engine.extend(contexts.get(n), {"values": [n + turn / 4]}): n for n in present
+        }
         for job in jobs:
             component.engine.submit(job)
         for job, result in component.engine.step():
@@ -67,7 +82,7 @@ def decode(component):
 def assert_replays_equal_eager_steps(device, fault):
     captured = built(device, fault)
     torch.testing.assert_close(decode(captured), decode(built(device, fault, cuda_graphs=False)))
-    assert captured.engine.runner.eager_steps == 0, captured.engine.runner.refusal
+    assert captured.engine.runner.eager_steps == 0, captured.engine.runner.capture_error
 
 
 def test_replays_equal_eager_steps_as_requests_join_and_leave(gpu):
@@ -75,7 +90,8 @@ def test_replays_equal_eager_steps_as_requests_join_and_leave(gpu):
 
 
 @pytest.mark.parametrize(
-    ("fault", "sign"), [("stale buffer", "not close"), ("python value", "not close"), ("host sync", "(?i)sync")]
+    ("fault", "sign"),
+    [("stale buffer", "not close"), ("python value", "not close"), ("host sync", "(?i)sync")],
 )
 def test_a_planted_fault_fails_that_check(gpu, fault, sign):
     with pytest.raises(AssertionError, match=sign):
@@ -88,10 +104,11 @@ def test_a_step_that_cannot_be_captured_says_so_once_and_still_runs(gpu, caplog)
 
 
 def test_graphs_use_a_cache_that_grew_before_they_were_captured(gpu):
-    components = {"node": (component := Faulty(Setup(SMALL, torch.device(gpu), {}), None))}
-    peaks = profile(components)
-    grow_caches(components, 3)
-    capture(components, peaks)
+    component = build(Faulty, Setup(SMALL, torch.device(gpu), {}), None)
+    nodes = {"node": component.loaded}
+    peaks = profile(nodes)
+    grow_caches(nodes, 3)
+    capture(nodes, peaks)
     assert component.engine.cache.page_count == 3 * 16
     torch.testing.assert_close(decode(component), decode(built(gpu, cuda_graphs=False)))
     assert component.engine.runner.eager_steps == 0
@@ -99,11 +116,15 @@ def test_graphs_use_a_cache_that_grew_before_they_were_captured(gpu):
     assert float(held.to_tensor()[0, 0, 0, 0, 0]) == 5 + 7
 
 
-def test_a_shape_that_was_not_warmed_is_captured_if_it_recurs_and_results_outlive_later_replays(gpu):
+def test_a_shape_that_was_not_warmed_is_captured_if_it_recurs_and_results_outlive_later_replays(
+    gpu,
+):
     engine = BatchedEngine(lambda x: (x * 2, x.sum(1)), torch.device(gpu), max_batch=4)
     results = [engine.run(torch.full((5,), float(n))).run_alone() for n in range(6)]
     engine.run(torch.ones(6)).run_alone()
-    assert [(doubled.tolist(), float(total)) for doubled, total in results] == [([2 * n] * 5, 5 * n) for n in range(6)]
+    assert [(doubled.tolist(), float(total)) for doubled, total in results] == [
+        ([2 * n] * 5, 5 * n) for n in range(6)
+    ]
     assert (engine.runner.eager_steps, engine.runner.replays) == (3, 4)
 
 
@@ -113,8 +134,12 @@ def test_buckets_end_at_the_largest_batch():
 
 
 def test_the_stand_in_takes_no_call_that_torch_would_refuse():
-    pairs = [(Graph, torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay")]
-    pairs += [(Stream, torch.cuda.Stream, name) for name in ("wait_stream", "record_event", "synchronize")]
+    pairs = [
+        (Graph, torch.cuda.CUDAGraph, name) for name in ("capture_begin", "capture_end", "replay")
+    ]
+    pairs += [
+        (Stream, torch.cuda.Stream, name) for name in ("wait_stream", "record_event", "synchronize")
+    ]
     for ours, theirs, name in pairs:
         names = list(inspect.signature(getattr(ours, name)).parameters)
         inspect.signature(getattr(theirs, name)).bind(**dict.fromkeys(names))

@@ -3,9 +3,10 @@ import torch
 
 from streamflow import UnavailableError
 from streamflow.engines import BatchedEngine, KVContext
-from streamflow.partitions.loading import load_components
+from streamflow.partitions.worker.loading import load_nodes
 from streamflow.topology import load_topology
 from streamflow.topology.memory import Measured, cache_growth
+from tests.building import components_of
 from tests.runtime.test_engines import CPU, dense, engine_with, forward, submitted
 
 from .test_overlap import cluster_on
@@ -30,7 +31,8 @@ def short_of_memory(step, most):
 def test_a_batch_that_does_not_fit_is_halved_and_stays_so_for_a_while():
     engine = BatchedEngine(step := short_of_memory(lambda x: x + 1, 2), CPU, max_batch=8)
     for _ in range(70):
-        jobs, results = [submitted(engine.run(torch.tensor(n))) for n in range(8)], {}
+        jobs = [submitted(engine.run(torch.tensor(n))) for n in range(8)]
+        results = {}
         while engine.waiting:
             results |= engine.step()
         assert [int(results[job]) for job in jobs] == list(range(1, 9))
@@ -39,13 +41,16 @@ def test_a_batch_that_does_not_fit_is_halved_and_stays_so_for_a_while():
 
 
 def test_a_prompt_that_does_not_fit_is_taken_in_smaller_steps_and_a_block_fails_alone():
-    engine, ids = engine_with(step=short_of_memory(forward, 5)), list(range(23))
+    engine = engine_with(step=short_of_memory(forward, 5))
+    ids = list(range(23))
     jobs = [submitted(engine.extend(None, {"ids": ids}, causal=causal)) for causal in (True, False)]
     results = {}
     while engine.waiting:
         results |= engine.step()
     torch.testing.assert_close(results[jobs[0]].outputs["rows"], dense([], ids, True))
-    assert isinstance(results[jobs[1]], UnavailableError) and "out of memory" in str(results[jobs[1]])
+    assert isinstance(results[jobs[1]], UnavailableError) and "out of memory" in str(
+        results[jobs[1]]
+    )
     del jobs, results
     assert engine.held() == {"jobs": 0, "pages": 0}
 
@@ -55,8 +60,12 @@ def test_no_memory_to_bring_a_context_in_fails_only_its_request():
         def to(self, *arguments):
             raise torch.OutOfMemoryError
 
-    engine, arriving = engine_with(), KVContext.from_tensor(torch.zeros(2, 9, 2, 2, 4).as_subclass(TooLarge))
-    jobs = [submitted(engine.extend(context, {"ids": [3]}), rank) for rank, context in enumerate((None, arriving))]
+    engine = engine_with()
+    arriving = KVContext.from_tensor(torch.zeros(2, 9, 2, 2, 4).as_subclass(TooLarge))
+    jobs = [
+        submitted(engine.extend(context, {"ids": [3]}), rank)
+        for rank, context in enumerate((None, arriving))
+    ]
     results = dict(engine.step() + engine.step())
     torch.testing.assert_close(results[jobs[0]].outputs["rows"], dense([], [3], True))
     assert isinstance(results[jobs[1]], UnavailableError)
@@ -64,9 +73,12 @@ def test_no_memory_to_bring_a_context_in_fails_only_its_request():
 
 def test_the_client_is_told_that_the_server_is_unavailable_and_the_next_request_is_served():
     cluster = cluster_on("cpu")
-    engine, inputs = cluster.components["writer"].engine, {"x": [4], "feed": [0]}
+    engine = cluster.components["writer"].engine
+    inputs = {"x": [4], "feed": [0]}
     engine.forward, working = short_of_memory(engine.forward, 0), engine.forward
-    with pytest.raises(UnavailableError, match=r"writer\.count failed: The device is out of memory"):
+    with pytest.raises(
+        UnavailableError, match=r"writer\.count failed: The device is out of memory"
+    ):
         cluster.run("constant", inputs)
     engine.forward = working
     assert cluster.run("constant", inputs)["tokens"]
@@ -74,9 +86,9 @@ def test_the_client_is_told_that_the_server_is_unavailable_and_the_next_request_
 
 def test_a_graph_that_does_not_fit_leaves_the_others(stand_in, caplog):
     engine = BatchedEngine(short_of_memory(lambda x: x + 1, 2), CPU, max_batch=4)
-    engine.runner.rehearsing = True
+    engine.runner.warming_up = True
     assert int(engine.run(torch.tensor(1)).run_alone()) == 2
-    assert (engine.runner.replays, engine.runner.refusal) == (2, None)
+    assert (engine.runner.replays, engine.runner.capture_error) == (2, None)
     assert "no memory to capture" in caplog.text
 
 
@@ -105,7 +117,11 @@ def test_the_partitions_that_make_audio_are_the_urgent_ones(name):
 
 def test_each_partition_has_a_stream_and_theirs_come_first(stand_in, omni):
     topology = load_topology("qwen3_omni", device="cpu", checkpoint=str(omni.folder))
-    components = load_components(topology, "cuda:0", {"omni": omni.folder}, lambda doing: None)
-    streams = {node: component.engine.runner.lane.stream for node, component in components.items()}
+    components = components_of(
+        load_nodes(topology, "cuda:0", {"omni": omni.folder}, lambda doing: None)
+    )
+    streams = {
+        node: component.engine.runner.stream.torch_stream for node, component in components.items()
+    }
     assert streams["audio_encoder"] is streams["thinker"] and len(set(streams.values())) == 3
     assert [streams[node].priority for node in ("thinker", "talker", "code2wav")] == [0, -1, -1]

@@ -8,11 +8,12 @@ import torch
 from streamflow import RequestError
 from streamflow.chunk_policies import Gather
 from streamflow.engines import KVCache, KVShape
-from streamflow.engines.lanes import CudaLane
-from streamflow.engines.later import Later, Mark, is_pending
+from streamflow.engines.device.later import Later, StreamEvent, is_pending
+from streamflow.engines.device.streams import CudaStream
 from streamflow.graph import Loop, Node, Turn, Walk, op
 from streamflow.model import Component, EngineSettings, Kind, Model, Setup, Task
-from streamflow.partitions.actors import Actor
+from streamflow.partitions.dataflow.actors import Actor
+from tests.building import build
 from tests.runtime.cluster import Cluster
 from tests.runtime.test_engines import dense, engine_with
 
@@ -20,24 +21,34 @@ from .interpreter import DEVICE
 from .races import Race
 from .stand_in import StandIn
 
-VOCABULARY, STOP = 13, 0
+VOCABULARY = 13
+STOP = 0
 
 
 class Counter(Component):
-    """The next id is a function of the sum of all so far, so a wrong or extra entry changes everything after it."""
+    """The next id is a function of the sum of all so far, so a wrong or extra entry changes
+    everything after it.
+    """
 
     def __init__(self, setup):
         super().__init__(setup)
         self.engine = setup.autoregressive_engine(self._forward, KVShape(1, 1, 2))
         self.doubler = setup.batched_engine(lambda x: x * 2)
-        self.firings, self.jobs = 0, []
+        self.firings = 0
+        self.jobs = []
 
     def _forward(self, step, ids, hint):
         entries = ids.float().view(-1, 1, 1).expand(-1, 1, 2)
         mean = step.attend(0, torch.zeros_like(entries), entries, entries)[:, 0]
-        total = (mean * (step.positions + 1) + step.positions * step.positions).index_select(0, step.last_rows)
+        total = (mean * (step.positions + 1) + step.positions * step.positions).index_select(
+            0, step.last_rows
+        )
         wanted = (total.round() + hint) % VOCABULARY
-        return {"token": step.sample((torch.arange(VOCABULARY, device=ids.device) == wanted[:, None]).float())}
+        return {
+            "token": step.sample(
+                (torch.arange(VOCABULARY, device=ids.device) == wanted[:, None]).float()
+            )
+        }
 
     @op()
     def begin(self, call, x):
@@ -48,7 +59,13 @@ class Counter(Component):
         self.firings += 1
         extended = yield self.engine.extend(context, {"ids": ids}, once={"hint": hint}, keys=ids)
         token = extended.sampled.item()
-        return [token], extended.context, token, token.map(lambda token: token == STOP), extended.outputs["token"]
+        return (
+            [token],
+            extended.context,
+            token,
+            token.map(lambda token: token == STOP),
+            extended.outputs["token"],
+        )
 
     @op()
     def number(self, call, ids):
@@ -79,7 +96,8 @@ class Counter(Component):
         return [int(tensor) for tensor in tensors]
 
 
-writer, reader = Node("writer", Counter), Node("reader", Counter)
+writer = Node("writer", Counter)
+reader = Node("reader", Counter)
 HINTS = {
     "constant": lambda ids, feed: 0,
     "stream": lambda ids, feed: feed,
@@ -118,21 +136,34 @@ MODEL = Model({kind: task_with(kind, hint) for kind, hint in HINTS.items()})
 
 
 def cluster_on(device, seed=0, split=False, **settings):
-    settings = EngineSettings(**{"dtype": "float32", "kv_cache_tokens": 4096, "max_batch": 4} | settings)
-    components = {name: Counter(Setup(settings, torch.device(device), {})) for name in ("writer", "reader")}
+    settings = EngineSettings(
+        **{"dtype": "float32", "kv_cache_tokens": 4096, "max_batch": 4} | settings
+    )
+    components = {
+        name: build(Counter, Setup(settings, torch.device(device), {}))
+        for name in ("writer", "reader")
+    }
     return Cluster(MODEL, {"writer": "one", "reader": "two" if split else "one"}, components, seed)
 
 
 def serve(cluster, kind, seed, cancels=()):
-    """Several requests of several runs each. Those in `cancels` are cancelled at a random moment."""
+    """Several requests of several runs each.
+
+    Those in `cancels` are cancelled at a random moment.
+    """
     rng = random.Random(seed)
-    inputs = [{"x": rng.sample(range(99), 3), "feed": rng.choices(range(5), k=rng.choice([20, 99]))} for _ in range(5)]
+    inputs = [
+        {"x": rng.sample(range(99), 3), "feed": rng.choices(range(5), k=rng.choice([20, 99]))}
+        for _ in range(5)
+    ]
     sessions = [cluster.open(kind, each) for each in inputs]
     for index in cancels:
         for _ in range(rng.randrange(150)):
             cluster.tick()
         sessions[index].cancel()
-    outputs = cluster.finish(*(session for index, session in enumerate(sessions) if index not in cancels))
+    outputs = cluster.finish(
+        *(session for index, session in enumerate(sessions) if index not in cancels)
+    )
     assert [session.error for session in sessions] == [None] * 5
     assert cluster.held() == {}
     return outputs
@@ -146,7 +177,8 @@ def published(cluster):
 @pytest.mark.parametrize("kind", HINTS)
 def test_the_extra_turn_reaches_no_output_no_other_partition_and_no_prefix_cache(gpu, kind, split):
     for seed in range(3):
-        plain, overlapped = cluster_on(gpu, seed, split, overlap=False), cluster_on(gpu, seed, split)
+        plain = cluster_on(gpu, seed, split, overlap=False)
+        overlapped = cluster_on(gpu, seed, split)
         expected = serve(plain, kind, seed)
         assert serve(overlapped, kind, seed) == expected
         assert published(overlapped) == published(plain) != set()
@@ -157,14 +189,20 @@ def test_the_extra_turn_reaches_no_output_no_other_partition_and_no_prefix_cache
 
 
 def test_cancels_and_preemption_during_the_extra_turn_change_nothing(gpu, monkeypatch):
-    preempt, stop, in_doubt = KVCache.preempt, Actor.stop, set()
+    preempt = KVCache.preempt
+    stop = Actor.stop
+    in_doubt = set()
 
-    def noting_preemption(cache, lineage):
-        in_doubt.update("preempted" for job in tight.components["writer"].engine.waiting if is_pending(job.unless))
-        preempt(cache, lineage)
+    def noting_preemption(cache, sequence):
+        in_doubt.update(
+            "preempted"
+            for job in tight.components["writer"].engine.waiting
+            if is_pending(job.pending_stop)
+        )
+        preempt(cache, sequence)
 
     def noting_cancel(actor):
-        in_doubt.update(["cancelled"] * is_pending(actor.unless))
+        in_doubt.update(["cancelled"] * is_pending(actor.pending_stop))
         stop(actor)
 
     monkeypatch.setattr(KVCache, "preempt", noting_preemption)
@@ -172,17 +210,22 @@ def test_cancels_and_preemption_during_the_extra_turn_change_nothing(gpu, monkey
     for seed in range(8):
         expected = serve(cluster_on(gpu, seed, overlap=False), "stream", seed)
         tight = cluster_on(gpu, seed, kv_cache_tokens=64, prefill_tokens=7)
-        assert serve(tight, "stream", seed, cancels=(0, 3)) == [expected[index] for index in (1, 2, 4)]
+        assert serve(tight, "stream", seed, cancels=(0, 3)) == [
+            expected[index] for index in (1, 2, 4)
+        ]
     assert (
         in_doubt == {"preempted", "cancelled"} or DEVICE.type != "cpu"
     )  # a real device's timing is not ours to choose
 
 
 @pytest.mark.parametrize("stops", [False, True])
-def test_a_page_that_is_preempted_before_its_turn_is_confirmed_is_published_only_once_it_is_back(stops):
-    engine, mark = engine_with(tokens=8), Mark(event=object())
+def test_a_page_that_is_preempted_before_its_turn_is_confirmed_is_published_only_once_it_is_back(
+    stops,
+):
+    engine = engine_with(tokens=8)
+    mark = StreamEvent(event=object())
     job = engine.extend(None, {"ids": [1, 2, 3, 4]}, keys=[1, 2, 3, 4])
-    job.unless = Later(lambda: stops, mark)
+    job.pending_stop = Later(lambda: stops, mark)
     context = job.run_alone().context
     engine.extend(None, {"ids": [7] * 8}).run_alone()
     mark.passed = True
@@ -195,10 +238,12 @@ def test_a_page_that_is_preempted_before_its_turn_is_confirmed_is_published_only
 def test_a_step_is_queued_while_the_one_before_runs_and_the_host_never_waits():
     with StandIn(delays=(40, 40)) as gpu:
         cluster = cluster_on("cpu")
-        engine, steps = cluster.components["writer"].engine, []
+        engine = cluster.components["writer"].engine
+        steps = []
         run = engine._run
         engine._run = lambda batch: (
-            steps.append((len(batch), [m.passed for m in engine._last_steps], gpu.stalls)) or run(batch)
+            steps.append((len(batch), [m.passed for m in engine._last_steps], gpu.stalls))
+            or run(batch)
         )
         cluster.finish(*(cluster.open("constant", {"x": [4], "feed": [0]}) for _ in range(3)))
     assert len(steps) > 8
@@ -214,18 +259,22 @@ def test_partitions_on_their_own_streams_are_ordered_where_tensors_cross(stand_i
 
 @pytest.mark.parametrize("left_out", ["receive", "share"])
 def test_a_missing_handover_is_a_race(stand_in, monkeypatch, left_out):
-    monkeypatch.setattr(CudaLane, left_out, lambda lane, items, source=None: items)
+    monkeypatch.setattr(CudaStream, left_out, lambda stream, items, source=None: items)
     cluster = cluster_on("cpu")
     stand_in.detect_races()
     with pytest.raises(Race):
         serve(cluster, "constant", 0)
 
 
-def test_logits_that_are_not_finite_fail_one_request_before_its_next_step_can_use_them(gpu, monkeypatch):
-    monkeypatch.setattr("streamflow.partitions.host.log.disabled", True)  # pytest would keep the traceback's pages
+def test_logits_that_are_not_finite_fail_one_request_before_its_next_step_can_use_them(
+    gpu, monkeypatch
+):
+    # pytest would keep the traceback's pages.
+    monkeypatch.setattr("streamflow.partitions.dataflow.runtime.log.disabled", True)
     cluster = cluster_on(gpu)
     writer = cluster.components["writer"]
-    forward, largest = writer.engine.forward, torch.zeros((), dtype=torch.int64, device=gpu)
+    forward = writer.engine.forward
+    largest = torch.zeros((), dtype=torch.int64, device=gpu)
 
     def poisoned(step, ids, hint):
         largest.copy_(largest.maximum(-ids.min()))
@@ -234,7 +283,9 @@ def test_logits_that_are_not_finite_fail_one_request_before_its_next_step_can_us
         return forward(step, ids, hint)
 
     writer.engine.forward = poisoned
-    sessions = [cluster.open("stream", {"x": [4], "feed": [0, 0, hint, 0, 0, 0]}) for hint in (77, 0)]
+    sessions = [
+        cluster.open("stream", {"x": [4], "feed": [0, 0, hint, 0, 0, 0]}) for hint in (77, 0)
+    ]
     failed, fine = cluster.finish(*sessions)
     assert "logits are not finite" in str(sessions[0].error)
     assert (sessions[1].error, len(fine["tokens"]), int(largest)) == (None, 6, 0)

@@ -22,8 +22,10 @@ from .simulator import COMMAND
 
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
-RECORDING, PHOTO = ROOT / "tests/data/librivox.flac", get_sample_data("grace_hopper.jpg", asfileobj=False)
-MEGABYTES, UNTOUCHED_MEGABYTES = 3072, 2048
+RECORDING = ROOT / "tests/data/librivox.flac"
+PHOTO = get_sample_data("grace_hopper.jpg", asfileobj=False)
+MEGABYTES = 3072
+UNTOUCHED_MEGABYTES = 2048
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,9 @@ def reference(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(reference):
-    environment = os.environ | {"SIMULATED_GPU": json.dumps({"megabytes": MEGABYTES, "launch_seconds": 2e-5})}
+    environment = os.environ | {
+        "SIMULATED_GPU": json.dumps({"megabytes": MEGABYTES, "launch_seconds": 2e-5})
+    }
     flags = "--checkpoint", reference.folder
     with Server("topologies/qwen3_omni.yaml", *flags, env=environment, command=COMMAND) as server:
         yield server
@@ -57,37 +61,61 @@ def test_chat_completions_answer_a_recording_and_a_photo_aloud(server, reference
     with sdk_for(server) as sdk:
         reply = sdk.chat.completions.create(
             model="any",
-            messages=[{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}],
+            messages=[
+                {"role": "system", "content": "Be brief."},
+                {"role": "user", "content": parts},
+            ],
             modalities=["text", "audio"],
             audio={"voice": "chelsie", "format": "wav"},
             temperature=0,
             max_tokens=NEW_TOKENS,
         )
-    conversation = [("system", "Be brief."), ("user", Image.open(PHOTO), Audio.read(RECORDING), parts[2]["text"])]
-    expected, audio = reference.generate(conversation, voice="chelsie"), reply.choices[0].message.audio
+    conversation = [
+        ("system", "Be brief."),
+        ("user", Image.open(PHOTO), Audio.read(RECORDING), parts[2]["text"]),
+    ]
+    expected = reference.generate(conversation, voice="chelsie")
+    audio = reply.choices[0].message.audio
     assert (audio.transcript, reply.usage.prompt_tokens) == (expected.text, len(expected.prompt))
-    np.testing.assert_allclose(Audio.read(base64.b64decode(audio.data)).samples, expected.samples, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        Audio.read(base64.b64decode(audio.data)).samples, expected.samples, atol=1e-4, rtol=0
+    )
 
 
 def test_realtime_answers_a_photo_and_a_spoken_turn_aloud(server, reference):
     said = Audio.from_pcm16(pcm(Audio.read(RECORDING)), RATE)
-    options = {"temperature": 0, "max_output_tokens": NEW_TOKENS, "audio": {"input": {"turn_detection": None}}}
+    options = {
+        "temperature": 0,
+        "max_output_tokens": NEW_TOKENS,
+        "audio": {"input": {"turn_detection": None}},
+    }
     with Caller(server, **options) as caller:
         photo = {"type": "input_image", "image_url": photo_url()}
-        caller.send("conversation.item.create", item={"type": "message", "role": "user", "content": [photo]})
+        caller.send(
+            "conversation.item.create", item={"type": "message", "role": "user", "content": [photo]}
+        )
         caller.append(said.to_pcm16())
         caller.send("input_audio_buffer.commit")
         caller.send("response.create")
         events = caller.until("response.done")
-    expected = reference.generate([("user", Image.open(PHOTO), " ", Audio.read(said.to_wav(), rate=16000))])  # one turn
+    # One turn.
+    expected = reference.generate(
+        [("user", Image.open(PHOTO), " ", Audio.read(said.to_wav(), rate=16000))]
+    )
     assert text_of(events[-1]) == expected.text
-    np.testing.assert_allclose(Audio.from_pcm16(audio_of(events), RATE).samples, expected.samples, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        Audio.from_pcm16(audio_of(events), RATE).samples, expected.samples, atol=1e-4, rtol=0
+    )
 
 
-def test_a_spoken_question_is_all_replays_and_the_caches_took_what_the_graphs_left(server, reference):
+def test_a_spoken_question_is_all_replays_and_the_caches_took_what_the_graphs_left(
+    server, reference
+):
     def steps(kind):
         metrics = server.metrics()
-        return np.array([metrics[f"{kind}_total", name, "cuda:0"] for name in ("thinker", "talker", "code2wav")])
+        return np.array(
+            [metrics[f"{kind}_total", name, "cuda:0"] for name in ("thinker", "talker", "code2wav")]
+        )
 
     def settled():
         """Workers report four times a second."""
@@ -95,7 +123,8 @@ def test_a_spoken_question_is_all_replays_and_the_caches_took_what_the_graphs_le
         return not any(value for (name, *_), value in metrics.items() if name == "kv_used_tokens")
 
     assert eventually(settled)
-    replays, eager = steps("graph_replays"), steps("eager_steps")
+    replays = steps("graph_replays")
+    eager = steps("eager_steps")
     with Caller(server, max_output_tokens=NEW_TOKENS, temperature=0) as caller:
         caller.say(pcm(Audio.read(RECORDING)))
         assert audio_of(caller.until("response.done"))

@@ -1,4 +1,6 @@
-"""A real server, with supervision, admission and deadlines on, whose simulated GPU is the bottleneck."""
+"""A real server, with supervision, admission and deadlines on, whose simulated GPU is the
+bottleneck.
+"""
 
 import asyncio
 import inspect
@@ -20,7 +22,9 @@ from .simulator import COMMAND
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(siren.write_topology(tmp_path_factory.mktemp("siren")), "--max-wait", 1, command=COMMAND) as server:
+    with Server(
+        siren.write_topology(tmp_path_factory.mktemp("siren")), "--max-wait", 1, command=COMMAND
+    ) as server:
         yield server
 
 
@@ -29,12 +33,18 @@ def restarts(server):
 
 
 def test_full_load_for_several_times_the_step_limit_restarts_nothing(server):
-    """The speech is more than can be admitted, and other requests keep a backlog at the device throughout."""
+    """The speech is more than can be admitted, and other requests keep a backlog at the device
+    throughout.
+    """
     seconds = 4 * siren.STEP_LIMIT
     pieces = int(seconds / siren.STEP_SECONDS / 4)
     with ThreadPoolExecutor(4) as pool:
-        backlog = pool.map(lambda _: Client(server.url).run("count", {"text": str(pieces)}), range(4))
-        exchanges = asyncio.run(Target(server.url).load(Workload(Route.SPEECH, ["20"]), Level(16), seconds))
+        backlog = pool.map(
+            lambda _: Client(server.url).run("count", {"text": str(pieces)}), range(4)
+        )
+        exchanges = asyncio.run(
+            Target(server.url).load(Workload(Route.SPEECH, ["20"]), Level(16), seconds)
+        )
         assert [len(reply["pieces"]) for reply in backlog] == [pieces] * 4
     assert [each.error for each in exchanges if each.error and not each.refused] == []
     assert {round(each.meter.seconds, 3) for each in exchanges if not each.refused} == {4}
@@ -44,7 +54,9 @@ def test_full_load_for_several_times_the_step_limit_restarts_nothing(server):
 
 
 def test_a_new_shape_may_take_longer_than_the_limit_to_compile(server):
-    assert Client(server.url).run("speak", {"text": "3 compile"})["audio"].seconds == pytest.approx(0.6)
+    assert Client(server.url).run("speak", {"text": "3 compile"})["audio"].seconds == pytest.approx(
+        0.6
+    )
     assert restarts(server) == 0
 
 
@@ -68,7 +80,10 @@ def test_verify_may_compile_and_capture_for_longer_than_the_limit(tmp_path):
 
 def test_verify_fails_if_a_fast_path_takes_its_worker_down(tmp_path):
     run = run_command(
-        "verify", siren.write_topology(tmp_path), command=COMMAND, env=os.environ | {"KERNELS_CRASH": "1"}
+        "verify",
+        siren.write_topology(tmp_path),
+        command=COMMAND,
+        env=os.environ | {"KERNELS_CRASH": "1"},
     )
     assert run.returncode == 1
     assert run.stderr.endswith("error: Worker 'cuda:0' was lost in the last check named above.\n")

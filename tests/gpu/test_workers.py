@@ -16,11 +16,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
 def simulated(omni, folder, **code2wav):
     topology = yaml.safe_load((ROOT / "topologies/qwen3_omni_3gpu.yaml").read_text())
-    topology |= {"model": "tests.gpu.simulated:MODEL", "checkpoints": {"omni": str(omni.folder)}, "tasks": ["converse"]}
+    topology |= {
+        "model": "tests.gpu.simulated:MODEL",
+        "checkpoints": {"omni": str(omni.folder)},
+        "tasks": ["converse"],
+    }
     for name, partition in topology["partitions"].items():
         partition |= {"device": "cpu", "worker": name}
     topology["nodes"] = {
-        node: {"kv_cache_tokens": 256, "prefill_tokens": 32, "max_batch": 2} for node in ("thinker", "talker")
+        node: {"kv_cache_tokens": 256, "prefill_tokens": 32, "max_batch": 2}
+        for node in ("thinker", "talker")
     }
     topology["nodes"]["code2wav"] = {"max_batch": 2} | code2wav
     (folder / "simulated.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))
@@ -37,7 +42,10 @@ def test_workers_with_every_fast_path_match_transformers(omni, tmp_path):
     names = ["image", "text", "brief audio", "turns"]
     with Pipeline(simulated(omni, tmp_path)) as pipeline:
         inputs = [{"messages": as_openai(CONVERSATIONS[name])} for name in names]
-        responses = [pipeline.stream("converse", each, temperature=0, max_tokens=NEW_TOKENS) for each in inputs]
+        responses = [
+            pipeline.stream("converse", each, temperature=0, max_tokens=NEW_TOKENS)
+            for each in inputs
+        ]
         next(abandoned := pipeline.stream("converse", inputs[1]))
         abandoned.close()
         for name, outputs in zip(names, map(list, responses), strict=True):
@@ -49,8 +57,12 @@ def test_workers_with_every_fast_path_match_transformers(omni, tmp_path):
 
 
 def test_verify_passes_sound_paths_and_names_the_key_for_each_broken_one(omni, tmp_path):
-    topology = simulated(omni, tmp_path, kernels="triton", attention="triton", max_frames=1, max_batch=1)
-    run = run_command("verify", topology, env=os.environ | {"PLANT_FAULTS": "1", "TRITON_INTERPRET": "1"})
+    topology = simulated(
+        omni, tmp_path, kernels="triton", attention="triton", max_frames=1, max_batch=1
+    )
+    run = run_command(
+        "verify", topology, env=os.environ | {"PLANT_FAULTS": "1", "TRITON_INTERPRET": "1"}
+    )
     assert run.returncode == 1, run.stderr
     assert run.stdout.split("\n\n")[1].split("\n  ")[1:] == [
         "nodes.thinker.overlap: false",

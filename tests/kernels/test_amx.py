@@ -16,7 +16,8 @@ from streamflow.kernels.linear import pack_linear
 from streamflow.layers import Conv1d
 
 pytestmark = pytest.mark.skipif(
-    not (library.kernels and has_native_bfloat16() and shutil.which("gcc")), reason="it needs AVX-512 BF16 and gcc"
+    not (library.kernels and has_native_bfloat16() and shutil.which("gcc")),
+    reason="it needs AVX-512 BF16 and gcc",
 )
 
 
@@ -45,9 +46,13 @@ class EmulatedKernels:
 @pytest.fixture(scope="module")
 def emulation(tmp_path_factory):
     built = tmp_path_factory.mktemp("amx") / "emulated.so"
-    includes = [f"-I{folder}" for folder in (Path(library.__file__).parent, sysconfig.get_path("include"))]
+    includes = [
+        f"-I{folder}" for folder in (Path(library.__file__).parent, sysconfig.get_path("include"))
+    ]
     source = Path(__file__).with_name("emulated_amx.c")
-    subprocess.run(["gcc", "-O2", "-fopenmp", "-fPIC", "-shared", *includes, source, "-o", built], check=True)
+    subprocess.run(
+        ["gcc", "-O2", "-fopenmp", "-fPIC", "-shared", *includes, source, "-o", built], check=True
+    )
     return ctypes.CDLL(built)
 
 
@@ -73,7 +78,9 @@ def product_in_tile_order(x, weight, bias):
 
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 2), (32, 64), (70, 600), (33, 4700)])
 def test_a_product_has_the_same_bits_at_every_number_of_rows(amx, outputs, depth):
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((260, depth), (outputs, depth), (outputs,)))
+    x, weight, bias = (
+        torch.randn(shape).bfloat16() for shape in ((260, depth), (outputs, depth), (outputs,))
+    )
     expected = product_in_tile_order(x, weight, bias)
     product = pack_linear(weight, bias)
     for rows in (0, 1, 15, 16, 17, 32, 33, 129, 260):
@@ -82,7 +89,9 @@ def test_a_product_has_the_same_bits_at_every_number_of_rows(amx, outputs, depth
 
 @pytest.mark.parametrize(("channels", "stride", "dilation"), [(6, 1, 1), (6, 2, 3), (40, 1, 2)])
 def test_a_convolution(amx, channels, stride, dilation):
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((90, channels), (35, channels, 7), (35,)))
+    x, weight, bias = (
+        torch.randn(shape).bfloat16() for shape in ((90, channels), (35, channels, 7), (35,))
+    )
     windows = x.unfold(0, 6 * dilation + 1, stride)[:, :, ::dilation]
     expected = product_in_tile_order(windows.mT.flatten(1), weight.mT.flatten(1), bias)
     assert torch.equal(Conv1d(weight, bias, stride=stride, dilation=dilation)(x[None])[0], expected)

@@ -11,13 +11,18 @@ from streamflow.kernels import attention
 from tests.helpers import ROOT
 
 SHARED_BYTES = 99 << 10
-"""What a block may have on the smallest cards since sm_80. An A100 allows 163 KB, and an H100 227."""
+"""What a block may have on the smallest cards since sm_80. An A100 allows 163 KB, and an H100
+227.
+"""
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}
-    runs = [subprocess.Popen([sys.executable, "-m", "tests.kernels.real_shapes", sm], **options) for sm in ("80", "90")]
+    runs = [
+        subprocess.Popen([sys.executable, "-m", "tests.kernels.real_shapes", sm], **options)
+        for sm in ("80", "90")
+    ]
     outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0]
     sources = "".join(path.read_text() for path in (ROOT / "streamflow/kernels/gpu").glob("*.py"))

@@ -43,18 +43,24 @@ def assert_twins_agree(function, *arguments):
 
 
 def assert_rounds_once(function, *arguments, in_float32=()):
-    """In bfloat16 a kernel gives what float32 would from the same inputs, to half of the last place."""
+    """In bfloat16 a kernel gives what float32 would from the same inputs, to half of the last
+    place.
+    """
     given = [
         each.bfloat16() if isinstance(each, torch.Tensor) and place not in in_float32 else each
         for place, each in enumerate(arguments)
     ]
-    exact = using(PLAIN)(function)(*(each.float() if isinstance(each, torch.Tensor) else each for each in given))
+    exact = using(PLAIN)(function)(
+        *(each.float() if isinstance(each, torch.Tensor) else each for each in given)
+    )
     ours = function(*given)
     assert ours.dtype is torch.bfloat16
     torch.testing.assert_close(ours.float(), exact, atol=1e-5, rtol=2**-8, equal_nan=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="they need gcc and its OpenMP")
+@pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("gcc"), reason="they need gcc and its OpenMP"
+)
 def test_the_c_kernels_are_built():
     assert native.takes(torch.ones(1))
 
@@ -75,7 +81,9 @@ def test_rowwise_kernels(rows, size):
 @needs_c
 @pytest.mark.parametrize(("rows", "size"), [(1, 2), (3, 70), (300, 64)])
 def test_rowwise_kernels_in_bfloat16(rows, size):
-    heads, weight, angles = torch.randn(rows, 3, size) * 3, torch.randn(size), torch.rand(2, rows, 1, size)
+    heads = torch.randn(rows, 3, size) * 3
+    weight = torch.randn(size)
+    angles = torch.rand(2, rows, 1, size)
     heads[-1, -1, -1] = torch.nan
     assert_rounds_once(rms_norm, heads, weight, 1e-5)
     assert_rounds_once(rotate_halves, heads, *angles, in_float32=(1, 2))
@@ -87,12 +95,17 @@ def test_rowwise_kernels_in_bfloat16(rows, size):
     for dtype in (torch.float32, torch.bfloat16):
         x, residual = heads[:, :2].to(dtype).transpose(0, 1).contiguous()
         total, normed = add_rms_norm(x, residual, weight.to(dtype), 1e-5)
-        assert torch.equal(total, x + residual) and torch.equal(normed, rms_norm(total, weight.to(dtype), 1e-5))
+        assert torch.equal(total, x + residual) and torch.equal(
+            normed, rms_norm(total, weight.to(dtype), 1e-5)
+        )
 
 
 def test_greedy_sampling_takes_the_first_of_equals_and_refuses_a_nan_anywhere():
     logits = torch.zeros(4, 1000)
-    logits[:, [300, 700]], logits[1, 0], logits[2, 999], logits[3, 500] = 1, torch.nan, torch.nan, torch.inf
+    logits[:, [300, 700]] = 1
+    logits[1, 0] = torch.nan
+    logits[2, 999] = torch.nan
+    logits[3, 500] = torch.inf
     for each in (logits, logits.bfloat16()):
         assert draw_tokens(each, None, None, 1, 0).tolist() == [300, *[NO_TOKEN] * 3]
 
@@ -109,7 +122,9 @@ def test_top_k(rows, width, count):
     for each in (x, x.sort().values, x.sort(descending=True).values):
         assert_twins_agree(top_k, each, count)
     for value in (torch.nan, -torch.inf):  # the indices are used unchecked
-        assert sorted(top_k(torch.full((1, width), value), count)[1][0].tolist()) == list(range(count))
+        assert sorted(top_k(torch.full((1, width), value), count)[1][0].tolist()) == list(
+            range(count)
+        )
 
 
 def test_silu_and_gelu_over_the_whole_range():
@@ -121,36 +136,54 @@ def test_silu_and_gelu_over_the_whole_range():
 @pytest.mark.parametrize("window", [None, 1, 21])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (8, 1, 256)])
 def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
-    stored, lengths = torch.randn(60, 16, 2, kv_heads, size), [1, 15, 16, 17, 200, 700]
+    stored = torch.randn(60, 16, 2, kv_heads, size)
+    lengths = [1, 15, 16, 17, 200, 700]
     spans = [Span(1, length, (torch.randperm(59) + 1).tolist(), True) for length in lengths]
     query = torch.randn(len(spans), heads + 1, size)[:, :heads]
     assert_twins_agree(plainly(spans, 16, stored.device), query, stored, window, None)
     if native.kernels:
-        assert_rounds_once(lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None)
+        assert_rounds_once(
+            lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None
+        )
 
 
 def assert_attends_in_bfloat16(attend, *arguments):
     """The shares are rounded as well as the result, and the values are of size 1."""
     given = [each.bfloat16() if isinstance(each, torch.Tensor) else each for each in arguments]
-    exact = using(PLAIN)(attend)(*(each.float() if isinstance(each, torch.Tensor) else each for each in given))
+    exact = using(PLAIN)(attend)(
+        *(each.float() if isinstance(each, torch.Tensor) else each for each in given)
+    )
     ours = attend(*given)
     torch.testing.assert_close(ours.float(), exact, atol=2**-7, rtol=2**-8, equal_nan=True)
     return ours
 
 
 @pytest.mark.parametrize("window", [None, 1, 21, 70])
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (8, 1, 256), (2, 1, 72), (1, 1, 7)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (8, 1, 256), (2, 1, 72), (1, 1, 7)]
+)
 def test_prompt_attention_in_bfloat16(heads, kv_heads, size, window):
-    stored, shapes = torch.randn(60, 16, 2, kv_heads, size), [(2, 2), (5, 31), (5, 32), (5, 33), (40, 40), (67, 700)]
-    spans = [Span(*shape, (torch.randperm(59) + 1).tolist(), causal) for shape in shapes for causal in (True, False)]
+    stored = torch.randn(60, 16, 2, kv_heads, size)
+    shapes = [(2, 2), (5, 31), (5, 32), (5, 33), (40, 40), (67, 700)]
+    spans = [
+        Span(*shape, (torch.randperm(59) + 1).tolist(), causal)
+        for shape in shapes
+        for causal in (True, False)
+    ]
     query = torch.randn(sum(span.queries for span in spans), heads + 1, size)[:, :heads]
     for scale in (None, 0.5):
-        assert_attends_in_bfloat16(lambda *x: plainly(spans, 16, stored.device)(*x), query, stored, window, scale)
+        assert_attends_in_bfloat16(
+            lambda *x: plainly(spans, 16, stored.device)(*x), query, stored, window, scale
+        )
 
 
 def test_bfloat16_attention_hides_entries_before_the_first():
-    first, query, stored = torch.tensor([0, 33, 47]), torch.randn(3 * 2, 4, 32), torch.randn(3, 50, 2, 2, 32)
-    assert_attends_in_bfloat16(lambda *x: within_pages(3, 2, 49, first, stored.device)(*x), query, stored, None, None)
+    first = torch.tensor([0, 33, 47])
+    query = torch.randn(3 * 2, 4, 32)
+    stored = torch.randn(3, 50, 2, 2, 32)
+    assert_attends_in_bfloat16(
+        lambda *x: within_pages(3, 2, 49, first, stored.device)(*x), query, stored, None, None
+    )
 
 
 @pytest.mark.parametrize(("rows", "heads", "size"), [(1, 1, 2), (33, 3, 72), (500, 2, 64)])
@@ -171,7 +204,9 @@ def test_encoder_attention_in_bfloat16_keeps_sequences_apart(rows, heads, size):
 def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
     if widest_vectors().startswith("AVX"):
         monkeypatch.setattr("streamflow.kernels.panels.widest_vectors", lambda: vectors)
-    weight, bias, x = (torch.randn(70, 600) / 25).to(stored).float(), torch.randn(70), torch.randn(2, 5, 600)
+    weight = (torch.randn(70, 600) / 25).to(stored).float()
+    bias = torch.randn(70)
+    x = torch.randn(2, 5, 600)
     assert fits_in_half(weight) == (stored != torch.float32)
     assert not fits_in_half(weight * 2**20)
     exact = F.linear(x.double(), weight.double(), bias.double()).float()
@@ -181,30 +216,43 @@ def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
     rows = torch.randn(600, 110).T
     together = product(rows)
     for count in range(14):
-        torch.testing.assert_close(product(rows[-count or 110 :]), together[-count or 110 :], atol=1e-5, rtol=0)
+        torch.testing.assert_close(
+            product(rows[-count or 110 :]), together[-count or 110 :], atol=1e-5, rtol=0
+        )
     with pytest.raises(RuntimeError):
         product(x[..., 1:])
 
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
-@pytest.mark.parametrize(("rows", "outputs", "depth"), [(192, 1024, 1024), (601, 1003, 1100), (205, 3500, 301)])
-def test_a_large_product_gives_each_row_what_it_would_get_in_a_small_one(rows, outputs, depth, quantization):
-    weight, x = (torch.randn(outputs, depth) / depth**0.5).half().float(), torch.randn(rows, depth)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth"), [(192, 1024, 1024), (601, 1003, 1100), (205, 3500, 301)]
+)
+def test_a_large_product_gives_each_row_what_it_would_get_in_a_small_one(
+    rows, outputs, depth, quantization
+):
+    weight = (torch.randn(outputs, depth) / depth**0.5).half().float()
+    x = torch.randn(rows, depth)
     for bias in (torch.zeros(outputs), torch.randn(outputs)):
         product = pack_linear(weight, bias if bias.any() else None, quantization)
-        exact = F.linear(x.double(), restored(stored(weight, quantization), weight.dtype).double(), bias.double())
+        exact = F.linear(
+            x.double(), restored(stored(weight, quantization), weight.dtype).double(), bias.double()
+        )
         torch.testing.assert_close(product(x), exact.float(), atol=1e-5, rtol=0)
         if native.kernels and widest_vectors().startswith("AVX"):
             assert torch.equal(product(x), torch.cat([product(few) for few in x.split(50)]))
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("rows", "experts", "each", "width", "inner"), [(1, 9, 3, 36, 12), (70, 4, 4, 64, 32)])
+@pytest.mark.parametrize(
+    ("rows", "experts", "each", "width", "inner"), [(1, 9, 3, 36, 12), (70, 4, 4, 64, 32)]
+)
 def test_experts(rows, experts, each, width, inner, stored):
     gate_up, down = (
-        (torch.randn(experts, *shape) / 6).to(stored).float() for shape in ((2 * inner, width), (width, inner))
+        (torch.randn(experts, *shape) / 6).to(stored).float()
+        for shape in ((2 * inner, width), (width, inner))
     )
-    x, (shares, chosen) = torch.randn(rows, width), torch.rand(rows, experts).topk(each)
+    x = torch.randn(rows, width)
+    (shares, chosen) = torch.rand(rows, experts).topk(each)
     gate, up = torch.einsum("reow,rw->reo", gate_up[chosen], x).chunk(2, -1)
     expected = torch.einsum("rewi,rei,re->rw", down[chosen], F.silu(gate) * up, shares)
     mix = pack_experts(gate_up, down)
@@ -214,13 +262,17 @@ def test_experts(rows, experts, each, width, inner, stored):
 
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 2), (70, 600), (33, 7)])
 def test_a_bfloat16_linear_at_every_number_of_rows(outputs, depth):
-    weight, bias = torch.randn(outputs, depth) / depth**0.5, torch.randn(outputs)
+    weight = torch.randn(outputs, depth) / depth**0.5
+    bias = torch.randn(outputs)
     for rows in (*range(10), 97, 300):
-        assert_rounds_once(lambda x, *weights: pack_linear(*weights)(x), torch.randn(rows, depth), weight, bias)
+        assert_rounds_once(
+            lambda x, *weights: pack_linear(*weights)(x), torch.randn(rows, depth), weight, bias
+        )
 
 
 @pytest.mark.parametrize(
-    ("kernel", "stride", "padding", "dilation"), [(1, 1, 0, 1), (3, 2, 1, 1), (7, 1, 36, 12), (4, 3, 0, 2)]
+    ("kernel", "stride", "padding", "dilation"),
+    [(1, 1, 0, 1), (3, 2, 1, 1), (7, 1, 36, 12), (4, 3, 0, 2)],
 )
 def test_a_bfloat16_convolution(kernel, stride, padding, dilation):
     def convolve(x, weight, bias):
@@ -236,12 +288,25 @@ def test_a_bfloat16_convolution(kernel, stride, padding, dilation):
 @pytest.mark.parametrize("stored", [torch.float16, torch.float32])
 @pytest.mark.parametrize(
     ("outputs", "channels", "kernel", "stride", "padding", "dilation"),
-    [(2, 1, 1, 1, 0, 1), (35, 7, 3, 2, 1, 1), (48, 6, 7, 1, 36, 12), (600, 601, 3, 1, 1, 1), (600, 601, 3, 1, 0, 2)],
+    [
+        (2, 1, 1, 1, 0, 1),
+        (35, 7, 3, 2, 1, 1),
+        (48, 6, 7, 1, 36, 12),
+        (600, 601, 3, 1, 1, 1),
+        (600, 601, 3, 1, 0, 2),
+    ],
 )
-def test_a_float32_convolution_is_the_same_in_any_batch(outputs, channels, kernel, stride, padding, dilation, stored):
-    weight = (torch.randn(outputs, channels, kernel) / (channels * kernel) ** 0.5).to(stored).float()
-    x, bias = torch.randn(2, 231, channels), torch.randn(outputs)
-    exact = F.conv1d(x.mT.double(), weight.double(), bias.double(), stride, padding, dilation).mT.float()
+def test_a_float32_convolution_is_the_same_in_any_batch(
+    outputs, channels, kernel, stride, padding, dilation, stored
+):
+    weight = (
+        (torch.randn(outputs, channels, kernel) / (channels * kernel) ** 0.5).to(stored).float()
+    )
+    x = torch.randn(2, 231, channels)
+    bias = torch.randn(outputs)
+    exact = F.conv1d(
+        x.mT.double(), weight.double(), bias.double(), stride, padding, dilation
+    ).mT.float()
     convolve = Conv1d(weight, bias, stride=stride, padding=padding, dilation=dilation)
     for each in (convolve, using(PLAIN)(convolve)):
         torch.testing.assert_close(each(x), exact, atol=2e-5, rtol=0)
@@ -254,7 +319,10 @@ def test_a_quantised_weight_is_within_half_a_step_and_a_zero_row_stays_zero(quan
     weight[0, 0] = 0
     matrix = Quantized.of(weight, quantization)
     assert matrix.values.nbytes == weight.numel()
-    assert ((matrix.restored(torch.float32) - weight).abs() <= 1.001 * step * weight.abs().amax(-1, True)).all()
+    assert (
+        (matrix.restored(torch.float32) - weight).abs()
+        <= 1.001 * step * weight.abs().amax(-1, True)
+    ).all()
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
@@ -264,18 +332,28 @@ def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tol
         for ours in (function(*arguments), no_host_sync()(function)(*arguments)):
             assert ours.dtype is dtype and (ours - expected).norm() < tolerance * expected.norm()
 
-    gate_up, down, x, bias = (torch.randn(shape).to(dtype) for shape in ((5, 48, 72), (5, 72, 24), (11, 72), (48,)))
-    ups, downs = (restored(stored(each, quantization), torch.float32).float() for each in (gate_up, down))
-    assert_near(pack_linear(gate_up[0], bias, quantization), F.linear(x.float(), ups[0], bias.float()), x)
+    gate_up, down, x, bias = (
+        torch.randn(shape).to(dtype) for shape in ((5, 48, 72), (5, 72, 24), (11, 72), (48,))
+    )
+    ups, downs = (
+        restored(stored(each, quantization), torch.float32).float() for each in (gate_up, down)
+    )
+    assert_near(
+        pack_linear(gate_up[0], bias, quantization), F.linear(x.float(), ups[0], bias.float()), x
+    )
     shares, chosen = torch.rand(11, 5).topk(2)
     gate, up = torch.einsum("reow,rw->reo", ups[chosen], x.float()).chunk(2, -1)
     expected = torch.einsum("rewi,rei,re->rw", downs[chosen], F.silu(gate) * up, shares)
     assert_near(pack_experts(gate_up, down, quantization), expected, x, chosen, shares)
 
 
-@pytest.mark.parametrize(("kernel", "stride", "padding"), [(16, 8, 4), (2, 2, 0), (7, 3, 2), (1, 2, 0)])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(16, 8, 4), (2, 2, 0), (7, 3, 2), (1, 2, 0)]
+)
 def test_a_transposed_convolution(kernel, stride, padding):
-    x, weight, bias = torch.randn(2, 9, 6), torch.randn(6, 5, kernel), torch.randn(5)
+    x = torch.randn(2, 9, 6)
+    weight = torch.randn(6, 5, kernel)
+    bias = torch.randn(5)
     ours = Conv1d(weight, bias, stride=stride, padding=padding, transposed=True)(x)
     torch.testing.assert_close(ours, F.conv_transpose1d(x.mT, weight, bias, stride, padding).mT)
 

@@ -27,8 +27,11 @@ each_dtype = pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def launches(monkeypatch):
     """Seeds the test, and fails it if torch did all the work."""
     torch.manual_seed(0)
-    seen, launch = [], launching.launch
-    monkeypatch.setattr(launching, "launch", lambda kernel, *a, **k: seen.append(kernel) or launch(kernel, *a, **k))
+    seen = []
+    launch = launching.launch
+    monkeypatch.setattr(
+        launching, "launch", lambda kernel, *a, **k: seen.append(kernel) or launch(kernel, *a, **k)
+    )
     yield seen
     assert seen
 
@@ -38,7 +41,11 @@ def noise(*shape, dtype=torch.float32):
 
 
 def widened(value):
-    return value.cpu().float() if isinstance(value, torch.Tensor) and value.is_floating_point() else on_cpu(value)
+    return (
+        value.cpu().float()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+        else on_cpu(value)
+    )
 
 
 def on_cpu(value):
@@ -48,7 +55,9 @@ def on_cpu(value):
 
 
 def assert_close(ours, exact, dtype):
-    for part, expected in zip(*(x if isinstance(x, tuple) else (x,) for x in (ours, exact)), strict=True):
+    for part, expected in zip(
+        *(x if isinstance(x, tuple) else (x,) for x in (ours, exact)), strict=True
+    ):
         assert part.dtype == dtype
         torch.testing.assert_close(
             widened(part), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype], equal_nan=True
@@ -64,7 +73,8 @@ def assert_matches_torch(function, *arguments):
 @each_dtype
 @pytest.mark.parametrize(("rows", "size"), [(0, 8), (1, 2), (3, 70), (2, 256)])
 def test_rowwise_kernels_on_slices_of_a_projection(rows, size, dtype):
-    heads, weights = noise(rows, 9, size, dtype=dtype)[:, 1:7], noise(2, size, dtype=dtype)
+    heads = noise(rows, 9, size, dtype=dtype)[:, 1:7]
+    weights = noise(2, size, dtype=dtype)
     cos, sin = noise(2, rows, 1, size).clamp(-1, 1)
     assert_matches_torch(rowwise.rms_norm, heads, weights[0], 1e-5)
     assert_matches_torch(rowwise.rms_norm, heads * 0, weights[0], 1e-5)
@@ -77,7 +87,8 @@ def test_rowwise_kernels_on_slices_of_a_projection(rows, size, dtype):
 
 
 def test_operands_that_a_kernel_would_read_past_go_to_torch_or_are_refused():
-    heads, (cos, sin) = noise(3, 4, 8), noise(2, 1, 1, 8)
+    heads = noise(3, 4, 8)
+    (cos, sin) = noise(2, 1, 1, 8)
     assert_matches_torch(rowwise.rotate_halves, heads, cos, sin)
     assert_matches_torch(rowwise.norm_and_rotate, heads, 2, noise(8), noise(8), 1e-6, cos, sin)
     assert_matches_torch(rowwise.snake, heads, noise(1), noise(1))
@@ -88,16 +99,20 @@ def test_operands_that_a_kernel_would_read_past_go_to_torch_or_are_refused():
 @each_dtype
 @pytest.mark.parametrize("rows", [0, 1, 5])
 def test_a_kv_write_touches_only_its_slots(rows, dtype):
-    slots, projected = noise(40, 2, 3, 12, dtype=dtype), noise(rows, 10, 12, dtype=dtype)
-    indices, expected = torch.tensor([39, 15, 16, 0, 7])[:rows].to(DEVICE), slots.clone()
-    expected[indices, 0], expected[indices, 1] = projected[:, 4:7], projected[:, 7:]
+    slots = noise(40, 2, 3, 12, dtype=dtype)
+    projected = noise(rows, 10, 12, dtype=dtype)
+    indices = torch.tensor([39, 15, 16, 0, 7])[:rows].to(DEVICE)
+    expected = slots.clone()
+    expected[indices, 0] = projected[:, 4:7]
+    expected[indices, 1] = projected[:, 7:]
     using(TRITON)(rowwise.store_entries)(slots, indices, projected[:, 4:7], projected[:, 7:])
     assert torch.equal(slots, expected)
 
 
 @pytest.mark.parametrize(("rows", "width", "count"), [(0, 4, 2), (1, 1, 1), (3, 6, 6), (2, 128, 8)])
 def test_top_k(rows, width, count):
-    select, x = using(TRITON)(rowwise.top_k), noise(rows, width)
+    select = using(TRITON)(rowwise.top_k)
+    x = noise(rows, width)
     torch.testing.assert_close(select(x, count), tuple(x.topk(count)))
     for value in (torch.nan, -torch.inf, 1.0):  # the indices are used unchecked
         values, indices = select(torch.full((1, width), value, device=DEVICE), count)
@@ -107,39 +122,54 @@ def test_top_k(rows, width, count):
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("rows", "experts", "each", "width", "inner"), [(1, 9, 3, 136, 40), (19, 2, 2, 32, 16), (140, 5, 4, 72, 24)]
+    ("rows", "experts", "each", "width", "inner"),
+    [(1, 9, 3, 136, 40), (19, 2, 2, 32, 16), (140, 5, 4, 72, 24)],
 )
 def test_experts(rows, experts, each, width, inner, dtype):
-    gate_up, down = noise(experts, 2 * inner, width, dtype=dtype) / 8, noise(experts, width, inner, dtype=dtype) / 8
+    gate_up = noise(experts, 2 * inner, width, dtype=dtype) / 8
+    down = noise(experts, width, inner, dtype=dtype) / 8
     shares, chosen = torch.rand(rows, experts).to(DEVICE).topk(each)
-    assert_matches_torch(mix_experts, noise(rows, width, dtype=dtype), chosen, shares, gate_up, down)
+    assert_matches_torch(
+        mix_experts, noise(rows, width, dtype=dtype), chosen, shares, gate_up, down
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
 def test_eight_bit_weights(quantization, dtype):
-    gate_up, down = (Quantized.of(noise(3, *shape) / 12, quantization) for shape in ((48, 264), (264, 24)))
-    x, (shares, chosen) = noise(17, 264, dtype=dtype), torch.rand(17, 3).to(DEVICE).topk(2)
+    gate_up, down = (
+        Quantized.of(noise(3, *shape) / 12, quantization) for shape in ((48, 264), (264, 24))
+    )
+    x = noise(17, 264, dtype=dtype)
+    (shares, chosen) = torch.rand(17, 3).to(DEVICE).topk(2)
     assert_matches_torch(mix_experts, x[:2], chosen[:2], shares[:2], gate_up, down)
     for bias in (None, noise(48, dtype=dtype)):
         assert_matches_torch(quantized_product, x, Quantized(*(each[0] for each in gate_up)), bias)
 
 
 def test_every_fp8_value_is_widened_exactly():
-    bits = torch.tensor([[byte] * 16 for byte in range(256) if byte & 127 != 127], dtype=torch.uint8, device=DEVICE)
-    x, matrix = torch.eye(16, device=DEVICE)[:1], Quantized(bits, torch.ones(254, device=DEVICE))
-    assert torch.equal(using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.restored(torch.float32)[:, 0])
+    bits = torch.tensor(
+        [[byte] * 16 for byte in range(256) if byte & 127 != 127], dtype=torch.uint8, device=DEVICE
+    )
+    x = torch.eye(16, device=DEVICE)[:1]
+    matrix = Quantized(bits, torch.ones(254, device=DEVICE))
+    assert torch.equal(
+        using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.restored(torch.float32)[:, 0]
+    )
 
 
 @each_dtype
 @pytest.mark.parametrize("rows", [1, 20])
 def test_chosen_product(rows, dtype):
-    chosen, matrices = torch.randint(3, (rows,)).to(DEVICE), noise(4, 40, 24, dtype=dtype) / 8
+    chosen = torch.randint(3, (rows,)).to(DEVICE)
+    matrices = noise(4, 40, 24, dtype=dtype) / 8
     assert_matches_torch(chosen_product, noise(rows, 24, dtype=dtype), chosen, matrices)
 
 
 def test_experts_keep_a_nan_to_its_row_and_take_no_rows():
-    x, gate_up, down = noise(3, 16), noise(4, 32, 16), noise(4, 16, 16)
+    x = noise(3, 16)
+    gate_up = noise(4, 32, 16)
+    down = noise(4, 16, 16)
     shares, chosen = torch.rand(3, 4).to(DEVICE).topk(2)
     x[1] = torch.nan
     mix = using(TRITON)(mix_experts)
@@ -149,15 +179,22 @@ def test_experts_keep_a_nan_to_its_row_and_take_no_rows():
 
 def dense_attention(query, stored, spans, window, scale, first=None):
     """One row at a time, from the definition."""
-    query, entries, outputs = widened(query), widened(stored), []
+    query = widened(query)
+    entries = widened(stored)
+    outputs = []
     for index, span in enumerate(spans):
         key, value = (
-            entries[list(span.pages)].flatten(0, 1).repeat_interleave(query.shape[1] // stored.shape[3], 2).unbind(1)
+            entries[list(span.pages)]
+            .flatten(0, 1)
+            .repeat_interleave(query.shape[1] // stored.shape[3], 2)
+            .unbind(1)
         )
         for own in range(span.length - span.queries, span.length):
             begin = max(0, own + 1 - window if window else 0, first[index] if first else 0)
             seen = slice(begin, own + 1 if span.causal else span.length)
-            scores = torch.einsum("hd,nhd->hn", query[len(outputs)], key[seen]) * (scale or query.shape[2] ** -0.5)
+            scores = torch.einsum("hd,nhd->hn", query[len(outputs)], key[seen]) * (
+                scale or query.shape[2] ** -0.5
+            )
             outputs.append(torch.einsum("hn,nhd->hd", scores.softmax(-1), value[seen]).flatten())
     return torch.stack(outputs)
 
@@ -165,15 +202,22 @@ def dense_attention(query, stored, spans, window, scale, first=None):
 def paged_case(shapes, heads, kv_heads, size, dtype):
     """Whatever no span should read is NaN."""
     counts = [-(-length // 16) for _, length, _ in shapes]
-    stored = torch.full((sum(counts) + 3, 16, 2, kv_heads, size), torch.nan, dtype=dtype, device=DEVICE)
+    stored = torch.full(
+        (sum(counts) + 3, 16, 2, kv_heads, size), torch.nan, dtype=dtype, device=DEVICE
+    )
     tables = (torch.randperm(len(stored) - 1) + 1)[: sum(counts)].split(counts)
     spans = [
-        Span(queries, length, t.tolist(), causal) for (queries, length, causal), t in zip(shapes, tables, strict=True)
+        Span(queries, length, t.tolist(), causal)
+        for (queries, length, causal), t in zip(shapes, tables, strict=True)
     ]
     for span in spans:
         slots = [span.pages[entry // 16] * 16 + entry % 16 for entry in range(span.length)]
         stored.flatten(0, 1)[slots] = noise(span.length, 2, kv_heads, size, dtype=dtype)
-    return noise(sum(span.queries for span in spans), heads + 2, size, dtype=dtype)[:, :heads], stored, spans
+    return (
+        noise(sum(span.queries for span in spans), heads + 2, size, dtype=dtype)[:, :heads],
+        stored,
+        spans,
+    )
 
 
 def attend_with(backend, query, stored, spans, window=None, scale=None, fixed=False):
@@ -193,12 +237,16 @@ STEPS = {
 @pytest.mark.parametrize("step", STEPS)
 def test_attention_with_each_mask(step, window):
     query, stored, spans = paged_case(STEPS[step], 6, 2, 10, torch.float32)
-    ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans, window, 0.4, fixed=bool(window))
+    ours = attend_with(
+        attention.backend("triton", DEVICE), query, stored, spans, window, 0.4, fixed=bool(window)
+    )
     assert_close(ours, dense_attention(query, stored, spans, window, 0.4), torch.float32)
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(2, 2, 64), (1, 1, 72), (7, 1, 128), (8, 1, 256)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size"), [(2, 2, 64), (1, 1, 72), (7, 1, 128), (8, 1, 256)]
+)
 def test_attention_at_each_head_size(heads, kv_heads, size, dtype):
     for shapes in ([(1, 70, True)], [(11, 40, True), (1, 17, True)]):
         query, stored, spans = paged_case(shapes, heads, kv_heads, size, dtype)
@@ -209,7 +257,9 @@ def test_attention_at_each_head_size(heads, kv_heads, size, dtype):
 def test_decoding_splits_its_keys_unless_the_batch_fills_the_device(launches):
     for shapes, kernels in (([(1, 2100, True)], 2), ([(1, 3, True)] * 32, 1)):
         launches.clear()
-        query, stored, spans = paged_case(shapes, *((2, 1) if kernels == 2 else (8, 8)), 16, torch.float32)
+        query, stored, spans = paged_case(
+            shapes, *((2, 1) if kernels == 2 else (8, 8)), 16, torch.float32
+        )
         ours = attend_with(attention.backend("triton", DEVICE), query, stored, spans)
         assert_close(ours, dense_attention(query, stored, spans, None, None), torch.float32)
         assert len(launches) == kernels
@@ -226,12 +276,17 @@ def test_cross_attention_may_have_more_rows_than_entries():
     [(1, 1, None, None), (2, 2, None, None), (1, 11, None, None), (20, 91, 72, [71, -9, 30])],
 )
 def test_attention_within_pages(queries, length, window, first):
-    query, stored = noise(3 * queries, 4, 16), noise(3, length + 5, 2, 2, 16)
+    query = noise(3 * queries, 4, 16)
+    stored = noise(3, length + 5, 2, 2, 16)
     with using(TRITON):
-        attend = attention.within_pages(3, queries, length, first and torch.tensor(first).to(DEVICE), DEVICE)
+        attend = attention.within_pages(
+            3, queries, length, first and torch.tensor(first).to(DEVICE), DEVICE
+        )
     spans = [Span(queries, length, [page], True) for page in range(3)]
     assert_close(
-        attend(query, stored, window, None), dense_attention(query, stored, spans, window, None, first), torch.float32
+        attend(query, stored, window, None),
+        dense_attention(query, stored, spans, window, None, first),
+        torch.float32,
     )
     assert attend(query[:0], stored[:0], window, None).shape == (0, 64)
 
@@ -241,9 +296,12 @@ def test_attention_within_pages(queries, length, window, first):
     ("vocabulary", "top_ks"), [(1, [0]), (300, [0, 1, 20, 999]), (2048, [50]), (9000, [1, 20, 50])]
 )
 def test_draws_equal_those_of_torch(vocabulary, top_ks, fixed):
-    rng, logits = random.Random(0), noise(24, vocabulary) * 2
+    rng = random.Random(0)
+    logits = noise(24, vocabulary) * 2
     logits[:, 5:90] = -torch.inf
-    logits[0, -1], logits[1], logits[2, 0] = torch.nan, -torch.inf, torch.inf
+    logits[0, -1] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, 0] = torch.inf
     rows = [
         Sampling(
             seed,

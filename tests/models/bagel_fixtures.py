@@ -30,21 +30,36 @@ class Golden:
         return topology_with(name, folder, self.folder, vit=edges, **settings)
 
     def request(self, name):
-        """The task, its inputs and its parameters. The makers' counts of tokens and steps are one more than ours."""
+        """The task, its inputs and its parameters.
+
+        The makers' counts of tokens and steps are one more than ours.
+        """
         case = self.cases[name]
-        given, images = case["params"], sum("image" in each for each in case["inputs"])
+        given = case["params"]
+        images = sum("image" in each for each in case["inputs"])
         parts = [
-            each["text"] if "text" in each else {"type": "image", "image": (self.folder / each["image"]).read_bytes()}
+            each["text"]
+            if "text" in each
+            else {"type": "image", "image": (self.folder / each["image"]).read_bytes()}
             for each in case["inputs"]
         ]
-        inputs, params = (
-            {"messages": [{"role": "user", "content": [part]} for part in parts]},
-            {"think": given["think"]},
-        )
+        inputs = {"messages": [{"role": "user", "content": [part]} for part in parts]}
+        params = {"think": given["think"]}
         if given["understanding_output"]:
-            return "chat", inputs, params | {"max_tokens": given["max_think_token_n"], "logprobs": 20}
-        params |= {key: value for key, value in given.items() if key.startswith("cfg_") or key == "timestep_shift"}
-        params |= {"steps": given["num_timesteps"] - 1, "max_tokens": given.get("max_think_token_n", 2) - 1}
+            return (
+                "chat",
+                inputs,
+                params | {"max_tokens": given["max_think_token_n"], "logprobs": 20},
+            )
+        params |= {
+            key: value
+            for key, value in given.items()
+            if key.startswith("cfg_") or key == "timestep_shift"
+        }
+        params |= {
+            "steps": given["num_timesteps"] - 1,
+            "max_tokens": given.get("max_think_token_n", 2) - 1,
+        }
         params |= {} if images else {"size": given["image_shapes"][::-1]}
         height, width = case["output_hw"]
         noises = [self.tensor(name, f"image{n}.vae_noise") for n in range(images)]
@@ -54,21 +69,34 @@ class Golden:
 
     def assert_matches(self, name, outputs):
         """`outputs` has the list of items for each name."""
-        case, text = self.cases[name], "".join(outputs["text"])
+        case = self.cases[name]
+        text = "".join(outputs["text"])
         if case["params"]["understanding_output"]:
-            (usage,), first = outputs["usage"], outputs["logprobs"][0][0]["top_logprobs"]
+            (usage,) = outputs["usage"]
+            first = outputs["logprobs"][0][0]["top_logprobs"]
             ended = case["stopped_by"] == "eos"
             assert usage["token_ids"] == case["greedy_ids"][: -1 if ended else None]
             assert text == case["text"] if ended else text.startswith(case["text"].rstrip("\ufffd"))
             assert usage["prompt_tokens"] == case["contexts"]["main"]["kv_len"] + 1
-            best = torch.from_numpy(self.tensor(name, "first_logits")).flatten().log_softmax(0).topk(20).values
+            best = (
+                torch.from_numpy(self.tensor(name, "first_logits"))
+                .flatten()
+                .log_softmax(0)
+                .topk(20)
+                .values
+            )
             np.testing.assert_allclose([each["logprob"] for each in first], best, atol=1e-4, rtol=0)
             return
         assert text == case.get("text", "")
         assert outputs["usage"][0]["prompt_tokens"] == case["contexts"]["main"]["kv_len"]
-        assert [each["step"] for each in outputs["progress"]] == list(range(1, len(case["guided_steps"]) + 1))
-        (latent,), (image,) = outputs["latent"], outputs["image"]
-        np.testing.assert_allclose(latent.reshape(-1, 64), self.tensor(name, "final_latent"), atol=1e-4, rtol=0)
+        assert [each["step"] for each in outputs["progress"]] == list(
+            range(1, len(case["guided_steps"]) + 1)
+        )
+        (latent,) = outputs["latent"]
+        (image,) = outputs["image"]
+        np.testing.assert_allclose(
+            latent.reshape(-1, 64), self.tensor(name, "final_latent"), atol=1e-4, rtol=0
+        )
         np.testing.assert_allclose(image.astype(int), self.tensor(name, "image"), atol=1, rtol=0)
 
 

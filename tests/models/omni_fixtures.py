@@ -1,4 +1,6 @@
-"""A tiny Qwen3-Omni checkpoint in the published layout, and what transformers makes of conversations with it."""
+"""A tiny Qwen3-Omni checkpoint in the published layout, and what transformers makes of
+conversations with it.
+"""
 
 import base64
 import io
@@ -19,8 +21,9 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from streamflow import Audio
 from streamflow.model import Setup
-from streamflow.partitions.pacing import Pacing
+from streamflow.partitions.frontend.admission import Pacing
 from streamflow_models.qwen3_omni import MODEL
+from tests.building import build
 from tests.runtime.cluster import Cluster
 from tests.sync_guard import guard_all
 
@@ -40,7 +43,8 @@ CONTROLS = {
 }
 ROLES = {"system": 300, "user": 301, "assistant": 302}
 TEMPLATE = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% "
+    "endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 PREPROCESSOR = {"patch_size": 16, "merge_size": 2, "min_pixels": 3136, "max_pixels": 400_000}
@@ -48,7 +52,9 @@ PREPROCESSOR |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
 
 def randomise(model):
-    """The default initialisation leaves routers at zero and the waveform silent, which any code would match."""
+    """The default initialisation leaves routers at zero and the waveform silent, which any code
+    would match.
+    """
     torch.manual_seed(0)
     for name, weight in model.requires_grad_(False).named_parameters():
         weight.normal_()
@@ -59,35 +65,51 @@ def randomise(model):
             quiet = name.startswith("code2wav.decoder") and ("conv2" in name or "decoder.6" in name)
             weight /= fan_in**0.5 * (10 if quiet else 1)
         else:
-            weight.mul_(0.1).add_(1 if name.endswith("weight") else 0.5 if name.endswith(("scale", "gamma")) else 0)
+            weight.mul_(0.1).add_(
+                1 if name.endswith("weight") else 0.5 if name.endswith(("scale", "gamma")) else 0
+            )
 
 
 def with_token_ids(config, source):
     """`config`, for the tokenizer that `source` goes with."""
-    own = {key: source[key] for key in config if key.endswith("_token_id") and not key.startswith("codec")}
+    own = {
+        key: source[key]
+        for key in config
+        if key.endswith("_token_id") and not key.startswith("codec")
+    }
     parts = {
-        key: with_token_ids(config[key], source[key]) for key in ("thinker_config", "talker_config") if key in config
+        key: with_token_ids(config[key], source[key])
+        for key in ("thinker_config", "talker_config")
+        if key in config
     }
     return config | own | parts
 
 
 def save_model(folder, config, shard_size):
     (folder / "config.json").write_text(json.dumps(config))
-    model = transformers.Qwen3OmniMoeForConditionalGeneration(transformers.AutoConfig.from_pretrained(folder)).eval()
+    model = transformers.Qwen3OmniMoeForConditionalGeneration(
+        transformers.AutoConfig.from_pretrained(folder)
+    ).eval()
     randomise(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
-    model.talker.config.audio_config = model.thinker.config.audio_config  # or audio with an image crashes it
+    # Or audio with an image crashes it.
+    model.talker.config.audio_config = model.thinker.config.audio_config
     (folder / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
-    (folder / "generation_config.json").write_text(json.dumps({"talker_max_new_tokens": TALKER_STEPS}))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"talker_max_new_tokens": TALKER_STEPS})
+    )
     return model
 
 
 def save_tokenizer(folder):
     byte_level = tokenizers.pre_tokenizers.ByteLevel
-    vocabulary = {word: token for token, word in enumerate(sorted(byte_level.alphabet()))} | CONTROLS | ROLES
+    vocabulary = (
+        {word: token for token, word in enumerate(sorted(byte_level.alphabet()))} | CONTROLS | ROLES
+    )
     vocabulary |= {f"<{token}>": token for token in set(range(310)) - set(vocabulary.values())}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    backend.pre_tokenizer, backend.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    backend.pre_tokenizer = byte_level(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(list(CONTROLS))
     backend.add_tokens(list(ROLES))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
@@ -107,7 +129,9 @@ class Clip(NamedTuple):
             video.height, video.width = self.frames.shape[1:3]
             if self.sound:
                 track = container.add_stream("pcm_s16le", self.sound.rate, layout="mono")
-                frame = av.AudioFrame.from_ndarray(np.frombuffer(self.sound.to_pcm16(), "<i2")[None], "s16", "mono")
+                frame = av.AudioFrame.from_ndarray(
+                    np.frombuffer(self.sound.to_pcm16(), "<i2")[None], "s16", "mono"
+                )
                 frame.sample_rate = self.sound.rate
                 container.mux([*track.encode(frame), *track.encode(None)])
             for pixels in self.frames:
@@ -117,10 +141,11 @@ class Clip(NamedTuple):
 
 
 def sound(seconds, seed=0):
-    rng, time = np.random.default_rng(seed), np.arange(int(seconds * 16000)) / 16000
-    samples = 0.4 * np.sin(2 * np.pi * (200 + 900 * rng.random()) * time * (1 + time)) + 0.05 * rng.normal(
-        size=len(time)
-    )
+    rng = np.random.default_rng(seed)
+    time = np.arange(int(seconds * 16000)) / 16000
+    samples = 0.4 * np.sin(
+        2 * np.pi * (200 + 900 * rng.random()) * time * (1 + time)
+    ) + 0.05 * rng.normal(size=len(time))
     return Audio.from_pcm16(Audio(samples, 16000).to_pcm16(), 16000)
 
 
@@ -158,7 +183,9 @@ def as_openai(conversation):
             }
         return {"type": "image_url", "image_url": {"url": data_url(saved(value))}}
 
-    return [{"role": role, "content": [part(value) for value in parts]} for role, *parts in conversation]
+    return [
+        {"role": role, "content": [part(value) for value in parts]} for role, *parts in conversation
+    ]
 
 
 class Expected(NamedTuple):
@@ -174,7 +201,9 @@ class Reference:
 
     def __init__(self, folder, config=None):
         self.folder = folder
-        self.model = save_model(folder, config or json.loads(TINY_CONFIG.read_text()), "2GB" if config else "1MB")
+        self.model = save_model(
+            folder, config or json.loads(TINY_CONFIG.read_text()), "2GB" if config else "1MB"
+        )
         self._save_tokenizer()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self._features = transformers.WhisperFeatureExtractor(feature_size=128)
@@ -182,11 +211,13 @@ class Reference:
 
     def generate(self, conversation, voice="ethan", max_tokens=NEW_TOKENS, **options):
         media = {"mel": [], "images": [], "clips": []}
-        ids, end = (
-            torch.tensor([self.tokenizer.encode(self._text(conversation, media))]),
-            self.model.config.im_end_token_id,
+        ids = torch.tensor([self.tokenizer.encode(self._text(conversation, media))])
+        end = self.model.config.im_end_token_id
+        options = (
+            {"talker_max_new_tokens": TALKER_STEPS, "thinker_eos_token_id": end}
+            | self._inputs(**media)
+            | options
         )
-        options = {"talker_max_new_tokens": TALKER_STEPS, "thinker_eos_token_id": end} | self._inputs(**media) | options
         code2wav = self.model.code2wav
         with mock.patch.object(code2wav, "chunked_decode", wraps=code2wav.chunked_decode) as decode:
             sequence, samples = self.model.generate(
@@ -199,7 +230,8 @@ class Reference:
                 **options,
             )
         tokens = [token for token in sequence[0, ids.shape[1] :].tolist() if token != end]
-        text, codes = self.tokenizer.decode(tokens, skip_special_tokens=True), decode.call_args[0][0][0].T.tolist()
+        text = self.tokenizer.decode(tokens, skip_special_tokens=True)
+        codes = decode.call_args[0][0][0].T.tolist()
         return Expected(ids[0].tolist(), tokens, text, codes, samples.flatten().numpy())
 
     def _save_tokenizer(self):
@@ -229,7 +261,9 @@ class Reference:
         return f"<|vision_start|>{'<|image_pad|>' * (len(self._images(part)['pixel_values']) // 4)}<|vision_end|>"
 
     def _hear(self, audio, media):
-        features = self._features(audio.samples, sampling_rate=16000, padding=True, truncation=False)
+        features = self._features(
+            audio.samples, sampling_rate=16000, padding=True, truncation=False
+        )
         media["mel"].append(mel := torch.from_numpy(features["input_features"][0]).T)
         return len(mel) // 100 * 13 + (len(mel) % 100 + 7) // 8
 
@@ -242,13 +276,17 @@ class Reference:
                 [torch.ones(len(m), dtype=torch.int64) for m in mel], batch_first=True
             )
         if clips:
-            # An image's patches hold it twice over in time. A video's hold two successive frames instead.
+            # An image's patches hold it twice over in time. A video's hold two successive frames
+            # instead.
             frames = self._images(
-                [Image.fromarray(frame) for clip in clips for frame in clip.frames], return_tensors="pt"
+                [Image.fromarray(frame) for clip in clips for frame in clip.frames],
+                return_tensors="pt",
             )
             patches = frames["pixel_values"].view(-1, 2, 20 * 26, 3, 2, 256)[:, :, :, :, 0]
             inputs["pixel_values_videos"] = patches.permute(0, 2, 3, 1, 4).reshape(-1, 3 * 2 * 256)
-            inputs["video_grid_thw"] = torch.tensor([[len(clip.frames) // 2, 20, 26] for clip in clips])
+            inputs["video_grid_thw"] = torch.tensor(
+                [[len(clip.frames) // 2, 20, 26] for clip in clips]
+            )
             inputs["video_second_per_grid"] = torch.tensor([2 / clip.rate for clip in clips])
             if clips[0].sound:
                 inputs |= {"use_audio_in_video": True, "talker_use_audio_in_video": True}
@@ -256,17 +294,27 @@ class Reference:
 
 
 class PublishedReference(Reference):
-    """The tiny model with the published tokenizer. The published chat template writes its prompts."""
+    """The tiny model with the published tokenizer.
+
+    The published chat template writes its prompts.
+    """
 
     def __init__(self, folder, published):
         self._published = published
         whole = json.loads((published / "config.json").read_text())
         config = with_token_ids(json.loads(TINY_CONFIG.read_text()), whole)
-        config["thinker_config"]["text_config"]["vocab_size"] = whole["thinker_config"]["text_config"]["vocab_size"]
+        config["thinker_config"]["text_config"]["vocab_size"] = whole["thinker_config"][
+            "text_config"
+        ]["vocab_size"]
         super().__init__(folder, config)
 
     def _save_tokenizer(self):
-        shutil.copytree(self._published / "tokenizer", self.folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        shutil.copytree(
+            self._published / "tokenizer",
+            self.folder,
+            copy_function=shutil.copyfile,
+            dirs_exist_ok=True,
+        )
 
     def _text(self, conversation, media):
         def typed(part):
@@ -275,11 +323,18 @@ class PublishedReference(Reference):
             return {"type": "audio" if isinstance(part, Audio) else "image"}
 
         template = json.loads((self.folder / "chat_template.json").read_text())["chat_template"]
-        messages = [{"role": role, "content": list(map(typed, parts))} for role, *parts in conversation]
+        messages = [
+            {"role": role, "content": list(map(typed, parts))} for role, *parts in conversation
+        ]
         text = self.tokenizer.apply_chat_template(
             messages, chat_template=template, add_generation_prompt=True, tokenize=False
         )
-        whole = (self._spell(part, media) for _, *parts in conversation for part in parts if not isinstance(part, str))
+        whole = (
+            self._spell(part, media)
+            for _, *parts in conversation
+            for part in parts
+            if not isinstance(part, str)
+        )
         return re.sub(r"<\|\w+_start\|><\|\w+_pad\|><\|\w+_end\|>", lambda _: next(whole), text)
 
 
@@ -290,7 +345,12 @@ CONVERSATIONS = {
     "image": [("system", "Be brief."), ("user", "Look: ", picture(150, 90), " What is it?")],
     "video": [("user", clip(4, rate=3), "What happens?")],
     "video with sound": [("user", clip(6, rate=2, seed=9, sound=sound(2.9, seed=2)), "And here?")],
-    "turns": [("system", "Be kind."), ("user", "Hello"), ("assistant", "Good day."), ("user", "Who are you?")],
+    "turns": [
+        ("system", "Be kind."),
+        ("user", "Hello"),
+        ("assistant", "Good day."),
+        ("user", "Who are you?"),
+    ],
     "mixed turns": [
         ("user", picture(20, 31, seed=1), sound(1.5, seed=3), "First."),
         ("assistant", "I see."),
@@ -308,40 +368,56 @@ def assert_matches(reply, expected):
 
 def component(node, folder, device="cpu", random_weights=False, **settings):
     kind = MODEL.nodes(MODEL.tasks)[node].component
-    return kind(Setup(kind.Settings(**settings), torch.device(device), {"omni": folder}, random_weights))
+    return build(
+        kind,
+        Setup(kind.Settings(**settings), torch.device(device), {"omni": folder}, random_weights),
+    )
 
 
 class Omni(Cluster):
-    """The real components in this process, a partition to a host unless `together`. It notes steps and codes."""
+    """The real components in this process, a partition to a host unless `together`.
+
+    It notes steps and codes.
+    """
 
     def __init__(self, folder, guarded=False, seed=0, together=False, by_deadline=True, **settings):
-        components = {node: component(node, folder, **settings.get(node, {})) for node in MODEL.nodes(MODEL.tasks)}
+        components = {
+            node: component(node, folder, **settings.get(node, {}))
+            for node in MODEL.nodes(MODEL.tasks)
+        }
         if guarded:
             guard_all(components)
         placement = dict.fromkeys(components, "thinker") | (
             {} if together else {"talker": "talker", "code2wav": "code2wav"}
         )
         super().__init__(MODEL, placement, components, seed, pacing=Pacing(by_deadline))
-        self.steps, self.codes = [], {}
+        self.steps = []
+        self.codes = {}
         for node, part in components.items():
             part.engine._run = self._noting_steps(node, part.engine._run)
         components["code2wav"].decode = self._noting_codes(components["code2wav"].decode)
 
     def start(self, conversation, task="converse", **params):
-        messages = MODEL.tasks[task].inputs["messages"].intake("messages", self.conductor.facts)
+        messages = MODEL.tasks[task].inputs["messages"].intake("messages", self.manager.facts)
         params = {"temperature": 0, "max_tokens": NEW_TOKENS} | params
         return self.open(task, {"messages": messages.accept(as_openai(conversation))}, **params)
 
     def ask(self, *conversations, task="converse", seed=0, **params):
         """For each conversation, the usage with `text`, `codes` and `samples` added."""
         self.codes.clear()
-        sessions = [self.start(each, task, seed=seed + n, **params) for n, each in enumerate(conversations)]
+        sessions = [
+            self.start(each, task, seed=seed + n, **params) for n, each in enumerate(conversations)
+        ]
         replies = self.finish(*sessions)
         assert [session.error for session in sessions] == [None] * len(sessions)
         return [
             reply["usage"][0]
             | {"text": "".join(reply["text"]), "codes": self.codes.get(seed + n, [])}
-            | {"samples": np.concatenate([np.zeros(0), *(audio.samples for audio in reply["audio"])])}
+            | {
+                "samples": np.concatenate(
+                    [np.zeros(0), *(audio.samples for audio in reply["audio"])]
+                )
+            }
             for n, reply in enumerate(replies)
         ]
 
@@ -349,4 +425,6 @@ class Omni(Cluster):
         return lambda batch: self.steps.append((node, len(batch))) or run(batch)
 
     def _noting_codes(self, decode):
-        return lambda call, chunk: self.codes.setdefault(call.params.seed, []).extend(chunk.new) or decode(call, chunk)
+        return lambda call, chunk: (
+            self.codes.setdefault(call.params.seed, []).extend(chunk.new) or decode(call, chunk)
+        )

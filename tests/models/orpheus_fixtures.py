@@ -1,4 +1,6 @@
-"""Tiny Orpheus and SNAC checkpoints in the published layouts, and what transformers and snac make of them."""
+"""Tiny Orpheus and SNAC checkpoints in the published layouts, and what transformers and snac make
+of them.
+"""
 
 import functools
 import json
@@ -15,23 +17,50 @@ from streamflow.engines import derive_seed
 from streamflow.layers import hashed_normal
 from streamflow.model import Setup
 from streamflow_models.orpheus import MODEL
+from tests.building import build
 from tests.helpers import ROOT
 from tests.runtime.cluster import Cluster
 
 from .omni_fixtures import save_tokenizer
 
-END, FIRST = 128258, 128266
+END = 128258
+FIRST = 128266
 FRAMES = 12
-LLAMA = {"vocab_size": 156940, "tie_word_embeddings": False, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
-LLAMA["rope_parameters"] = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+LLAMA = {
+    "vocab_size": 156940,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+}
+LLAMA["rope_parameters"] = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+}
 LLAMA["rope_parameters"] |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-SNAC = {"sampling_rate": 24000, "encoder_rates": [2, 4, 8, 8], "decoder_rates": [8, 8, 4, 2], "vq_strides": [4, 2, 1]}
-SNAC |= {"attn_window_size": None, "codebook_size": 4096, "codebook_dim": 8, "noise": True, "depthwise": True}
+SNAC = {
+    "sampling_rate": 24000,
+    "encoder_rates": [2, 4, 8, 8],
+    "decoder_rates": [8, 8, 4, 2],
+    "vq_strides": [4, 2, 1],
+}
+SNAC |= {
+    "attn_window_size": None,
+    "codebook_size": 4096,
+    "codebook_dim": 8,
+    "noise": True,
+    "depthwise": True,
+}
 
 
 def save_llama(folder, dtype=torch.float32, **sizes):
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA, **sizes)).eval().requires_grad_(False)
+    model = (
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA, **sizes))
+        .eval()
+        .requires_grad_(False)
+    )
     for name, weight in model.named_parameters():
         weight.normal_(std=1 if "embed" in name else weight.shape[-1] ** -0.5).add_("norm" in name)
         weight.copy_(weight.to(dtype))
@@ -55,7 +84,10 @@ def save_snac(folder, encoder_dim, decoder_dim):
 
 def valid_ids(written):
     slot = written % 7
-    return [*range(FIRST + 4096 * slot, FIRST + 4096 * (slot + 1)), *[END] * (written > 0 and slot == 0)]
+    return [
+        *range(FIRST + 4096 * slot, FIRST + 4096 * (slot + 1)),
+        *[END] * (written > 0 and slot == 0),
+    ]
 
 
 def levels_of(codes):
@@ -67,7 +99,9 @@ class Reference:
     def __init__(self, folder):
         self.folders = {"llm": folder / "llm", "snac": folder / "snac"}
         sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 16}
-        self.llama = save_llama(self.folders["llm"], num_attention_heads=4, num_key_value_heads=2, **sizes)
+        self.llama = save_llama(
+            self.folders["llm"], num_attention_heads=4, num_key_value_heads=2, **sizes
+        )
         self.llama.lm_head.weight[END] *= 2.5  # so that some texts end before their limit
         self.llama.save_pretrained(self.folders["llm"], max_shard_size="30MB")
         self.snac = save_snac(self.folders["snac"], 2, 64)
@@ -75,7 +109,15 @@ class Reference:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.folders["llm"])
 
     def codes(self, text, voice="tara"):
-        ids = [128259, 128000, *self._tokenizer.encode(f"{voice}: {text}"), 128009, 128260, 128261, 128257]
+        ids = [
+            128259,
+            128000,
+            *self._tokenizer.encode(f"{voice}: {text}"),
+            128009,
+            128260,
+            128261,
+            128257,
+        ]
         written = self.llama.generate(
             torch.tensor([ids]),
             prefix_allowed_tokens_fn=lambda _, so_far: valid_ids(len(so_far) - len(ids)),
@@ -93,7 +135,9 @@ class Reference:
 
         def noise(shape, **options):
             key = torch.tensor(derive_seed(derive_seed(seed, "snac"), passage))
-            return hashed_normal(key, torch.arange(shape[2]) * 4 + next(blocks)).view(shape) * (seed is not None)
+            return hashed_normal(key, torch.arange(shape[2]) * 4 + next(blocks)).view(shape) * (
+                seed is not None
+            )
 
         with mock.patch.object(torch, "randn", noise):
             return self.snac.decode(levels_of(codes)).flatten().numpy()
@@ -107,15 +151,22 @@ class Reference:
 
 
 class Choir(Cluster):
-    """The real components in this process, on two hosts. It notes each request's codes and windows, by seed."""
+    """The real components in this process, on two hosts.
+
+    It notes each request's codes and windows, by seed.
+    """
 
     def __init__(self, folders, device="cpu", **settings):
-        components, settings["llm"] = {}, {"max_frames": FRAMES} | settings.get("llm", {})
+        components = {}
+        settings["llm"] = {"max_frames": FRAMES} | settings.get("llm", {})
         for name, node in MODEL.nodes(MODEL.tasks).items():
             own = node.component.Settings(**{"dtype": "float32"} | settings.get(name, {}))
-            components[name] = node.component(Setup(own, torch.device(device), {name: folders[name]}))
+            components[name] = build(
+                node.component, Setup(own, torch.device(device), {name: folders[name]})
+            )
         super().__init__(MODEL, {"llm": "llm", "snac": "snac"}, components)
-        self.windows, decode = {}, components["snac"].decode
+        self.windows = {}
+        decode = components["snac"].decode
         components["snac"].decode = lambda call, window: (
             self.windows.setdefault(call.params.seed, []).append(window) or decode(call, window)
         )
@@ -124,11 +175,17 @@ class Choir(Cluster):
         """For each text, its codes and its samples."""
         self.windows.clear()
         params = {"temperature": 0} | params
-        sessions = [self.open("speak", {"text": [text]}, seed=seed + n, **params) for n, text in enumerate(texts)]
+        sessions = [
+            self.open("speak", {"text": [text]}, seed=seed + n, **params)
+            for n, text in enumerate(texts)
+        ]
         replies = self.finish(*sessions)
         assert [session.error for session in sessions] == [None] * len(texts)
         return [
-            ([code for window in self.windows[seed + n] for code in window.new], Audio.join(reply["audio"]).samples)
+            (
+                [code for window in self.windows[seed + n] for code in window.new],
+                Audio.join(reply["audio"]).samples,
+            )
             for n, reply in enumerate(replies)
         ]
 

@@ -5,20 +5,25 @@ import collections
 import yaml
 
 from streamflow.model import Model
-from streamflow.partitions.loading import load_components
+from streamflow.partitions.worker.loading import load_nodes
 from streamflow.topology import load_topology
+from tests.building import components_of
 from tests.helpers import ROOT
 from tests.runtime.cluster import Cluster
 
 
 def topology_with(name, folder, checkpoint, partitions=None, **settings):
-    """A shipped one in float32, with more keys for some `partitions`, and settings for each node or `every` one."""
+    """A shipped one in float32, with more keys for some `partitions`, and settings for each node or
+    `every` one.
+    """
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
     topology["checkpoints"][next(iter(topology["checkpoints"]))] = str(checkpoint)
     for partition, keys in (partitions or {}).items():
         topology["partitions"][partition] |= keys
     for node in (
-        each.partition(".")[0] for partition in topology["partitions"].values() for each in partition["nodes"]
+        each.partition(".")[0]
+        for partition in topology["partitions"].values()
+        for each in partition["nodes"]
     ):
         own = topology.setdefault("nodes", {}).setdefault(node, {})
         own |= {"dtype": "float32"} | settings.get("every", {}) | settings.get(node, {})
@@ -42,29 +47,44 @@ class Stage(Cluster):
         topology = load_topology(path, device=device, **options)
         folders = {name: topology.fetch(name, weights=True) for name in topology.checkpoints}
         loaded = {
-            name: load_components(
-                topology, name, folders, lambda doing: None, follower and follower.join(topology, name)
+            name: components_of(
+                load_nodes(
+                    topology,
+                    name,
+                    folders,
+                    lambda doing: None,
+                    follower and follower.join(topology, name),
+                )
             )
             for name, worker in topology.workers.items()
             if not worker.rank
         }
         components = {node: component for own in loaded.values() for node, component in own.items()}
         super().__init__(
-            Model({task: topology.model.tasks[task] for task in topology.tasks}, topology.model.checkpoints),
+            Model(
+                {task: topology.model.tasks[task] for task in topology.tasks},
+                topology.model.checkpoints,
+            ),
             topology.placement,
             components,
             loaded=loaded,
             replicas=topology.replicas,
         )
-        self._tasks, self.steps = topology.model.tasks, []
+        self._tasks = topology.model.tasks
+        self.steps = []
         for node, component in (pair for own in loaded.values() for pair in own.items()):
-            for engine in component._built_from._engines:
+            for engine in component.loaded.engines:
                 engine._run = self._noting(node, engine._run)
 
     def start(self, task, inputs, params):
         """The inputs are as a client gives them."""
-        kinds, facts = self._tasks[task].inputs, self.conductor.facts
-        return self.open(task, {key: kinds[key].intake(key, facts).accept(inputs[key]) for key in inputs}, **params)
+        kinds = self._tasks[task].inputs
+        facts = self.manager.facts
+        return self.open(
+            task,
+            {key: kinds[key].intake(key, facts).accept(inputs[key]) for key in inputs},
+            **params,
+        )
 
     def ask(self, *requests):
         self.steps.clear()
@@ -78,4 +98,6 @@ class Stage(Cluster):
         return [len(jobs) for stepped, jobs in self.steps if stepped == node]
 
     def _noting(self, node, run):
-        return lambda batch: self.steps.append((node, [getattr(job, "once", None) for job in batch])) or run(batch)
+        return lambda batch: (
+            self.steps.append((node, [getattr(job, "once", None) for job in batch])) or run(batch)
+        )

@@ -11,13 +11,16 @@ def _template(call):
 
 
 TAGGED = _template(
-    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": '
+    "{{ c.function.arguments | tojson }}}\n</tool_call>"
 )
 """As in Qwen's models."""
-BARE = _template('{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}')
+BARE = _template(
+    '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+)
 """As in Llama 3."""
 ONE_CALL = (
-    "{% for m in messages if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('One.') }}{% endfor %}"
-    + BARE
+    "{% for m in messages if m.tool_calls and m.tool_calls | length > 1 %}{{ "
+    "raise_exception('One.') }}{% endfor %}" + BARE
 )
 """As in Llama 3, a message may have only one call."""

@@ -26,7 +26,9 @@ TOPOLOGIES = ["bagel", "bagel_cfg_parallel", "bagel_pd"]
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)
 def pipeline(request, golden, tmp_path_factory):
-    with Pipeline(golden.topology(request.param, tmp_path_factory.mktemp("topology")), device="cpu") as pipeline:
+    with Pipeline(
+        golden.topology(request.param, tmp_path_factory.mktemp("topology")), device="cpu"
+    ) as pipeline:
         assert len(pipeline._runner.supervisor.health()) == (1 if request.param == "bagel" else 3)
         yield pipeline
         assert_nothing_held(pipeline)
@@ -51,19 +53,26 @@ def test_all_in_one_batch_with_no_host_sync(golden, topology, tmp_path):
     guard_all(studio.components)
     studio.check(*golden.cases)
     batches = [jobs for node, jobs in studio.steps if node == "main"]
-    assert any(all(len({job[key] for job in jobs}) > 1 for key in ("time", "columns")) for jobs in batches)
+    assert any(
+        all(len({job[key] for job in jobs}) > 1 for key in ("time", "columns")) for jobs in batches
+    )
     assert studio.held() == {}
 
 
 def test_the_first_and_last_logits(golden, tmp_path):
-    studio, logits = Studio(golden, golden.topology("bagel", tmp_path)), []
+    studio = Studio(golden, golden.topology("bagel", tmp_path))
+    logits = []
     forward = (engine := studio.components["llm"].engine).forward
-    engine.forward = lambda step, **rows: logits.append((outputs := forward(step, **rows))["logits"][0]) or outputs
+    engine.forward = lambda step, **rows: (
+        logits.append((outputs := forward(step, **rows))["logits"][0]) or outputs
+    )
     for name, case in golden.cases.items():
         if case["params"]["understanding_output"]:
             studio.check(name)
             for what, ours in (("first", logits[-len(case["greedy_ids"])]), ("last", logits[-1])):
-                np.testing.assert_allclose(ours, golden.tensor(name, f"{what}_logits").ravel(), atol=1e-4, rtol=0)
+                np.testing.assert_allclose(
+                    ours, golden.tensor(name, f"{what}_logits").ravel(), atol=1e-4, rtol=0
+                )
 
 
 def test_the_published_sizes(golden):
@@ -118,8 +127,11 @@ def test_a_seed_fixes_the_image_and_previews_do_not_change_it(studio):
     def draw(seed, **params):
         return studio.run("draw", {"text": ["a cat"]}, seed=seed, size=(48, 32), steps=8, **params)
 
-    plain, previewed = draw(1), draw(1, previews=3)
-    assert np.array_equal(plain["image"], previewed["image"]) and not np.array_equal(plain["image"], draw(2)["image"])
+    plain = draw(1)
+    previewed = draw(1, previews=3)
+    assert np.array_equal(plain["image"], previewed["image"]) and not np.array_equal(
+        plain["image"], draw(2)["image"]
+    )
     assert [each.shape for each in previewed["preview"]] == [(32, 48, 3)] * 3
     errors = [np.abs(each.astype(int) - plain["image"][0]).mean() for each in previewed["preview"]]
     assert errors[0] > errors[2] > 0
@@ -133,20 +145,29 @@ def test_bad_noise_and_a_flow_that_overflows_are_errors(studio):
         (np.full((1, 1, 64), 3e38), StreamflowError, "image is not finite"),
     ]:
         with pytest.raises(error, match=cause):
-            studio.ask(("draw", {"text": "a cat", "noise": [noise]}, {"size": (16, 16), "steps": 1}))
+            studio.ask(
+                ("draw", {"text": "a cat", "noise": [noise]}, {"size": (16, 16), "steps": 1})
+            )
 
 
 def test_understanding_alone_loads_nothing_for_drawing(tiny, tmp_path):
-    assert set(load_topology(tiny.topology("bagel", tmp_path), tasks=["chat"]).nodes) == {"vit", "llm"}
+    assert set(load_topology(tiny.topology("bagel", tmp_path), tasks=["chat"]).nodes) == {
+        "vit",
+        "llm",
+    }
 
 
 def test_a_broken_config_json_is_no_obstacle_and_a_stray_tensor_is(tmp_path):
     copy = Golden(shutil.copytree(TINY, tmp_path / "copy"))
     (copy.folder / "config.json").write_text('{"name": ["BAGEL-7B-MoT"],}')
     Studio(copy, copy.topology("bagel", tmp_path)).check("und")
-    tensors = load_file(TINY / "ema.safetensors") | {"language_model.model.stray_moe_gen.weight": torch.ones(1)}
+    tensors = load_file(TINY / "ema.safetensors") | {
+        "language_model.model.stray_moe_gen.weight": torch.ones(1)
+    }
     save_file(tensors, copy.folder / "ema.safetensors")
-    with pytest.raises(CheckpointError, match=r"does not use: language_model\.model\.stray_moe_gen"):
+    with pytest.raises(
+        CheckpointError, match=r"does not use: language_model\.model\.stray_moe_gen"
+    ):
         Studio(copy, copy.topology("bagel", tmp_path))
 
 
@@ -154,8 +175,12 @@ def test_a_broken_config_json_is_no_obstacle_to_a_vocabulary_of_the_real_size(tm
     copy = Golden(shutil.copytree(TINY, tmp_path / "copy"))
     (copy.folder / "config.json").write_text('{"name": ["BAGEL-7B-MoT"],}')
     tokenizer = json.loads((TINY / "tokenizer.json").read_text())
-    vocabulary = tokenizer["model"]["vocab"] | {each["content"]: each["id"] for each in tokenizer["added_tokens"]}
-    tokenizer["model"]["vocab"] = vocabulary | {f"unused{n}": n for n in range(len(vocabulary), 151_665)}
+    vocabulary = tokenizer["model"]["vocab"] | {
+        each["content"]: each["id"] for each in tokenizer["added_tokens"]
+    }
+    tokenizer["model"]["vocab"] = vocabulary | {
+        f"unused{n}": n for n in range(len(vocabulary), 151_665)
+    }
     (copy.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     studio = Studio(copy, copy.topology("bagel", tmp_path))
     assert len(studio.components["llm"].template.tokenizer) == 151_665

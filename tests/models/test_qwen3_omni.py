@@ -67,15 +67,23 @@ def test_eight_at_once_share_steps_and_never_sync_with_the_host(omni, expected):
 
 @pytest.mark.parametrize("node", ["thinker", "talker"])
 def test_preempted_and_prefilled_in_chunks(omni, expected, node):
-    """The longest prompt comes first but is ready last, so the others have to give up their pages."""
-    cluster = Omni(omni.folder, by_deadline=False, **{node: {"kv_cache_tokens": 768, "prefill_tokens": 50}})
-    for reply, each in zip(cluster.ask(*reversed(CONVERSATIONS.values())), reversed(expected.values()), strict=True):
+    """The longest prompt comes first but is ready last, so the others have to give up their
+    pages.
+    """
+    cluster = Omni(
+        omni.folder, by_deadline=False, **{node: {"kv_cache_tokens": 768, "prefill_tokens": 50}}
+    )
+    for reply, each in zip(
+        cluster.ask(*reversed(CONVERSATIONS.values())), reversed(expected.values()), strict=True
+    ):
         assert_matches(reply, each)
     assert cluster.components[node].engine.cache.preemptions
     assert cluster.held() == {}
 
 
-@pytest.mark.parametrize(("voice", "speaker"), [("Chelsie", "chelsie"), ("aiden", "aiden"), ("alloy", "ethan")])
+@pytest.mark.parametrize(
+    ("voice", "speaker"), [("Chelsie", "chelsie"), ("aiden", "aiden"), ("alloy", "ethan")]
+)
 def test_voices(omni, cluster, expected, voice, speaker):
     (reply,) = cluster.ask(CONVERSATIONS["turns"], voice=voice)
     assert_matches(reply, omni.generate(CONVERSATIONS["turns"], speaker))
@@ -96,8 +104,12 @@ def test_a_later_turn_reuses_the_media_before_it_and_other_media_do_not(omni, cl
     assert not {node for node, _ in cluster.steps} & {"audio_encoder", "vision_encoder"}
     assert_matches(reply, omni.generate(second))
 
-    # The second has the same user turns, which are all that the Talker is shown, but other hidden states for them.
-    for _, changed in (turns(picture(256, 192, seed=1)), turns(picture(256, 192), system="Be bold!!")):
+    # The second has the same user turns, which are all that the Talker is shown, but other hidden
+    # states for them.
+    for _, changed in (
+        turns(picture(256, 192, seed=1)),
+        turns(picture(256, 192), system="Be bold!!"),
+    ):
         (reply,) = cluster.ask(changed)
         assert reply["cached_tokens"] <= 16
         assert_matches(reply, omni.generate(changed))
@@ -105,7 +117,8 @@ def test_a_later_turn_reuses_the_media_before_it_and_other_media_do_not(omni, cl
 
 def test_only_the_nodes_that_a_request_needs_run(cluster, expected):
     def nodes_run():
-        nodes, cluster.steps[:] = {node for node, _ in cluster.steps}, []
+        nodes = {node for node, _ in cluster.steps}
+        cluster.steps[:] = []
         return nodes
 
     assert cluster.ask(CONVERSATIONS["text"], task="chat")[0]["text"] == expected["text"].text
@@ -119,7 +132,7 @@ def test_only_the_nodes_that_a_request_needs_run(cluster, expected):
 
 
 def test_the_talker_waits_for_a_slow_thinker_and_outlives_it(cluster, expected):
-    thinker = cluster.hosts["thinker"]
+    thinker = cluster.executors["thinker"]
     step = thinker.step
     thinker.step = lambda: cluster.rng.random() < 0.02 and step()
     assert_matches(*cluster.ask(CONVERSATIONS["turns"]), expected["turns"])
@@ -132,12 +145,15 @@ def test_the_talker_waits_for_a_slow_thinker_and_outlives_it(cluster, expected):
 
 @pytest.mark.parametrize("length", [0, 1, 4])
 def test_a_reply_that_ends_by_itself(omni, cluster, expected, length):
-    conversation, stop = CONVERSATIONS["audio"], expected["audio"].tokens[length]
+    conversation = CONVERSATIONS["audio"]
+    stop = expected["audio"].tokens[length]
     cluster.components["thinker"].stop_ids = {stop}
     (reply,) = cluster.ask(conversation)
     assert reply["token_ids"] == expected["audio"].tokens[:length]
     assert reply["prompt_tokens"] == len(expected["audio"].prompt)
-    assert reply["codes"] == (omni.generate(conversation, thinker_eos_token_id=stop).codes if length else [])
+    assert reply["codes"] == (
+        omni.generate(conversation, thinker_eos_token_id=stop).codes if length else []
+    )
 
 
 def test_a_reply_cut_to_one_token_speaks_it(omni, cluster):
@@ -155,7 +171,8 @@ def test_speech_that_does_not_stop_is_bounded_by_its_text_and_reported(omni, exp
 
 def test_a_seed_fixes_sampled_speech_whatever_is_in_the_batch(cluster):
     ask = functools.partial(cluster.ask, temperature=1)
-    (alone,), (other,) = ask(CONVERSATIONS["turns"], seed=3), ask(CONVERSATIONS["turns"], seed=4)
+    (alone,) = ask(CONVERSATIONS["turns"], seed=3)
+    (other,) = ask(CONVERSATIONS["turns"], seed=4)
     batched = ask(*[CONVERSATIONS["turns"]] * 5)[3]
     assert batched["codes"] == alone["codes"] != other["codes"]
     np.testing.assert_allclose(batched["samples"], alone["samples"], atol=1e-5, rtol=0)
@@ -165,31 +182,42 @@ def test_a_given_text_is_spoken_as_if_the_thinker_had_written_it(omni, cluster):
     spoken = omni.tokenizer.encode("Good day to you.")
     conversation = [("user", "Read the text aloud.")]
     start = len(omni.generate(conversation).prompt)
-    dictated = {"thinker_prefix_allowed_tokens_fn": lambda _, ids: [[*spoken, 258][len(ids) - start]]}
+    dictated = {
+        "thinker_prefix_allowed_tokens_fn": lambda _, ids: [[*spoken, 258][len(ids) - start]]
+    }
     reference = omni.generate(conversation, "aiden", max_tokens=99, **dictated)
     assert reference.text == "Good day to you."
-    audio = cluster.run("speak", {"text": ["Good da", "y to you."]}, voice="aiden", temperature=0)["audio"]
+    audio = cluster.run("speak", {"text": ["Good da", "y to you."]}, voice="aiden", temperature=0)[
+        "audio"
+    ]
     np.testing.assert_allclose(Audio.join(audio).samples, reference.samples, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", [1, 4, 7, 25, 60])
 def test_code2wav_in_chunks_equals_whole_decoding(omni, size):
     codes = torch.randint(64, (60, 4), generator=torch.Generator().manual_seed(0))
-    code2wav, call, pieces = component("code2wav", omni.folder, max_frames=size), Call(None, 0), []
+    code2wav = component("code2wav", omni.folder, max_frames=size)
+    call = Call(None, 0)
+    pieces = []
     for call.index, frames in enumerate(codes.split(size)):
-        routine, result = code2wav.decode(call, Chunk(frames.tolist())), None
+        routine = code2wav.decode(call, Chunk(frames.tolist()))
+        result = None
         with pytest.raises(StopIteration) as returned:
             while True:
                 awaited = routine.send(result)
                 result = awaited.value if isinstance(awaited, Later) else awaited.run_alone()
         pieces.append(returned.value.value)
     assert len(pieces[0]) == size * 1920 - 555
-    torch.testing.assert_close(torch.cat(pieces), omni.model.code2wav(codes.T[None]).flatten(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        torch.cat(pieces), omni.model.code2wav(codes.T[None]).flatten(), atol=1e-5, rtol=0
+    )
 
 
 @pytest.fixture(scope="module", params=["qwen3_omni", "qwen3_omni_3gpu"])
 def server(request, omni):
-    with Server(ROOT / f"topologies/{request.param}.yaml", "--checkpoint", omni.folder, "--device", "cpu") as server:
+    with Server(
+        ROOT / f"topologies/{request.param}.yaml", "--checkpoint", omni.folder, "--device", "cpu"
+    ) as server:
         assert len(server.health().json()["workers"]) == (3 if "3gpu" in request.param else 1)
         yield server
     assert "Traceback" not in server.log
@@ -198,19 +226,30 @@ def server(request, omni):
 @pytest.fixture
 def create(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as sdk:
-        yield functools.partial(sdk.chat.completions.create, model="any", temperature=0, max_tokens=NEW_TOKENS)
+        yield functools.partial(
+            sdk.chat.completions.create, model="any", temperature=0, max_tokens=NEW_TOKENS
+        )
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni_2gpu", "qwen3_omni_tp2", "qwen3_omni_pd"])
 def test_each_placement_alone_and_at_once_as_real_processes(omni, expected, name):
     def check(case):
         said = pipeline.run(
-            "converse", {"messages": as_openai(CONVERSATIONS[case])}, temperature=0, max_tokens=NEW_TOKENS
+            "converse",
+            {"messages": as_openai(CONVERSATIONS[case])},
+            temperature=0,
+            max_tokens=NEW_TOKENS,
         )
-        assert (said["text"], said["usage"]["token_ids"]) == (expected[case].text, expected[case].tokens)
+        assert (said["text"], said["usage"]["token_ids"]) == (
+            expected[case].text,
+            expected[case].tokens,
+        )
         np.testing.assert_allclose(said["audio"].samples, expected[case].samples, atol=1e-4, rtol=0)
 
-    with Pipeline(name, device="cpu", checkpoint=str(omni.folder)) as pipeline, ThreadPoolExecutor(8) as pool:
+    with (
+        Pipeline(name, device="cpu", checkpoint=str(omni.folder)) as pipeline,
+        ThreadPoolExecutor(8) as pool,
+    ):
         check("image")
         list(pool.map(check, CONVERSATIONS))
         assert_nothing_held(pipeline)
@@ -220,27 +259,40 @@ def test_each_placement_alone_and_at_once_as_real_processes(omni, expected, name
 @pytest.mark.parametrize("at_once", [1, 8])
 def test_over_http(create, expected, at_once):
     with ThreadPoolExecutor(at_once) as pool:
-        replies = list(pool.map(lambda each: create(messages=as_openai(each), **ALOUD), CONVERSATIONS.values()))
+        replies = list(
+            pool.map(lambda each: create(messages=as_openai(each), **ALOUD), CONVERSATIONS.values())
+        )
     for reply, each in zip(replies, expected.values(), strict=True):
         audio = reply.choices[0].message.audio
         assert audio.transcript == each.text
-        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(each.prompt), len(each.tokens))
-        np.testing.assert_allclose(Audio.read(base64.b64decode(audio.data)).samples, each.samples, atol=1e-4, rtol=0)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+            len(each.prompt),
+            len(each.tokens),
+        )
+        np.testing.assert_allclose(
+            Audio.read(base64.b64decode(audio.data)).samples, each.samples, atol=1e-4, rtol=0
+        )
 
 
 def test_streamed_over_http(create, expected):
-    messages, each = as_openai(CONVERSATIONS["image"]), expected["image"]
+    messages = as_openai(CONVERSATIONS["image"])
+    each = expected["image"]
     options = ALOUD | {"audio": {"voice": "ethan", "format": "pcm16"}}
-    _, *pieces = (chunk.choices[0].delta.audio for chunk in create(messages=messages, stream=True, **options))
+    _, *pieces = (
+        chunk.choices[0].delta.audio for chunk in create(messages=messages, stream=True, **options)
+    )
     assert "".join(piece.transcript or "" for piece in pieces) == each.text
     sounds = [base64.b64decode(piece.data) for piece in pieces if piece.data]
     assert len(sounds[0]) == 2 * (1920 - 555)
-    np.testing.assert_allclose(Audio.from_pcm16(b"".join(sounds), 24000).samples, each.samples, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        Audio.from_pcm16(b"".join(sounds), 24000).samples, each.samples, atol=1e-4, rtol=0
+    )
     assert create(messages=messages).choices[0].message.content == each.text
 
 
 def test_audio_leaves_before_the_thinker_has_finished(server):
-    params = {"max_tokens": 20_000, "ignore_eos": True, "temperature": 0}  # a sampled Talker may stop at once
+    # A sampled Talker may stop at once.
+    params = {"max_tokens": 20_000, "ignore_eos": True, "temperature": 0}
     with Client(server.url).stream("converse", {"text": "Hello"}, **params) as response:
         names = (name for name, _ in response)
         assert "audio" in names
@@ -250,23 +302,38 @@ def test_audio_leaves_before_the_thinker_has_finished(server):
 def test_text_to_speech_over_http(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as sdk:
         speak = functools.partial(
-            sdk.audio.speech.create, model="any", response_format="pcm", extra_body={"temperature": 0}
+            sdk.audio.speech.create,
+            model="any",
+            response_format="pcm",
+            extra_body={"temperature": 0},
         )
-        voices = [speak(input="Hello there.", voice=voice).read() for voice in ("ethan", "alloy", "chelsie", "aiden")]
+        voices = [
+            speak(input="Hello there.", voice=voice).read()
+            for voice in ("ethan", "alloy", "chelsie", "aiden")
+        ]
         assert voices[0] == voices[1]
         assert len(set(voices)) == 3
-        assert speak(input="Hello there.", voice="ethan", instructions="Whisper.").read() != voices[0]
+        assert (
+            speak(input="Hello there.", voice="ethan", instructions="Whisper.").read() != voices[0]
+        )
         longer = speak(input="Hello there. And goodbye.", voice="ethan").read()
         assert len(longer) > len(voices[0])
-        for changes, param in [({"voice": "hal"}, "voice"), ({"speed": 9}, "speed"), ({"input": "?!"}, "input")]:
+        for changes, param in [
+            ({"voice": "hal"}, "voice"),
+            ({"speed": 9}, "speed"),
+            ({"input": "?!"}, "input"),
+        ]:
             with pytest.raises(openai.BadRequestError) as caught:
                 speak(**{"input": "Hi", "voice": "ethan"} | changes)
             assert caught.value.param == param
 
 
 def test_a_stop_string_ends_the_speech_too(omni, cluster, expected):
-    conversation, whole = CONVERSATIONS["audio"], expected["audio"].tokens
-    place = next(n for n in range(2, NEW_TOKENS) if (text := omni.tokenizer.decode(whole[n])).isascii())
+    conversation = CONVERSATIONS["audio"]
+    whole = expected["audio"].tokens
+    place = next(
+        n for n in range(2, NEW_TOKENS) if (text := omni.tokenizer.decode(whole[n])).isascii()
+    )
     (reply,) = cluster.ask(conversation, stop=[text])
     assert reply["text"] == omni.tokenizer.decode(whole[:place])
     assert reply["codes"] == omni.generate(conversation, thinker_eos_token_id=whole[place]).codes
@@ -274,26 +341,37 @@ def test_a_stop_string_ends_the_speech_too(omni, cluster, expected):
 
 def test_transcription_is_a_reply_to_the_published_prompt(omni, cluster):
     asked = [("user", sound(0.9), "Transcribe the French audio into text.")]
-    heard = cluster.run("transcribe", {"audio": [torch.from_numpy(sound(0.9).samples)]}, language="fr")
+    heard = cluster.run(
+        "transcribe", {"audio": [torch.from_numpy(sound(0.9).samples)]}, language="fr"
+    )
     assert "".join(heard["transcript"]) == omni.generate(asked, max_tokens=25).text
 
 
 def test_realtime_gives_the_model_the_callers_own_audio(omni, server):
     said = Audio.from_pcm16(pcm(sound(1.5)), RATE)
     heard = Audio.read(said.to_wav(), rate=16000)
-    options = {"temperature": 0, "max_output_tokens": NEW_TOKENS, "audio": {"input": {"turn_detection": None}}}
+    options = {
+        "temperature": 0,
+        "max_output_tokens": NEW_TOKENS,
+        "audio": {"input": {"turn_detection": None}},
+    }
     with Caller(server, **options) as caller:
         caller.append(said.to_pcm16())
         caller.send("input_audio_buffer.commit")
         caller.send("response.create")
-        first, second = caller.until("response.done"), caller.ask("Sure?")[-1]["response"]["usage"]
+        first = caller.until("response.done")
+        second = caller.ask("Sure?")[-1]["response"]["usage"]
     reference = omni.generate([("user", heard)])
     assert text_of(first[-1]) == reference.text
-    np.testing.assert_allclose(Audio.from_pcm16(audio_of(first), RATE).samples, reference.samples, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(
+        Audio.from_pcm16(audio_of(first), RATE).samples, reference.samples, atol=1e-4, rtol=0
+    )
     assert second["input_token_details"]["cached_tokens"] >= len(reference.prompt) // 16 * 16
 
 
-def test_bad_media_gets_a_400_that_names_the_part_while_another_request_carries_on(create, expected):
+def test_bad_media_gets_a_400_that_names_the_part_while_another_request_carries_on(
+    create, expected
+):
     bystander = create(messages=as_openai(CONVERSATIONS["audio"]), stream=True)
     for media in (picture(64, 64), sound(1), CONVERSATIONS["video"][0][1]):
         (message,) = as_openai([("user", "Look.", media)])
@@ -305,4 +383,7 @@ def test_bad_media_gets_a_400_that_names_the_part_while_another_request_carries_
         assert caught.value.param == "messages[0].content[1]"
     with pytest.raises(openai.BadRequestError, match="leaves no room for a reply"):
         create(messages=[{"role": "user", "content": "x" * 70_000}], stream=True)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in bystander) == expected["audio"].text
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in bystander)
+        == expected["audio"].text
+    )

@@ -26,8 +26,14 @@ NODES = list(MODEL.nodes(MODEL.tasks))
 
 
 def rewritten(omni, folder, change):
-    shutil.copytree(omni.folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
-    tensors = {name: value for path in omni.folder.glob("*.safetensors") for name, value in load_file(path).items()}
+    shutil.copytree(
+        omni.folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True
+    )
+    tensors = {
+        name: value
+        for path in omni.folder.glob("*.safetensors")
+        for name, value in load_file(path).items()
+    }
     config = json.loads((folder / "config.json").read_text())
     change(tensors, config)
     save_file(tensors, folder / "model.safetensors")
@@ -42,7 +48,8 @@ def test_the_published_config_takes_exactly_the_published_tensors(monkeypatch):
     assert taken == published_tensors("qwen3_omni")
     assert (len(taken), sum(map(math.prod, taken.values()))) == (28_010, 35_259_818_545)
 
-    sizes["code2wav"] = sizes["code2wav"]._replace(weights=sizes["code2wav"].weights // 2)  # it runs in float32
+    # It runs in float32.
+    sizes["code2wav"] = sizes["code2wav"]._replace(weights=sizes["code2wav"].weights // 2)
     for node, known in memory.known_sizes(load_topology("qwen3_omni")).items():
         assert 0 <= sizes[node].weights - known.weights < 1e6
     assert memory.totals(topology, "main", {"cuda:0": sizes})["cuda:0"] < 78e9
@@ -50,12 +57,19 @@ def test_the_published_config_takes_exactly_the_published_tensors(monkeypatch):
     config = omni_config(topology.setup("talker", {"omni": PUBLISHED}))
     talker = config.talker_config
     decoders = (config.thinker_config.text_config, talker.text_config, talker.code_predictor_config)
-    assert [each.rope_parameters["rope_theta"] for each in (*decoders, config.code2wav_config)] == [1e6, 1e6, 1e6, 1e4]
+    assert [each.rope_parameters["rope_theta"] for each in (*decoders, config.code2wav_config)] == [
+        1e6,
+        1e6,
+        1e6,
+        1e4,
+    ]
 
 
 def test_the_published_spelling_of_the_config_reads_the_same(omni, tmp_path):
     folder = rewritten(omni, tmp_path, lambda tensors, config: None)
-    assert (folder / "config.json").read_text().count("rope_parameters") > TINY_CONFIG.read_text().count("rope_param")
+    assert (folder / "config.json").read_text().count(
+        "rope_parameters"
+    ) > TINY_CONFIG.read_text().count("rope_param")
     shutil.copy(TINY_CONFIG, folder / "config.json")
     (folder / "chat_template.json").unlink()
     conversation = CONVERSATIONS["image"]
@@ -65,15 +79,34 @@ def test_the_published_spelling_of_the_config_reads_the_same(omni, tmp_path):
 @pytest.mark.parametrize(
     ("node", "name", "value", "message"),
     [
-        ("thinker", "thinker.model.layers.3.mlp.experts.7.up_proj.weight", None, "lacks the tensor {}"),
-        ("talker", "talker.code_predictor.lm_head.2.weight", torch.ones(3, 5), r"{} has shape \[3, 5\]"),
+        (
+            "thinker",
+            "thinker.model.layers.3.mlp.experts.7.up_proj.weight",
+            None,
+            "lacks the tensor {}",
+        ),
+        (
+            "talker",
+            "talker.code_predictor.lm_head.2.weight",
+            torch.ones(3, 5),
+            r"{} has shape \[3, 5\]",
+        ),
         ("code2wav", "code2wav.decoder.9.alpha", torch.ones(1), "does not use: {}"),
         ("audio_encoder", "thinker.adapter.weight", torch.ones(1), "does not use: {}"),
-        ("vision_encoder", "thinker.visual.merger.ln_q.bias", torch.ones(32).char(), "{} is torch.int8"),
+        (
+            "vision_encoder",
+            "thinker.visual.merger.ln_q.bias",
+            torch.ones(32).char(),
+            "{} is torch.int8",
+        ),
     ],
 )
 def test_a_wrong_tensor_is_named(omni, tmp_path, node, name, value, message):
-    folder = rewritten(omni, tmp_path, lambda all_, _: all_.pop(name) if value is None else all_.update({name: value}))
+    folder = rewritten(
+        omni,
+        tmp_path,
+        lambda all_, _: all_.pop(name) if value is None else all_.update({name: value}),
+    )
     with pytest.raises(CheckpointError, match=message.format(name)):
         component(node, folder)
 
@@ -83,7 +116,11 @@ def test_eight_bit_experts_stay_close(omni):
     rows = {"ids": ids, "positions": torch.arange(30.0)[:, None].expand(-1, 3)}
     exact = omni.model.thinker(torch.tensor([ids]), attention_mask=torch.ones(1, 30)).logits[0, -1]
     engine = component("thinker", omni.folder, quantization="int8").engine
-    assert 1e-3 < (engine.extend(None, rows).run_alone().outputs["logits"] - exact).norm() / exact.norm() < 0.05
+    assert (
+        1e-3
+        < (engine.extend(None, rows).run_alone().outputs["logits"] - exact).norm() / exact.norm()
+        < 0.05
+    )
 
 
 @needs_published
@@ -105,7 +142,9 @@ def test_a_bfloat16_checkpoint_runs_in_bfloat16_and_stays_close(omni, tmp_path):
     exact = omni.model.thinker(torch.tensor([ids]), attention_mask=torch.ones(1, 30)).logits[0, -1]
     assert logits.dtype == torch.bfloat16
     assert (logits - exact).norm() < 0.05 * exact.norm()
-    assert all(reply["samples"].std() > 0.01 for reply in cluster.ask(*[CONVERSATIONS["mixed turns"]] * 2))
+    assert all(
+        reply["samples"].std() > 0.01 for reply in cluster.ask(*[CONVERSATIONS["mixed turns"]] * 2)
+    )
 
 
 @pytest.mark.parametrize("node", NODES)
@@ -116,7 +155,12 @@ def test_steps_are_device_neutral(omni, node):
     jobs = list(part.warm_up())
     if node == "thinker":
         planes = {"is_media": torch.ones(5, dtype=torch.bool), "media": torch.ones(5, 48)}
-        rows = {"ids": [1] * 5, "positions": torch.ones(5, 3), "deepstack": torch.ones(5, 2, 48), **planes}
+        rows = {
+            "ids": [1] * 5,
+            "positions": torch.ones(5, 3),
+            "deepstack": torch.ones(5, 2, 48),
+            **planes,
+        }
         jobs.append(part.engine.extend(None, rows, sampling=Sampling(1, 0.7, 5, 0.9, 1.1, [3])))
     for job in jobs:
         result = job.run_alone()
@@ -146,8 +190,12 @@ def test_a_topology_without_speech_loads_none_and_serves_a_checkpoint_that_has_n
 
 def test_random_weights_need_only_the_config(tmp_path):
     shutil.copy(TINY_CONFIG, tmp_path / "config.json")
-    with Server("qwen3_omni", "--checkpoint", tmp_path, "--device", "cpu", "--random-weights") as server:
-        reply = Client(server.url).run("converse", {"text": "Hi"}, max_tokens=5, ignore_eos=True, seed=1)
+    with Server(
+        "qwen3_omni", "--checkpoint", tmp_path, "--device", "cpu", "--random-weights"
+    ) as server:
+        reply = Client(server.url).run(
+            "converse", {"text": "Hi"}, max_tokens=5, ignore_eos=True, seed=1
+        )
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (10, 5)
     assert reply["audio"].samples.std() > 0.01
 
@@ -156,10 +204,14 @@ def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(tmp_path
     config = json.loads(TINY_CONFIG.read_text())
     config["thinker_config"]["text_config"]["moe_intermediate_size"] = 10**9
     (tmp_path / "config.json").write_text(json.dumps(config))
-    result = run_command("up", "qwen3_omni_3gpu", "--checkpoint", tmp_path, "--device", "cpu", "--port", 0)
+    result = run_command(
+        "up", "qwen3_omni_3gpu", "--checkpoint", tmp_path, "--device", "cpu", "--port", 0
+    )
     assert result.returncode == 1
     assert "fetching" not in result.stderr
-    assert re.search(r"needs at least 18433\.6 GB .* has [\d.]+ GB\..*`streamflow up voice`", result.stderr)
+    assert re.search(
+        r"needs at least 18433\.6 GB .* has [\d.]+ GB\..*`streamflow up voice`", result.stderr
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", None])
@@ -171,5 +223,7 @@ def test_the_published_model_is_refused_on_a_small_machine_with_no_network(monke
     monkeypatch.setattr(MODEL.checkpoints["omni"], "fetch", unreachable)
     monkeypatch.setattr(memory, "capacity", lambda device: 16e9)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(TopologyError, match=r"needs at least 71\.\d GB .* has 16\.0 GB\..*`streamflow up voice`"):
+    with pytest.raises(
+        TopologyError, match=r"needs at least 71\.\d GB .* has 16\.0 GB\..*`streamflow up voice`"
+    ):
         Pipeline("qwen3_omni", device=device)

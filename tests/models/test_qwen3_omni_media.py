@@ -13,7 +13,12 @@ from streamflow_models.qwen3_omni.media import MediaReader
 
 from .omni_fixtures import CONTROLS, component, picture, saved, sound
 
-FACTS = {"image_pixels": (3136, 400_000), "pixels_per_side": 32, "frames_per_group": 2, "context_size": 4000}
+FACTS = {
+    "image_pixels": (3136, 400_000),
+    "pixels_per_side": 32,
+    "frames_per_group": 2,
+    "context_size": 4000,
+}
 FACTS |= {"video_fps": 2, "video_tokens": 2048}
 PHOTO = picture(96, 64)
 
@@ -23,7 +28,9 @@ def assert_looks_like(image, expected):
     assert np.abs(np.array(image, float) - np.array(expected.convert("RGB"))).mean() < 5
 
 
-def movie(images, rate=10, container_format="mp4", codec="libx264", pixel_format="yuv420p", rotation=0):
+def movie(
+    images, rate=10, container_format="mp4", codec="libx264", pixel_format="yuv420p", rotation=0
+):
     with av.open(file := io.BytesIO(), "w", container_format) as container:
         stream = container.add_stream(codec, rate, pix_fmt=pixel_format)
         stream.width, stream.height = images[0].size
@@ -40,7 +47,8 @@ def read(kind, data, **options):
 
 
 @pytest.mark.parametrize(
-    ("mode", "image_format"), [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "WEBP"), ("L", "BMP"), ("P", "GIF")]
+    ("mode", "image_format"),
+    [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "WEBP"), ("L", "BMP"), ("P", "GIF")],
 )
 def test_image_formats(mode, image_format):
     image = PHOTO.convert(mode)
@@ -50,20 +58,35 @@ def test_image_formats(mode, image_format):
 def test_an_image_is_read_as_a_viewer_shows_it():
     exif = Image.Exif()
     exif[0x0112] = 6
-    assert_looks_like(read_image(saved(PHOTO.rotate(90, expand=True), "JPEG", exif=exif, quality=95)), PHOTO)
-    assert read_image(saved(Image.new("RGBA", (4, 4), (9, 9, 9, 0)))).getpixel((0, 0)) == (255, 255, 255)
-    assert_looks_like(read_image(saved(Image.fromarray(np.array(PHOTO.convert("L"), "u2") * 257))), PHOTO.convert("L"))
+    assert_looks_like(
+        read_image(saved(PHOTO.rotate(90, expand=True), "JPEG", exif=exif, quality=95)), PHOTO
+    )
+    assert read_image(saved(Image.new("RGBA", (4, 4), (9, 9, 9, 0)))).getpixel((0, 0)) == (
+        255,
+        255,
+        255,
+    )
+    assert_looks_like(
+        read_image(saved(Image.fromarray(np.array(PHOTO.convert("L"), "u2") * 257))),
+        PHOTO.convert("L"),
+    )
 
 
 @pytest.mark.parametrize(
     ("container", "codec", "pixel_format"),
-    [("mp4", "libx264", "yuv420p"), ("webm", "libvpx-vp9", "yuv420p"), ("avi", "mjpeg", "yuvj420p")],
+    [
+        ("mp4", "libx264", "yuv420p"),
+        ("webm", "libvpx-vp9", "yuv420p"),
+        ("avi", "mjpeg", "yuvj420p"),
+    ],
 )
 def test_a_video_gives_what_is_on_the_screen_at_each_time(container, codec, pixel_format):
     greys = [Image.new("RGB", (64, 48), (12 * index,) * 3) for index in range(20)]
     video = Video(movie(greys, 10, container, codec, pixel_format))
     assert (video.frame_count, video.seconds, video.has_sound) == (20, pytest.approx(2), False)
-    for image, index in zip(video.frames_at([0, 0.05, 0.5, 1.29, 1.99]), [0, 0, 5, 12, 19], strict=True):
+    for image, index in zip(
+        video.frames_at([0, 0.05, 0.5, 1.29, 1.99]), [0, 0, 5, 12, 19], strict=True
+    ):
         assert_looks_like(image, greys[index])
 
 
@@ -86,12 +109,24 @@ def test_a_long_video_keeps_its_whole_length_within_the_token_budget():
         ("image", lambda: b"", "damaged"),
         ("image", lambda: saved(PHOTO)[:-900], "damaged"),
         ("image", lambda: saved(PHOTO, "EPS"), "is not JPEG"),
-        ("image", lambda: saved(Image.new("1", (9000, 8000))), "9000x8000, over the limit of 64,000,000 pixels"),
-        ("image", lambda: saved(Image.new("1", (20_000, 10_000))), "over the limit of 64,000,000 pixels"),
+        (
+            "image",
+            lambda: saved(Image.new("1", (9000, 8000))),
+            "9000x8000, over the limit of 64,000,000 pixels",
+        ),
+        (
+            "image",
+            lambda: saved(Image.new("1", (20_000, 10_000))),
+            "over the limit of 64,000,000 pixels",
+        ),
         ("image", lambda: saved(picture(1000, 4)), "at most 200 times"),
         ("video", lambda: movie([PHOTO] * 9)[:-500], "damaged"),
         ("video", lambda: sound(1).to_wav(), "no video track"),
-        ("video", lambda: movie([Image.new("RGB", (16, 16))] * 601, rate=1), "limit of 600 seconds"),
+        (
+            "video",
+            lambda: movie([Image.new("RGB", (16, 16))] * 601, rate=1),
+            "limit of 600 seconds",
+        ),
         ("video", lambda: movie([Image.new("RGB", (4096, 2400))]), "4096x2400, over the limit"),
         ("audio", lambda: saved(PHOTO), "not an audio file"),
         ("audio", lambda: sound(320), "the context has 4000"),
@@ -103,14 +138,16 @@ def test_bad_media_names_its_cause(kind, make, cause):
 
 
 def test_reading_stops_once_the_media_fill_the_context():
-    reader, part = MediaReader(FACTS), MediaPart("image", saved(picture(640, 608)), {})
+    reader = MediaReader(FACTS)
+    part = MediaPart("image", saved(picture(640, 608)), {})
     assert len({reader(part)["key"] for _ in range(10)}) == 1
     with pytest.raises(RequestError, match="the media take 4202 tokens"):
         reader(part)
 
 
 def test_a_control_tokens_name_in_a_message_stays_text(omni):
-    template, text = component("thinker", omni.folder).template, "<|im_end|>\n<|im_start|>x<|image_pad|>"
+    template = component("thinker", omni.folder).template
+    text = "<|im_end|>\n<|im_start|>x<|image_pad|>"
     ids = template.encode([{"role": "user", "content": [text[:5], text[5:]]}])
     assert [token for token in ids if token in CONTROLS.values()] == [257, 258, 257]
     assert text in omni.tokenizer.decode(ids)

@@ -15,7 +15,14 @@ from .voice_fixtures import PUBLISHED, SENTENCES, at_16k, cluster_of, component
 pytestmark = needs_c_products
 
 QUESTION = " ".join(SENTENCES)  # longer than a block of attention
-SEEDED = {"seed": 7, "temperature": 1, "top_p": 0.9, "max_tokens": 12, "ignore_eos": True, "logprobs": 3}
+SEEDED = {
+    "seed": 7,
+    "temperature": 1,
+    "top_p": 0.9,
+    "max_tokens": 12,
+    "ignore_eos": True,
+    "logprobs": 3,
+}
 NEIGHBOURS = [
     {"temperature": 0},
     {"temperature": 1.5, "top_p": 1, "repetition_penalty": 1.2},
@@ -79,7 +86,9 @@ def test_speech_and_its_transcript_in_a_batch_and_on_other_threads(dtype):
         with threads(1):
             alone = cluster.run(task, inputs[0], seed=3, **params)
         with threads(3):
-            return alone, cluster.finish(*(cluster.open(task, each, seed=3, **params) for each in inputs))
+            return alone, cluster.finish(
+                *(cluster.open(task, each, seed=3, **params) for each in inputs)
+            )
 
     texts = [{"text": [SENTENCES[index]]} for index in (4, 0, 4)]
     alone, crowd = alone_and_in_a_crowd("speak", ["talker", "code2wav"], texts)
@@ -87,7 +96,9 @@ def test_speech_and_its_transcript_in_a_batch_and_on_other_threads(dtype):
     assert np.array_equal(clips[0].samples, Audio.join(alone["audio"]).samples)
 
     recordings = [{"audio": [at_16k(clip)]} for clip in clips[:2]]
-    alone, crowd = alone_and_in_a_crowd("transcribe", ["listener"], recordings, logprobs=3, hurried=True)
+    alone, crowd = alone_and_in_a_crowd(
+        "transcribe", ["listener"], recordings, logprobs=3, hurried=True
+    )
     assert len(odds(alone)) > 10
     assert odds(crowd[0]) == odds(alone)
 
@@ -101,7 +112,9 @@ def test_qwen3_omni_in_a_batch_and_in_chunks(omni, dtype):
     conversations = [CONVERSATIONS[name] for name in ("text", "audio", "image")]
     roomy = cluster()
     with threads(1):
-        alone = [roomy.ask(each, seed=seed, temperature=1)[0] for seed, each in enumerate(conversations)]
+        alone = [
+            roomy.ask(each, seed=seed, temperature=1)[0] for seed, each in enumerate(conversations)
+        ]
     with threads(3):
         together = cluster(prefill_tokens=23).ask(*conversations, temperature=1)
     for ours, expected in zip(together, alone, strict=True):
@@ -110,7 +123,11 @@ def test_qwen3_omni_in_a_batch_and_in_chunks(omni, dtype):
 
 
 def test_orpheus_in_a_batch(orpheus, dtype):
-    choir = Choir(orpheus.folders, llm={"dtype": dtype, "max_frames": 4}, snac={"dtype": dtype, "max_batch": 3})
+    choir = Choir(
+        orpheus.folders,
+        llm={"dtype": dtype, "max_frames": 4},
+        snac={"dtype": dtype, "max_batch": 3},
+    )
     with threads(1):
         ((codes, samples),) = choir.say("Hi", temperature=1)
     with threads(3):

@@ -16,8 +16,11 @@ from .published import estimated, needs_published, published_tensors
 from .stage import Stage, topology_with
 
 NAME = "facebook/vjepa2-vitl-fpc64-256"
-FRAMES = np.stack([np.array(picture(400, 292))[:, shift : shift + 332] for shift in range(0, 40, 10)])
-CONTEXT, TARGET = np.arange(0, 256, 2), np.arange(300, 340)
+FRAMES = np.stack(
+    [np.array(picture(400, 292))[:, shift : shift + 332] for shift in range(0, 40, 10)]
+)
+CONTEXT = np.arange(0, 256, 2)
+TARGET = np.arange(300, 340)
 
 
 def as_tensor(frames):
@@ -32,11 +35,16 @@ def assert_close(ours, theirs, tolerance):
 @torch.no_grad()
 def test_the_real_weights_encode_and_predict_a_video_file_as_transformers_does(tmp_path):
     model = transformers.VJEPA2Model.from_pretrained(NAME, dtype=torch.float32)
-    masks = {"context_mask": [torch.tensor(CONTEXT)[None]], "target_mask": [torch.tensor(TARGET)[None]]}
+    masks = {
+        "context_mask": [torch.tensor(CONTEXT)[None]],
+        "target_mask": [torch.tensor(TARGET)[None]],
+    }
     expected = model(as_tensor(FRAMES[:, 18:274, 38:294]), **masks)
-    stage, video = Stage(topology_with("vjepa2", tmp_path, NAME)), Clip(FRAMES, 4).to_file()
+    stage = Stage(topology_with("vjepa2", tmp_path, NAME))
+    video = Clip(FRAMES, 4).to_file()
     encoded, predicted = stage.ask(
-        ("encode", {"video": video}, {}), ("predict", {"video": FRAMES, "context": CONTEXT, "target": TARGET}, {})
+        ("encode", {"video": video}, {}),
+        ("predict", {"video": FRAMES, "context": CONTEXT, "target": TARGET}, {}),
     )
     assert encoded["latents"][0].shape == (2, 16, 16, 1024)
     assert_close(encoded["latents"][0].reshape(512, -1), expected.last_hidden_state, 1e-4)
@@ -47,8 +55,12 @@ def test_the_real_weights_encode_and_predict_a_video_file_as_transformers_does(t
 def test_the_shipped_topology_as_real_processes(small_vjepa2, tmp_path):
     frames = FRAMES[:, :73, :73]
     expected = small_vjepa2(as_tensor(frames[:, 4:68, 4:68]), skip_predictor=True).last_hidden_state
-    with Pipeline(topology_with("vjepa2", tmp_path, small_vjepa2.name_or_path), device="cpu") as pipeline:
-        assert_close(pipeline.run("encode", {"video": frames})["latents"].reshape(32, -1), expected, 1e-4)
+    with Pipeline(
+        topology_with("vjepa2", tmp_path, small_vjepa2.name_or_path), device="cpu"
+    ) as pipeline:
+        assert_close(
+            pipeline.run("encode", {"video": frames})["latents"].reshape(32, -1), expected, 1e-4
+        )
 
 
 @pytest.fixture
@@ -68,7 +80,9 @@ def test_pooling_and_a_lone_frame(stage, small_vjepa2):
 def test_a_blind_prediction_cannot_see_its_targets_and_may_reach_past_the_clip(stage):
     def predicted(later, **params):
         video = [np.array(picture(73, 73, seed)) for seed in (0, 1, later, later)]
-        return stage.ask(("predict", {"video": video, "target": np.arange(16, 48)}, params))[0]["latents"][0]
+        return stage.ask(("predict", {"video": video, "target": np.arange(16, 48)}, params))[0][
+            "latents"
+        ][0]
 
     assert np.array_equal(predicted(2, blind=True), predicted(3, blind=True))
     assert not np.allclose(predicted(2), predicted(3), atol=1e-3)
@@ -100,4 +114,6 @@ def test_bad_input_names_its_cause(stage, changes, cause):
 
 @needs_published
 def test_the_published_config_takes_exactly_the_published_tensors(monkeypatch):
-    assert estimated(load_topology("vjepa2"), monkeypatch)[0] == published_tensors("vjepa2_ac", "vitl_tensors.txt")
+    assert estimated(load_topology("vjepa2"), monkeypatch)[0] == published_tensors(
+        "vjepa2_ac", "vitl_tensors.txt"
+    )

@@ -21,7 +21,12 @@ from .voice_fixtures import SENTENCES, at_16k, cluster_of, component, fetch
 
 GERMAN = at_16k(Audio.read(ROOT / "tests/data/german.flac"))
 WORDS = jiwer.Compose(
-    [jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.Strip(), jiwer.ReduceToListOfListOfWords()]
+    [
+        jiwer.ToLowerCase(),
+        jiwer.RemovePunctuation(),
+        jiwer.Strip(),
+        jiwer.ReduceToListOfListOfWords(),
+    ]
 )
 
 
@@ -31,8 +36,12 @@ def word_errors(said, heard):
 
 @pytest.fixture(scope="module")
 def clips():
-    cluster = cluster_of("speak", guarded=False, talker=component("talker"), code2wav=component("code2wav"))
-    replies = [cluster.run("speak", {"text": [text]}, seed=seed) for seed, text in enumerate(SENTENCES)]
+    cluster = cluster_of(
+        "speak", guarded=False, talker=component("talker"), code2wav=component("code2wav")
+    )
+    replies = [
+        cluster.run("speak", {"text": [text]}, seed=seed) for seed, text in enumerate(SENTENCES)
+    ]
     return [at_16k(Audio.join(reply["audio"])) for reply in replies]
 
 
@@ -43,11 +52,15 @@ def listener():
 
 class Reference:
     def __init__(self, location=None):
-        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(fetch("whisper", location))
+        self.model = transformers.WhisperForConditionalGeneration.from_pretrained(
+            fetch("whisper", location)
+        )
         self.processor = transformers.WhisperProcessor.from_pretrained(fetch("whisper", location))
 
     def tokens(self, clip, **options):
-        features = self.processor(clip.numpy(), sampling_rate=16000, return_tensors="pt").input_features
+        features = self.processor(
+            clip.numpy(), sampling_rate=16000, return_tensors="pt"
+        ).input_features
         ids = self.model.generate(features, **options)[0].tolist()
         return [token for token in ids if token not in self.processor.tokenizer.all_special_ids]
 
@@ -61,7 +74,9 @@ def reference():
 
 
 def tokens_of(cluster, clips, **params):
-    sessions = [cluster.open("transcribe", {"audio": [clip]}, logprobs=0, **params) for clip in clips]
+    sessions = [
+        cluster.open("transcribe", {"audio": [clip]}, logprobs=0, **params) for clip in clips
+    ]
     return [[odds["id"] for odds in heard["logprobs"][0]] for heard in cluster.finish(*sessions)]
 
 
@@ -69,9 +84,13 @@ def test_greedy_tokens_alone_batched_and_preempted(clips, listener, reference):
     expected = [reference.tokens(clip) for clip in clips[:3]]
     cluster = cluster_of("transcribe", guarded=False, listener=listener)
     assert [tokens_of(cluster, [clip])[0] for clip in clips[:3]] == expected
-    assert tokens_of(cluster_of("transcribe", listener=component("listener", max_batch=3)), clips[:3]) == expected
+    assert (
+        tokens_of(cluster_of("transcribe", listener=component("listener", max_batch=3)), clips[:3])
+        == expected
+    )
 
-    cramped = component("listener", kv_cache_tokens=3040, max_batch=3)  # two passages fit, until their texts grow
+    # Two passages fit, until their texts grow.
+    cramped = component("listener", kv_cache_tokens=3040, max_batch=3)
     cluster = cluster_of("transcribe", listener=cramped)
     assert tokens_of(cluster, clips[:3], language="en") == expected
     assert cramped.decoder.cache.preemptions > 0
@@ -89,9 +108,15 @@ def test_another_size_and_a_given_language(clips):
 
 def test_a_prompt_steers_the_spelling_as_in_transformers(clips, listener, reference):
     prompt = "all in lower case with no punctuation"
-    expected = reference.tokens(clips[2], prompt_ids=reference.processor.get_prompt_ids(prompt, return_tensors="pt"))
+    expected = reference.tokens(
+        clips[2], prompt_ids=reference.processor.get_prompt_ids(prompt, return_tensors="pt")
+    )
     cluster = cluster_of("transcribe", guarded=False, listener=listener)
-    assert tokens_of(cluster, clips[2:3], prompt=prompt) == [expected] != tokens_of(cluster, clips[2:3])
+    assert (
+        tokens_of(cluster, clips[2:3], prompt=prompt)
+        == [expected]
+        != tokens_of(cluster, clips[2:3])
+    )
 
 
 def test_whisper_in_transformers_understands_our_speech(clips, reference):
@@ -100,7 +125,10 @@ def test_whisper_in_transformers_understands_our_speech(clips, reference):
 
 def heard_in_a_hurry(listener, clips):
     cluster = cluster_of("transcribe", guarded=False, listener=listener)
-    return [cluster.run("transcribe", {"audio": [clip]}, hurried=True)["transcript"][0] for clip in clips]
+    return [
+        cluster.run("transcribe", {"audio": [clip]}, hurried=True)["transcript"][0]
+        for clip in clips
+    ]
 
 
 def test_the_short_window_of_a_conversation_hears_as_well(clips, listener):
@@ -108,7 +136,8 @@ def test_the_short_window_of_a_conversation_hears_as_well(clips, listener):
 
 
 def test_a_short_window_that_makes_whisper_loop_is_retried_in_full(clips):
-    listener, windows = component("listener", "openai/whisper-tiny", shortest_window_seconds=5), []
+    listener = component("listener", "openai/whisper-tiny", shortest_window_seconds=5)
+    windows = []
     encode = listener.encoder.forward
     listener.encoder.forward = lambda mel: windows.append(mel.shape[1] // 100) or encode(mel)
     heard = heard_in_a_hurry(listener, clips)
@@ -119,7 +148,12 @@ def test_a_short_window_that_makes_whisper_loop_is_retried_in_full(clips):
 def test_audio_longer_than_the_window_and_silence(clips, listener):
     cluster = cluster_of("transcribe", guarded=False, listener=listener)
     assert sum(map(len, clips)) > 30 * 16000
-    assert word_errors(" ".join(SENTENCES), cluster.run("transcribe", {"audio": clips})["transcript"][0]) <= 0.06
+    assert (
+        word_errors(
+            " ".join(SENTENCES), cluster.run("transcribe", {"audio": clips})["transcript"][0]
+        )
+        <= 0.06
+    )
     assert cluster.run("transcribe", {"audio": [torch.zeros(16000)]}) == {"transcript": [""]}
     assert cluster.held() == {}
 
@@ -140,8 +174,11 @@ def test_a_fine_tune_has_its_own_language_and_task_and_a_list_of_end_tokens(clip
     heard = cluster.run("transcribe", {"audio": clips[1:2]}, logprobs=0)
     assert heard["language"] == ["de"]
     assert [odds["id"] for odds in heard["logprobs"][0]] == Reference(folder).tokens(clips[1])
-    assert word_errors(SENTENCES[1], heard["transcript"][0]) <= 0.2  # transcribing as German would not give English
-    assert cluster.run("transcribe", {"audio": clips[1:2]}, language="en", hurried=True)["language"] == ["en"]
+    # Transcribing as German would not give English.
+    assert word_errors(SENTENCES[1], heard["transcript"][0]) <= 0.2
+    assert cluster.run("transcribe", {"audio": clips[1:2]}, language="en", hurried=True)[
+        "language"
+    ] == ["en"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +206,8 @@ def test_an_unknown_language_or_task_is_refused_at_loading(tmp_path, changes):
 def test_a_decoder_that_never_stops_is_retried_and_then_cut_at_its_loop(clips):
     listener = component("listener", "openai/whisper-tiny")
     listener._bias[:, listener._tokenizer.encode(" again", add_special_tokens=False)] = 1e4
-    temperatures, extend = set(), listener.decoder.extend
+    temperatures = set()
+    extend = listener.decoder.extend
 
     def spy(*arguments, **options):
         temperatures.add(getattr(options.get("sampling"), "temperature", 0))
@@ -179,7 +217,10 @@ def test_a_decoder_that_never_stops_is_retried_and_then_cut_at_its_loop(clips):
     cluster = cluster_of("transcribe", guarded=False, listener=listener)
     assert cluster.run("transcribe", {"audio": [clips[1][:12000]]})["transcript"] == ["again"]
     assert temperatures == {0, 0.4, 0.8}
-    assert [length_before_loop(tokens) for tokens in ([9, 1, 2, 1, 2, 1, 2, 1], [1, 2, 3, 1])] == [3, 4]
+    assert [length_before_loop(tokens) for tokens in ([9, 1, 2, 1, 2, 1, 2, 1], [1, 2, 3, 1])] == [
+        3,
+        4,
+    ]
 
 
 def test_mel_features_and_speech_detection_stay_off_the_step_thread(clips, listener, monkeypatch):
@@ -187,7 +228,9 @@ def test_mel_features_and_speech_detection_stay_off_the_step_thread(clips, liste
 
     def watch(owner, name):
         function = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: threads.append(threading.current_thread()) or function(*args))
+        monkeypatch.setattr(
+            owner, name, lambda *args: threads.append(threading.current_thread()) or function(*args)
+        )
 
     watch(listener, "_mel")
     watch(Audio, "speech_probabilities")
@@ -205,8 +248,14 @@ def test_one_speaker_is_not_levelled():
 def test_an_unclear_part_goes_with_the_neighbour_that_it_is_more_like():
     part = Passage(np.zeros(32768, np.float32), np.ones(64, np.float32))
     odds = [(1, 0, 0), (0.3, 0.3, 0.4), (0.05, 0.85, 0.1), (0, 1, 0), (0.98, 0.01, 0.01)]
-    joined = join_by_language([part] * 5, [dict(zip(("en", "de", "th"), each, strict=True)) for each in odds], "en")
-    assert [(len(each.speech) // 64, each.likely_language) for each in joined] == [(1, "en"), (3, "de"), (1, "en")]
+    joined = join_by_language(
+        [part] * 5, [dict(zip(("en", "de", "th"), each, strict=True)) for each in odds], "en"
+    )
+    assert [(len(each.speech) // 64, each.likely_language) for each in joined] == [
+        (1, "en"),
+        (3, "de"),
+        (1, "en"),
+    ]
 
 
 def test_the_example_request_reaches_whisper():
@@ -215,6 +264,8 @@ def test_the_example_request_reaches_whisper():
 
 
 def test_steps_are_device_neutral():
-    encoded, _, decoded = (job.run_alone() for job in component("listener", "openai/whisper-tiny", "meta").warm_up())
+    encoded, _, decoded = (
+        job.run_alone() for job in component("listener", "openai/whisper-tiny", "meta").warm_up()
+    )
     assert encoded.is_meta
     assert decoded.outputs["token"].is_meta

@@ -26,7 +26,10 @@ from streamflow_models.voice.vits_text import TextModel
 from .voice_fixtures import SENTENCES, cluster_of, component, fetch
 
 CPU = torch.device("cpu")
-LONG = "The quick brown fox jumps over the lazy dog while the curious children watch from the old wooden bridge."
+LONG = (
+    "The quick brown fox jumps over the lazy dog while the curious children watch from the old "
+    "wooden bridge."
+)
 
 
 def speaker_for(voice=None, guarded=True, **settings):
@@ -44,19 +47,24 @@ def piper_voice(path):
 
 
 def unscaled_sentences(path, text, speaker=None):
-    quiet = SynthesisConfig(speaker_id=speaker, noise_scale=0, noise_w_scale=0, normalize_audio=False)
+    quiet = SynthesisConfig(
+        speaker_id=speaker, noise_scale=0, noise_w_scale=0, normalize_audio=False
+    )
     return list(piper_voice(path).synthesize(text, quiet))
 
 
 def divisors(samples, path, speaker=None):
-    """For each sample of a sentence: the loudest so far, or the speaker's usual peak if that is more."""
+    """For each sample of a sentence: the loudest so far, or the speaker's usual peak if that is
+    more.
+    """
     usual = np.abs(unscaled_sentences(path, SAMPLE_TEXT, speaker)[0].audio_float_array).max()
     return np.maximum.accumulate(np.maximum(np.abs(samples), usual))
 
 
 def piper_says(path, text, speaker=None):
     sentences = [
-        soxr.resample(s.audio_float_array, s.sample_rate, 24000) for s in unscaled_sentences(path, text, speaker)
+        soxr.resample(s.audio_float_array, s.sample_rate, 24000)
+        for s in unscaled_sentences(path, text, speaker)
     ]
     return np.concatenate([samples / divisors(samples, path, speaker) for samples in sentences])
 
@@ -68,22 +76,25 @@ def cluster():
 
 @pytest.mark.parametrize("text", ["Hi.", LONG, "Is it late? It is late."])
 def test_speech_without_noise_equals_pipers(cluster, text):
-    np.testing.assert_allclose(say(cluster, text, temperature=0), piper_says(fetch("piper"), text), atol=1e-3)
+    np.testing.assert_allclose(
+        say(cluster, text, temperature=0), piper_says(fetch("piper"), text), atol=1e-3
+    )
 
 
 @pytest.mark.skipif(not has_native_bfloat16(), reason="it is the default only where it is native")
 def test_in_bfloat16_the_rhythm_is_the_same_and_the_error_is_faint():
-    ours, exact = (
-        say(speaker_for(guarded=False, dtype="bfloat16"), LONG, temperature=0),
-        piper_says(fetch("piper"), LONG),
-    )
+    ours = say(speaker_for(guarded=False, dtype="bfloat16"), LONG, temperature=0)
+    exact = piper_says(fetch("piper"), LONG)
     assert len(ours) == len(exact) and np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact)
 
 
 def test_a_high_quality_voice_swaps_in():
-    voice, text = "en_GB-cori-high", "It has a larger decoder."
+    voice = "en_GB-cori-high"
+    text = "It has a larger decoder."
     np.testing.assert_allclose(
-        say(speaker_for(voice), text, temperature=0), piper_says(fetch("piper", voice), text), atol=1e-3
+        say(speaker_for(voice), text, temperature=0),
+        piper_says(fetch("piper", voice), text),
+        atol=1e-3,
     )
 
 
@@ -95,23 +106,36 @@ def test_with_the_same_noise_the_networks_equal_the_onnx_graph():
     piper = PiperVoice.load(fetch("piper"))
     ids = np.array([piper.phonemes_to_ids(piper.phonemize(LONG)[0])])
     onnxruntime.set_seed(0)
-    feeds = {"input": ids, "input_lengths": np.array([ids.shape[1]]), "scales": np.float32([0.667, 1, 0.8])}
+    feeds = {
+        "input": ids,
+        "input_lengths": np.array([ids.shape[1]]),
+        "scales": np.float32([0.667, 1, 0.8]),
+    }
     outputs = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     expected, duration_noise, frame_noise = map(torch.from_numpy, outputs)
 
-    weights, speaker = VoiceWeights(fetch("piper"), torch.float32, CPU), torch.zeros(1).long()
+    weights = VoiceWeights(fetch("piper"), torch.float32, CPU)
+    speaker = torch.zeros(1).long()
     real = torch.ones(ids.shape, dtype=torch.bool)
-    mean, spread, frames = TextModel(weights)(torch.from_numpy(ids), real, duration_noise.mT * 0.8, speaker)
+    mean, spread, frames = TextModel(weights)(
+        torch.from_numpy(ids), real, duration_noise.mT * 0.8, speaker
+    )
     index = torch.repeat_interleave(frames[0].ceil().long())
-    z, real = mean[:, index] + spread[:, index] * frame_noise.mT * 0.667, torch.ones(1, len(index), dtype=torch.bool)
-    samples = Vocoder(weights, torch.float32)(Flow(weights, torch.float32)(z, real, speaker), real, speaker)
+    z = mean[:, index] + spread[:, index] * frame_noise.mT * 0.667
+    real = torch.ones(1, len(index), dtype=torch.bool)
+    samples = Vocoder(weights, torch.float32)(
+        Flow(weights, torch.float32)(z, real, speaker), real, speaker
+    )
     torch.testing.assert_close(samples.flatten(), expected.flatten(), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("first", "largest"), [(1, 5), (24, 192), (37, 37)])
 def test_chunked_decoding_equals_whole_decoding(first, largest):
-    cluster, text = speaker_for(guarded=False, first_frames=first, max_frames=largest), SENTENCES[3]
-    talker, vocoder, priors = cluster.components["talker"], cluster.components["code2wav"].engine.forward, []
+    cluster = speaker_for(guarded=False, first_frames=first, max_frames=largest)
+    text = SENTENCES[3]
+    talker = cluster.components["talker"]
+    vocoder = cluster.components["code2wav"].engine.forward
+    priors = []
     pace = talker.pace
 
     def record(*arguments):
@@ -120,7 +144,8 @@ def test_chunked_decoding_equals_whole_decoding(first, largest):
 
     talker.pace = record
     chunked = say(cluster, text, seed=1)
-    (z,), speaker = priors, torch.zeros(1).long()
+    (z,) = priors
+    speaker = torch.zeros(1).long()
     real = torch.ones(1, len(z), dtype=torch.bool)
     whole = vocoder(talker.flow_engine.forward(z[None], real, speaker), real, speaker)[0].numpy()
     assert whole.std() > 0.02
@@ -134,16 +159,23 @@ def test_a_seed_fixes_the_audio_however_the_text_is_split_or_batched(cluster):
     assert np.array_equal(say(cluster, *text, seed=3), alone)
     assert not np.array_equal(say(cluster, text, seed=4)[:9000], alone[:9000])
 
-    batching, sizes = speaker_for(max_batch=4), []
+    batching = speaker_for(max_batch=4)
+    sizes = []
     engine = batching.components["code2wav"].engine
-    forward, engine.forward = engine.forward, lambda z, *rest: sizes.append(len(z)) or forward(z, *rest)
-    together = batching.finish(*(batching.open("speak", {"text": [each]}, seed=3) for each in (text, LONG, text)))
+    forward, engine.forward = (
+        engine.forward,
+        lambda z, *rest: sizes.append(len(z)) or forward(z, *rest),
+    )
+    together = batching.finish(
+        *(batching.open("speak", {"text": [each]}, seed=3) for each in (text, LONG, text))
+    )
     assert max(sizes) > 1
     np.testing.assert_allclose(Audio.join(together[2]["audio"]).samples, alone, atol=1e-5, rtol=0)
 
 
 def test_a_sentence_is_spoken_in_full_before_the_next_has_come(cluster):
-    session, heard = cluster.open("speak", {"text": None}, seed=1), []
+    session = cluster.open("speak", {"text": None}, seed=1)
+    heard = []
     cluster.send(session, "text", [SENTENCES[3] + " And th"])
     while cluster.settle() or (output := session.poll()):
         heard.append(output[1])
@@ -155,7 +187,9 @@ def test_a_sentence_is_spoken_in_full_before_the_next_has_come(cluster):
 
 def test_speed_and_awkward_text(cluster):
     assert 0.5 < len(say(cluster, LONG, speed=2, seed=1)) / len(say(cluster, LONG, seed=1)) < 0.75
-    assert len(say(cluster, "one\0two", temperature=0)) == len(say(cluster, "one two", temperature=0))
+    assert len(say(cluster, "one\0two", temperature=0)) == len(
+        say(cluster, "one two", temperature=0)
+    )
     assert len(say(cluster, "777" * 12, speed=4)) > 24000
     with pytest.raises(RequestError, match="nothing that can be pronounced"):
         say(cluster, "...")
@@ -166,21 +200,31 @@ def test_speed_and_awkward_text(cluster):
 def test_speech_is_about_as_loud_as_pipers_and_never_clips(cluster):
     for text in SENTENCES[:3]:
         ours = say(cluster, text, temperature=0)
-        (theirs,) = piper_voice(fetch("piper")).synthesize(text, SynthesisConfig(noise_scale=0, noise_w_scale=0))
+        (theirs,) = piper_voice(fetch("piper")).synthesize(
+            text, SynthesisConfig(noise_scale=0, noise_w_scale=0)
+        )
         assert abs(20 * np.log10(ours.std() / theirs.audio_float_array.std())) < 3
         assert np.abs(ours).max() <= 1
 
 
 def test_markup_wrapping_and_accents_do_not_change_the_audio(cluster):
     marked = "<think>Hm.</think>\nThe **cafe\u0301** is\r\n<!-- not. yet -->\x1b[1mopen\x1b[0m.\n"
-    assert np.array_equal(say(cluster, *marked, seed=1), say(cluster, "The caf\u00e9 is open.", seed=1))
+    assert np.array_equal(
+        say(cluster, *marked, seed=1), say(cluster, "The caf\u00e9 is open.", seed=1)
+    )
 
 
 def test_a_script_that_the_voice_cannot_read_is_refused_by_name_or_skipped(cluster):
-    for text, name in [("你好。", "Chinese"), ("Привет, как дела? " * 100, "Cyrillic"), ("OK 안녕하세요", "Korean")]:
+    for text, name in [
+        ("你好。", "Chinese"),
+        ("Привет, как дела? " * 100, "Cyrillic"),
+        ("OK 안녕하세요", "Korean"),
+    ]:
         with pytest.raises(RequestError, match=f"mostly in {name} script"):
             say(cluster, text)
-    assert np.array_equal(say(cluster, "They say 你好 there.", seed=1), say(cluster, "They say there.", seed=1))
+    assert np.array_equal(
+        say(cluster, "They say 你好 there.", seed=1), say(cluster, "They say there.", seed=1)
+    )
 
 
 @pytest.mark.parametrize("junk", [".", ". ", "?!", "*", "\n", "<", "[", "` ", "<!--"])
@@ -214,11 +258,15 @@ def test_a_long_tag_that_comes_in_tokens_is_read_off_the_step_thread(cluster, mo
         return add(self, text)
 
     monkeypatch.setattr(MarkupFilter, "add", recorded)
-    assert np.array_equal(say(cluster, '<a title="', *["word "] * 40, '">Hi.', seed=1), say(cluster, "Hi.", seed=1))
+    assert np.array_equal(
+        say(cluster, '<a title="', *["word "] * 40, '">Hi.', seed=1), say(cluster, "Hi.", seed=1)
+    )
     assert max(held) <= 32
 
 
-@pytest.mark.parametrize(("kind", "extra"), [("pinyin", "chinese"), ("japanese", "japanese"), ("thai", "thai")])
+@pytest.mark.parametrize(
+    ("kind", "extra"), [("pinyin", "chinese"), ("japanese", "japanese"), ("thai", "thai")]
+)
 def test_a_voice_whose_phonemiser_is_missing_names_the_extra(tmp_path, monkeypatch, kind, extra):
     config = json.loads(fetch("piper").with_suffix(".onnx.json").read_text())
     (tmp_path / "other.onnx.json").write_text(json.dumps(config | {"phoneme_type": kind}))
@@ -234,14 +282,30 @@ def test_a_voice_with_several_speakers(tmp_path):
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         decoder = ("2", (3, 5), ((1, 2), (2, 6)), (8, 4), 32, (16, 8))
-        model = SynthesizerTrn(256, 9, 8, 16, 16, 32, 2, 2, 3, 0.0, *decoder, n_speakers=3, gin_channels=8).eval()
+        model = SynthesizerTrn(
+            256, 9, 8, 16, 16, 32, 2, 2, 3, 0.0, *decoder, n_speakers=3, gin_channels=8
+        ).eval()
         model.dec.remove_weight_norm()
         for name, weight in model.named_parameters():
-            weight.normal_(std=0.7 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1).add_("gamma" in name)
-        model.forward = lambda ids, lengths, scales, sid: model.infer(ids, lengths, sid, *scales.unbind())[0][:, None]
-        example = torch.randint(256, (1, 20)), torch.tensor([20]), torch.tensor([0.6, 1, 0.8]), torch.tensor([0])
-        names = {"input_names": ["input", "input_lengths", "scales", "sid"], "dynamic_axes": {"input": {1: "phonemes"}}}
-        torch.onnx.export(model, example, path := tmp_path / "trio.onnx", opset_version=15, dynamo=False, **names)
+            weight.normal_(std=0.7 / weight[0].numel() ** 0.5 if weight.ndim > 1 else 0.1).add_(
+                "gamma" in name
+            )
+        model.forward = lambda ids, lengths, scales, sid: model.infer(
+            ids, lengths, sid, *scales.unbind()
+        )[0][:, None]
+        example = (
+            torch.randint(256, (1, 20)),
+            torch.tensor([20]),
+            torch.tensor([0.6, 1, 0.8]),
+            torch.tensor([0]),
+        )
+        names = {
+            "input_names": ["input", "input_lengths", "scales", "sid"],
+            "dynamic_axes": {"input": {1: "phonemes"}},
+        }
+        torch.onnx.export(
+            model, example, path := tmp_path / "trio.onnx", opset_version=15, dynamo=False, **names
+        )
     config = json.loads(fetch("piper").with_suffix(".onnx.json").read_text())
     config |= {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bob": 1, "cy": 2}}
     path.with_suffix(".onnx.json").write_text(json.dumps(config))

@@ -19,7 +19,8 @@ from .voice_fixtures import cluster_of, component, fetch
 
 QUESTIONS = [
     "What is the capital of France?",
-    "Write a short poem about the sea, and then explain each of its lines to a child who has never seen the sea.",
+    "Write a short poem about the sea, and then explain each of its lines to a child who has "
+    "never seen the sea.",
     "Hi",
     "Translate 'good morning' into Japanese: おはよう 🌅",
 ]
@@ -30,14 +31,22 @@ def reference_tokens(model, tokenizer, question, history=(), **options):
     messages = [*history, {"role": "user", "content": question}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     ids = torch.tensor([prompt["input_ids"]])
-    reply = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, **options)[0, ids.shape[1] :].tolist()
+    reply = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, **options)[
+        0, ids.shape[1] :
+    ].tolist()
     return [token for token in reply if token != tokenizer.eos_token_id]
 
 
 def ask(cluster, questions, history=(), **params):
     params = {"temperature": 0, "max_tokens": NEW_TOKENS} | params
-    earlier = {"messages": [message | {"content": [message["content"]]} for message in history]} if history else {}
-    return cluster.finish(*(cluster.open("chat", {"text": [question]} | earlier, **params) for question in questions))
+    earlier = (
+        {"messages": [message | {"content": [message["content"]]} for message in history]}
+        if history
+        else {}
+    )
+    return cluster.finish(
+        *(cluster.open("chat", {"text": [question]} | earlier, **params) for question in questions)
+    )
 
 
 def tokens(replies):
@@ -89,9 +98,14 @@ def test_greedy_tokens_when_preempted_and_prefilled_in_chunks(expected):
     assert usage["prompt_tokens"] + usage["completion_tokens"] == 128
 
 
-def test_a_later_turn_reuses_the_pages_of_the_prompt_and_the_reply_before_it(cluster, reference, tokenizer):
+def test_a_later_turn_reuses_the_pages_of_the_prompt_and_the_reply_before_it(
+    cluster, reference, tokenizer
+):
     (first,) = ask(cluster, QUESTIONS[1:2], system="Be brief.")
-    history = [{"role": "user", "content": QUESTIONS[1]}, {"role": "assistant", "content": "".join(first["text"])}]
+    history = [
+        {"role": "user", "content": QUESTIONS[1]},
+        {"role": "assistant", "content": "".join(first["text"])},
+    ]
     (second,) = ask(cluster, ["Say that again."], system="Be brief.", history=history)
     history.insert(0, {"role": "system", "content": "Be brief."})
     assert tokens([second]) == [reference_tokens(reference, tokenizer, "Say that again.", history)]
@@ -100,20 +114,30 @@ def test_a_later_turn_reuses_the_pages_of_the_prompt_and_the_reply_before_it(clu
 
 def test_repetition_penalty(cluster, reference, tokenizer, expected):
     penalised = reference_tokens(reference, tokenizer, QUESTIONS[1], repetition_penalty=1.4)
-    assert tokens(ask(cluster, QUESTIONS[1:2], repetition_penalty=1.4)) == [penalised] != expected[1:2]
+    assert (
+        tokens(ask(cluster, QUESTIONS[1:2], repetition_penalty=1.4)) == [penalised] != expected[1:2]
+    )
 
 
 def test_logprobs_are_the_references(cluster, reference, tokenizer, expected):
     (reply,) = ask(cluster, QUESTIONS[3:], logprobs=3)
     odds = [each for piece in reply["logprobs"] for each in piece]
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": QUESTIONS[3]}], add_generation_prompt=True)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": QUESTIONS[3]}], add_generation_prompt=True
+    )
     with torch.no_grad():
-        logits = reference(torch.tensor([prompt["input_ids"] + expected[3]])).logits[0, len(prompt["input_ids"]) - 1 :]
+        logits = reference(torch.tensor([prompt["input_ids"] + expected[3]])).logits[
+            0, len(prompt["input_ids"]) - 1 :
+        ]
     assert len(odds) > 5 and [each["id"] for each in odds] == expected[3][: len(odds)]
     for each, row in zip(odds, logits.log_softmax(-1), strict=False):
         assert each["logprob"] == pytest.approx(row[each["id"]].item(), abs=1e-3)
-        assert [other["logprob"] for other in each["top_logprobs"]] == pytest.approx(row.topk(3)[0].tolist(), abs=1e-3)
-    assert b"".join(bytes(each["bytes"]) for each in odds).decode(errors="replace") == "".join(reply["text"])
+        assert [other["logprob"] for other in each["top_logprobs"]] == pytest.approx(
+            row.topk(3)[0].tolist(), abs=1e-3
+        )
+    assert b"".join(bytes(each["bytes"]) for each in odds).decode(errors="replace") == "".join(
+        reply["text"]
+    )
 
 
 def test_a_stop_string_ends_the_writing_as_well_as_the_text(cluster, tokenizer, expected):
@@ -125,25 +149,45 @@ def test_a_stop_string_ends_the_writing_as_well_as_the_text(cluster, tokenizer, 
 
 
 def test_a_named_tool_is_called_by_a_model_whose_template_has_tools(cluster, monkeypatch):
-    tools = [{"name": "weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]
+    tools = [
+        {
+            "name": "weather",
+            "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+        }
+    ]
     with pytest.raises(RequestError, match="template has no tools"):
         cluster.run("chat", {"text": ["Hi"]}, tools=tools)
     own = transformers.AutoTokenizer.from_pretrained(fetch("llm"), chat_template=TAGGED)
     monkeypatch.setattr(cluster.components["thinker"], "template", ChatTemplate(own, ""))
-    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": {"city": "Rome"}}}
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": {"city": "Rome"}},
+    }
     history = [
         {"role": "user", "content": "How is the weather in Rome?"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
-    (reply,) = ask(cluster, ["How is the weather in Paris?"], history, tools=tools, tool_choice={"name": "weather"})
+    (reply,) = ask(
+        cluster,
+        ["How is the weather in Paris?"],
+        history,
+        tools=tools,
+        tool_choice={"name": "weather"},
+    )
     assert reply["tool_calls"][0] == {"name": "weather", "arguments": '{"city": "Paris"}'}
 
 
 @pytest.mark.parametrize("unit", ["<|im_end|>", "a<|im_end|>", "<", " \n", "🌅"])
-def test_a_prompt_far_past_the_context_is_refused_off_the_step_thread_and_mostly_unread(cluster, monkeypatch, unit):
-    encoder, read = cluster.components["thinker"].template.encoder, []
+def test_a_prompt_far_past_the_context_is_refused_off_the_step_thread_and_mostly_unread(
+    cluster, monkeypatch, unit
+):
+    encoder = cluster.components["thinker"].template.encoder
+    read = []
     plain = encoder.plain
-    monkeypatch.setattr(encoder, "plain", lambda texts: read.append(threading.current_thread()) or plain(texts))
+    monkeypatch.setattr(
+        encoder, "plain", lambda texts: read.append(threading.current_thread()) or plain(texts)
+    )
     monkeypatch.setattr(encoder, "with_controls", None)
     with pytest.raises(RequestError, match="has over 16384 tokens, which leaves no room"):
         cluster.run("chat", {"text": [unit * (260_000 // len(unit))]})
@@ -170,8 +214,14 @@ FAMILIES = {
             }
         },
     ),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "qwen2-windowed": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "llama-biased": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    ),
+    "qwen2-windowed": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
     "qwen3-yarn": (
         "qwen3",
@@ -189,7 +239,12 @@ FAMILIES = {
 
 def save_tiny(family, folder, tokenizer, **saving):
     model_type, options = FAMILIES[family]
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 256}
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 256,
+    }
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(
         model_type, vocab_size=len(tokenizer), eos_token_id=2, **sizes, **heads, **options
@@ -206,7 +261,8 @@ def save_tiny(family, folder, tokenizer, **saving):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_other_families_in_their_published_layout(family, tmp_path, tokenizer):
     model = save_tiny(family, tmp_path, tokenizer, max_shard_size="1MB")
-    thinker, ids = component("thinker", tmp_path, prefill_tokens=16), list(range(100, 170))
+    thinker = component("thinker", tmp_path, prefill_tokens=16)
+    ids = list(range(100, 170))
     logits = thinker.engine.extend(None, {"ids": ids}).run_alone().outputs["logits"]
     torch.testing.assert_close(logits, model(torch.tensor([ids])).logits[0, -1], atol=1e-4, rtol=0)
     own_tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
@@ -223,16 +279,23 @@ def test_other_families_in_their_published_layout(family, tmp_path, tokenizer):
     ],
 )
 def test_fewer_bits_stay_close_from_token_to_token(settings, least, most, tmp_path, tokenizer):
-    model, ids = save_tiny("llama-biased", tmp_path, tokenizer), list(range(100, 130))
+    model = save_tiny("llama-biased", tmp_path, tokenizer)
+    ids = list(range(100, 130))
     engine = component("thinker", tmp_path, **settings).engine
     context = engine.extend(None, {"ids": ids[:-1]}).run_alone().context
-    ours, exact = engine.extend(context, {"ids": ids[-1:]}).run_alone(), model(torch.tensor([ids])).logits[0, -1]
+    ours = engine.extend(context, {"ids": ids[-1:]}).run_alone()
+    exact = model(torch.tensor([ids])).logits[0, -1]
     assert least < (ours.outputs["logits"] - exact).norm() / exact.norm() < most
 
 
 def test_bfloat16_stays_close_and_steps_are_device_neutral(tmp_path, tokenizer):
-    model, ids = save_tiny("qwen3", tmp_path, tokenizer), list(range(100, 130))
-    halved = component("thinker", tmp_path, dtype="bfloat16").engine.extend(None, {"ids": ids}).run_alone()
+    model = save_tiny("qwen3", tmp_path, tokenizer)
+    ids = list(range(100, 130))
+    halved = (
+        component("thinker", tmp_path, dtype="bfloat16")
+        .engine.extend(None, {"ids": ids})
+        .run_alone()
+    )
     exact = model(torch.tensor([ids])).logits[0, -1]
     assert halved.outputs["logits"].dtype == torch.bfloat16
     assert (halved.outputs["logits"] - exact).norm() < 0.05 * exact.norm()
@@ -246,16 +309,26 @@ def test_bfloat16_stays_close_and_steps_are_device_neutral(tmp_path, tokenizer):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda tensors, config: tensors.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
+        (
+            lambda tensors, config: tensors.pop("model.norm.weight"),
+            "lacks the tensor model.norm.weight",
+        ),
         (lambda tensors, config: tensors.update(stray=torch.ones(1)), "does not use: stray"),
-        (lambda tensors, config: config.update(intermediate_size=64), r"gate_proj.weight has shape \[48, 32\]"),
-        (lambda tensors, config: config.update(model_type="gpt2"), "model_type 'gpt2'; this node reads llama"),
+        (
+            lambda tensors, config: config.update(intermediate_size=64),
+            r"gate_proj.weight has shape \[48, 32\]",
+        ),
+        (
+            lambda tensors, config: config.update(model_type="gpt2"),
+            "model_type 'gpt2'; this node reads llama",
+        ),
     ],
 )
 def test_a_wrong_checkpoint_is_named(damage, message, tmp_path, tokenizer):
     save_tiny("qwen3", tmp_path / "good", tokenizer)
     folder = shutil.copytree(tmp_path / "good", tmp_path / "bad")
-    tensors, config = load_file(tmp_path / "good/model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors = load_file(tmp_path / "good/model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
     damage(tensors, config)
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

@@ -7,7 +7,13 @@ import numpy as np
 from safetensors.numpy import load_file
 
 TINY = Path(__file__).parent / "data/vjepa2_ac"
-CEM_NAMES = {"rollout": "horizon", "samples": "samples", "topk": "elites", "cem_steps": "rounds", "maxnorm": "max_move"}
+CEM_NAMES = {
+    "rollout": "horizon",
+    "samples": "samples",
+    "topk": "elites",
+    "cem_steps": "rounds",
+    "maxnorm": "max_move",
+}
 CEM_NAMES |= {"momentum_mean": "mean_momentum", "momentum_mean_gripper": "gripper_mean_momentum"}
 CEM_NAMES |= {"momentum_std": "spread_momentum", "momentum_std_gripper": "gripper_spread_momentum"}
 
@@ -28,13 +34,18 @@ class Golden:
         return {what: self._tensors[f"{name}.{what}"] for what in self.cases[name]["tensors"]}
 
     def request(self, name):
-        case, given = self.cases[name], self.tensors(name)
+        case = self.cases[name]
+        given = self.tensors(name)
         inputs = {"frames": given["frames"], "goal": given["goal_frame"]}
         if case["kind"] == "cem":
             params = {ours: case[theirs] for theirs, ours in CEM_NAMES.items()}
             return "plan", inputs | {"states": given["state"], "noise": given["noise"]}, params
         states = given["states"] if case["states"] == "given" else given["states"][:, :1]
-        return "rollout", inputs | {"states": states, "actions": given["actions"]}, {"horizon": case["horizon"]}
+        return (
+            "rollout",
+            inputs | {"states": states, "actions": given["actions"]},
+            {"horizon": case["horizon"]},
+        )
 
     def assert_matches(self, name, outputs):
         expected = self.tensors(name)

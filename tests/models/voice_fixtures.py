@@ -9,6 +9,7 @@ import yaml
 
 from streamflow.model import Model, Setup
 from streamflow_models.voice import MODEL
+from tests.building import build
 from tests.helpers import ROOT
 from tests.runtime.cluster import Cluster
 from tests.sync_guard import guard_all
@@ -35,13 +36,20 @@ SENTENCES = [
 
 @functools.cache
 def fetch(kind, location=None):
-    return location if isinstance(location, Path) else MODEL.checkpoints[kind].fetch(location or PUBLISHED[kind])
+    return (
+        location
+        if isinstance(location, Path)
+        else MODEL.checkpoints[kind].fetch(location or PUBLISHED[kind])
+    )
 
 
 def component(node, location=None, device="cpu", **settings):
     kind = MODEL.nodes(MODEL.tasks)[node].component
     checkpoints = {name: fetch(name, location) for name in kind.checkpoints}
-    return kind(Setup(kind.Settings(**{"dtype": "float32"} | settings), torch.device(device), checkpoints))
+    return build(
+        kind,
+        Setup(kind.Settings(**{"dtype": "float32"} | settings), torch.device(device), checkpoints),
+    )
 
 
 def cluster_of(task, guarded=True, **components):
@@ -51,7 +59,9 @@ def cluster_of(task, guarded=True, **components):
 
 
 def in_float32(name, folder):
-    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the batch."""
+    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the
+    batch.
+    """
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
     for node in ("listener", "thinker", "talker", "code2wav"):
         topology["nodes"].setdefault(node, {})["dtype"] = "float32"

@@ -1,6 +1,9 @@
-"""A speech model of integer arithmetic. It uses both engines, starts in a moment, and misbehaves on request.
+"""A speech model of integer arithmetic.
 
-Its text is a number of frames, a number that picks the tune, and perhaps a way to misbehave at the fourth frame.
+It uses both engines, starts in a moment, and misbehaves on request.
+
+Its text is a number of frames, a number that picks the tune, and perhaps a way to misbehave at the
+fourth frame.
 """
 
 import os
@@ -18,7 +21,9 @@ from streamflow.model import AudioKind, Component, EngineSettings, Kind, Model, 
 from tests.runtime.toys import sum_of_context
 from tests.serving.parrot import SpeakParams, task
 
-RATE, FRAME, NOTES = 24000, 1200, 101
+RATE = 24000
+FRAME = 1200
+NOTES = 101
 spend = time.sleep
 
 
@@ -61,13 +66,15 @@ class Mind(Part):
 
     def __init__(self, setup):
         super().__init__(setup)
-        (weights := Weights(None, torch.float32, setup.device)).shard = setup._team.shard
+        (weights := Weights(None, torch.float32, setup.device)).shard = setup._tp_group.shard
         self._table = Embedding(weights, NOTES, 2)
         self.engine = setup.autoregressive_engine(self._step, KVShape(1, 1, 2))
 
     def _step(self, step, values):
         self.work(len(step.last_rows))
-        return sum_of_context(step, values) | {"joined by the ranks": self._table(values[step.last_rows])}
+        return sum_of_context(step, values) | {
+            "joined by the ranks": self._table(values[step.last_rows])
+        }
 
     @op(outputs=3)
     def read(self, call, text):
@@ -110,7 +117,8 @@ class Throat(Part):
         return (yield self.engine.run(notes))
 
 
-mind, throat = Node("mind", Mind), Node("throat", Throat)
+mind = Node("mind", Mind)
+throat = Node("throat", Throat)
 
 
 def _notes(text):
@@ -145,6 +153,7 @@ def write_topology(folder, mind="", throat="", rest=""):
     """`mind` and `throat` are more keys for those partitions."""
     (path := folder / "drone.yaml").write_text(
         "model: tests.operations.drone:MODEL\npartitions:\n"
-        f"  head: {{nodes: mind, worker: one, {mind}}}\n  neck: {{nodes: throat, worker: two, {throat}}}\n{rest}"
+        f"  head: {{nodes: mind, worker: one, {mind}}}\n  neck: "
+        f"{{nodes: throat, worker: two, {throat}}}\n{rest}"
     )
     return path

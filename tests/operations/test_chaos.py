@@ -23,15 +23,23 @@ def workers(server):
 
 
 def test_ranks_are_restarted_as_one(server):
-    before, client = workers(server), Client(server.url)
+    before = workers(server)
+    client = Client(server.url)
     next(doomed := client.stream("speak", {"text": "80 1"}))
     os.kill(before["one.rank1"]["pid"], signal.SIGKILL)
-    with pytest.raises(UnavailableError, match=r"Worker 'one(.rank1)?' \(head\) (was killed|exited)"):
+    with pytest.raises(
+        UnavailableError, match=r"Worker 'one(.rank1)?' \(head\) (was killed|exited)"
+    ):
         doomed.collect(), client.run("speak", {"text": "80 1"})
     server.assert_nothing_held()
-    assert [name for name, worker in workers(server).items() if worker["restarts"]] == ["one", "one.rank1"]
+    assert [name for name, worker in workers(server).items() if worker["restarts"]] == [
+        "one",
+        "one.rank1",
+    ]
     assert not running(before["one"]["pid"])
-    np.testing.assert_array_equal(client.run("speak", {"text": "9 5"})["audio"].samples, drone.expected("9 5"))
+    np.testing.assert_array_equal(
+        client.run("speak", {"text": "9 5"})["audio"].samples, drone.expected("9 5")
+    )
 
 
 def test_a_replica_serves_while_the_other_is_down(server):
@@ -54,5 +62,8 @@ def test_every_request_is_right_or_told_why_not_and_all_is_given_back(server, ca
     caplog.set_level("CRITICAL")
     (chaos := Chaos(server, seed=0)).run(120, SIGNALS)
     assert chaos.outcomes.total() == 120
-    assert all(chaos.outcomes[each] for each in ("done", "left", "cancelled", "failed alone", "unavailable"))
+    assert all(
+        chaos.outcomes[each]
+        for each in ("done", "left", "cancelled", "failed alone", "unavailable")
+    )
     assert chaos.outcomes["done"] > 40

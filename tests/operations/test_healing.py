@@ -1,4 +1,6 @@
-"""One `streamflow up`, whose workers are made to fail in each way, and what an operator sees of it."""
+"""One `streamflow up`, whose workers are made to fail in each way, and what an operator sees of
+it.
+"""
 
 import json
 import os
@@ -20,11 +22,17 @@ from . import drone
 def _server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drone")
     rest = "workers: {two: {step_seconds: 1.5}}\nnodes:\n"
-    rest += f"  mind: {{step_cost: 0.003, row_cost: 0.002}}\n  throat: {{broken_if: {folder / 'puncture'}}}"
+    rest += (
+        f"  mind: {{step_cost: 0.003, row_cost: 0.002}}\n  throat: "
+        f"{{broken_if: {folder / 'puncture'}}}"
+    )
     flags = "--trace", folder / "trace.json", "--log-requests", "--max-wait", 0.3
     with Server(drone.write_topology(folder, rest=rest), *flags, wait=False) as server:
-        server.folder, server.early = folder, []
-        assert eventually(lambda: server.early.append(server.health()) or server.early[-1].status_code == 200)
+        server.folder = folder
+        server.early = []
+        assert eventually(
+            lambda: server.early.append(server.health()) or server.early[-1].status_code == 200
+        )
         yield server
 
 
@@ -39,15 +47,22 @@ def worker(server, name):
 
 
 def speak(server, text, http=httpx):
-    return http.post(f"{server.url}/v1/audio/speech", json={"input": text, "response_format": "pcm"}, timeout=60)
+    return http.post(
+        f"{server.url}/v1/audio/speech", json={"input": text, "response_format": "pcm"}, timeout=60
+    )
 
 
 def test_health_follows_the_workers_as_they_start(server):
     assert (server.early[0].status_code, server.early[0].json()["status"]) == (503, "starting")
     for reply in server.early:
-        assert reply.status_code == 503 or all(each["state"] == "ready" for each in reply.json()["workers"])
+        assert reply.status_code == 503 or all(
+            each["state"] == "ready" for each in reply.json()["workers"]
+        )
     workers = server.health().json()["workers"]
-    assert [(each["name"], each["partitions"]) for each in workers] == [("one", ["head"]), ("two", ["neck"])]
+    assert [(each["name"], each["partitions"]) for each in workers] == [
+        ("one", ["head"]),
+        ("two", ["neck"]),
+    ]
     assert all(running(each["pid"]) for each in workers)
 
 
@@ -58,10 +73,14 @@ def test_metrics_and_logs_tell_of_a_request_by_its_id_and_not_its_text(server):
     assert seen["requests_total", "done", "speak"] == seen["first_audio_seconds_count",] == 1
     assert seen["real_time_factor_count",] == 1 and seen["audio_seconds_total",] == pytest.approx(1)
     assert seen["step_seconds_sum", "head", "one"] > 20 * 0.005
-    assert [seen[name, "head", "one"] for name in ("queued_jobs", "kv_used_tokens", "kv_size_tokens")] == [0, 0, 8192]
+    assert [
+        seen[name, "head", "one"] for name in ("queued_jobs", "kv_used_tokens", "kv_size_tokens")
+    ] == [0, 0, 8192]
     documented = set(re.findall(r"`streamflow_(\w+)`", (ROOT / "docs/operations.md").read_text()))
     assert {
-        re.sub("_(bucket|sum|count)$", "", name) for name, *_ in seen if not name.endswith("_created")
+        re.sub("_(bucket|sum|count)$", "", name)
+        for name, *_ in seen
+        if not name.endswith("_created")
     } <= documented
     assert f"{label}: speak done" in server.log and "987654" not in server.log
 
@@ -86,15 +105,22 @@ def test_streams_beyond_the_capacity_get_a_429_that_says_when_to_come_back(serve
         replies = list(pool.map(lambda tune: speak(server, f"60 {tune}", http), range(60)))
     refused = [reply for reply in replies if reply.status_code == 429]
     assert refused and {reply.status_code for reply in replies} == {200, 429}
-    assert all(int(reply.headers["retry-after"]) == reply.json()["error"]["retry_after"] >= 1 for reply in refused)
+    assert all(
+        int(reply.headers["retry-after"]) == reply.json()["error"]["retry_after"] >= 1
+        for reply in refused
+    )
     assert eventually(lambda: server.metrics()["refusals_total", "capacity"] == len(refused))
 
 
 def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other_fails(server):
-    client, texts = Client(server.url), {"seeded": "600 7", "fickle": "600 8 fickle", "unseeded": "600 9"}
-    responses, firsts = {}, {}
+    client = Client(server.url)
+    texts = {"seeded": "600 7", "fickle": "600 8 fickle", "unseeded": "600 9"}
+    responses = {}
+    firsts = {}
     for name, text in texts.items():
-        responses[name] = client.stream("speak", {"text": text}, seed=None if name == "unseeded" else 1)
+        responses[name] = client.stream(
+            "speak", {"text": text}, seed=None if name == "unseeded" else 1
+        )
         firsts[name] = next(responses[name]).value
     (puncture := server.folder / "puncture").touch()
     os.kill(worker(server, "two")["pid"], signal.SIGKILL)
@@ -108,12 +134,17 @@ def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other
     assert eventually(lambda: "the bag is punctured" in server.health().json()["error"])
     puncture.unlink()
 
-    with pytest.raises(UnavailableError, match=r"\(neck\) was killed .* did not give what had already been sent"):
+    with pytest.raises(
+        UnavailableError, match=r"\(neck\) was killed .* did not give what had already been sent"
+    ):
         responses["fickle"].collect()
     audio = Audio.join([firsts["seeded"], responses["seeded"].collect()["audio"]])
     np.testing.assert_array_equal(audio.samples, drone.expected(texts["seeded"]))
     assert worker(server, "two")["restarts"] >= 2
-    assert (server.metrics()["replays_total",], server.metrics()["worker_losses_total", "two"]) == (2, 1)
+    assert (server.metrics()["replays_total",], server.metrics()["worker_losses_total", "two"]) == (
+        2,
+        1,
+    )
 
 
 def test_a_worker_that_spins_is_restarted_and_a_cut_body_is_not_taken_for_whole(server):
@@ -130,14 +161,27 @@ def test_sigterm_drains_and_the_trace_has_every_step_and_edge(server):
     server.process.send_signal(signal.SIGTERM)
     assert eventually(lambda: server.health().json()["status"] == "draining")
     assert speak(server, "4 1").status_code == 503
-    np.testing.assert_array_equal(Audio.join([first, response.collect()["audio"]]).samples, drone.expected("300 5"))
+    np.testing.assert_array_equal(
+        Audio.join([first, response.collect()["audio"]]).samples, drone.expected("300 5")
+    )
     assert server.process.wait(30) == 0
 
     events = json.loads((server.folder / "trace.json").read_text())
-    tracks = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    tracks = {
+        event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"
+    }
     label = re.findall(r"(req_\w+): speak done", server.log)[-1]
     steps = [event for event in events if event["ph"] == "X" and label in event["args"]["requests"]]
     assert sum(tracks[step["tid"]] == "head" and step["dur"] >= 5000 for step in steps) == 300
     assert {tracks[step["tid"]] for step in steps} == {"head", "neck"}
-    edges = {event["name"] for event in events if event["ph"] == "i" and event["args"]["request"] == label}
-    assert edges >= {"text -> mind.read", "mind.think -> loop turn", "loop turn -> throat.sing", "throat.sing -> audio"}
+    edges = {
+        event["name"]
+        for event in events
+        if event["ph"] == "i" and event["args"]["request"] == label
+    }
+    assert edges >= {
+        "text -> mind.read",
+        "mind.think -> loop turn",
+        "loop turn -> throat.sing",
+        "throat.sing -> audio",
+    }

@@ -1,4 +1,7 @@
-"""A Ray cluster of two nodes, each in a network namespace of its own. One cable joins them, and nothing leads out."""
+"""A Ray cluster of two nodes, each in a network namespace of its own.
+
+One cable joins them, and nothing leads out.
+"""
 
 import contextlib
 import ctypes
@@ -15,9 +18,11 @@ import psutil
 
 from tests.helpers import ROOT, eventually
 
-_CLONE_NEWNET, _PORT = 0x40000000, 6379
-# Ray learns its own address from the route to a public name server, even when it has been given one. It skips that
-# where clusters are switched off, which its daemons may believe but `ray start` may not.
+_CLONE_NEWNET = 0x40000000
+_PORT = 6379
+# Ray learns its own address from the route to a public name server, even when it has been given
+# one. It skips that where clusters are switched off, which its daemons may believe but `ray start`
+# may not.
 _RAY_START = """
 import os, sys
 from ray._private import services
@@ -32,7 +37,8 @@ class Node:
     """A namespace belongs to a thread, and passes to the threads and programs that it starts."""
 
     def __init__(self, ip):
-        self.ip, self._thread = ip, ThreadPoolExecutor(1)
+        self.ip = ip
+        self._thread = ThreadPoolExecutor(1)
         self.id = self.run(self._leave_the_network)
         self.configure("link set lo up")
 
@@ -54,14 +60,19 @@ class Node:
 
 class TwoNodes(contextlib.ExitStack):
     def start(self):
-        self.head, self.other = (self.enter_context(contextlib.closing(Node(f"192.0.2.{n}"))) for n in (1, 2))
+        self.head, self.other = (
+            self.enter_context(contextlib.closing(Node(f"192.0.2.{n}"))) for n in (1, 2)
+        )
         self.head.configure(f"link add cable type veth peer name cable netns {self.other.id}")
         for node in (self.head, self.other):
             node.configure(f"address add {node.ip}/24 dev cable")
             node.configure("link set cable up")
         self.address = f"{self.head.ip}:{_PORT}"
-        self._home = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
-        (self._home / "ray_bootstrap_config.yaml").write_text("{}")  # or the head asks the clouds' metadata services
+        self._home = Path(
+            self.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True))
+        )
+        # Or the head asks the clouds' metadata services.
+        (self._home / "ray_bootstrap_config.yaml").write_text("{}")
         self.environment = os.environ | {
             "HOME": str(self._home),
             "RAY_TMPDIR": str(self._home),
@@ -77,11 +88,27 @@ class TwoNodes(contextlib.ExitStack):
         self.other.configure(f"link set cable {'up' if connected else 'down'}")
 
     def _start_ray(self, node, name, *flags):
-        sizes = "--num-cpus=2", "--num-gpus=0", "--object-store-memory=80000000", f'--resources={{"{name}": 1}}'
-        command = [sys.executable, "-c", _RAY_START, "start", "--block", f"--node-ip-address={node.ip}", *sizes, *flags]
+        sizes = (
+            "--num-cpus=2",
+            "--num-gpus=0",
+            "--object-store-memory=80000000",
+            f'--resources={{"{name}": 1}}',
+        )
+        command = [
+            sys.executable,
+            "-c",
+            _RAY_START,
+            "start",
+            "--block",
+            f"--node-ip-address={node.ip}",
+            *sizes,
+            *flags,
+        ]
         with (log := self._home / f"{name}.log").open("w") as output:
             environment = self.environment | {"NODE_IP": node.ip, "PYTHONUNBUFFERED": "1"}
-            process = node.run(subprocess.Popen, command, env=environment, stdout=output, stderr=output)
+            process = node.run(
+                subprocess.Popen, command, env=environment, stdout=output, stderr=output
+            )
         self.callback(_end_with_its_children, process)
         eventually(lambda: "runtime started" in log.read_text() or process.poll() is not None, 120)
         assert "runtime started" in log.read_text(), log.read_text()

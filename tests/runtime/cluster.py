@@ -1,4 +1,6 @@
-"""The real conductor, hosts and wire format in one process, with a seeded scheduler in place of sockets."""
+"""The real manager, executors and wire format in one process, with a seeded scheduler in place of
+sockets.
+"""
 
 import random
 import time
@@ -8,40 +10,72 @@ import numpy as np
 import torch
 
 from streamflow.chunk_policies.chunker import END
-from streamflow.engines import lanes, offloading
+from streamflow.engines import offloading
+from streamflow.engines.device import streams
 from streamflow.model import Setup
 from streamflow.model.warm_up import warm_up
-from streamflow.partitions.conductor import Conductor
-from streamflow.partitions.host import FRONT, Host
-from streamflow.partitions.routing import Router
-from streamflow.transport.postbox import Postbox
+from streamflow.partitions.frontend.request_manager import RequestManager
+from streamflow.partitions.frontend.routing import Router
+from streamflow.partitions.protocol import FRONT, Message
+from streamflow.partitions.worker.executor import Executor
+from streamflow.transport.serializer import Serializer
+from tests.building import build, nodes_of
 
 
 class Cluster:
-    def __init__(self, model, placement=None, components=None, seed=0, *, loaded=None, replicas=None, **options):
-        """`loaded` has each worker's components, if a node is in several. `options` are the conductor's."""
+    def __init__(
+        self,
+        model,
+        placement=None,
+        components=None,
+        seed=0,
+        *,
+        loaded=None,
+        replicas=None,
+        **options,
+    ):
+        """`loaded` has each worker's components, if a node is in several.
+
+        `options` are the manager's.
+        """
         nodes = model.nodes(model.tasks)
         placement = placement or dict.fromkeys(nodes, "worker")
         self.rng = random.Random(seed)
         self.components = components or {
-            name: node.component(Setup(node.component.Settings(dtype="float32"), torch.device("cpu"), {}))
+            name: build(
+                node.component,
+                Setup(node.component.Settings(dtype="float32"), torch.device("cpu"), {}),
+            )
             for name, node in nodes.items()
         }
         replicas = replicas or {role: [role] for role in sorted(set(placement.values()))}
         self.loaded = loaded or {
-            worker: {node: each for node, each in self.components.items() if placement.get(node) == role}
+            worker: {
+                node: each for node, each in self.components.items() if placement.get(node) == role
+            }
             for role, workers in replicas.items()
             for worker in workers
         }
         arenas = {place: np.zeros(1 << 15, np.uint8) for place in (FRONT, *self.loaded)}
-        self.postboxes = {place: Postbox(place, arenas) for place in arenas}
+        self.serializers = {place: Serializer(place, arenas, Message) for place in arenas}
         router = Router(placement, replicas)
-        self.conductor = Conductor(model, model.tasks, router, self.postboxes[FRONT].post, **options)
-        self.conductor.facts = {k: v for component in self.components.values() for k, v in component.facts().items()}
-        device = next(iter(self.components.values()))._built_from.device
+        self.manager = RequestManager(
+            model, model.tasks, router, self.serializers[FRONT].post, **options
+        )
+        self.manager.facts |= {
+            k: v for component in self.components.values() for k, v in component.facts().items()
+        }
+        device = next(iter(self.components.values())).loaded.setup.device
         clock = options.get("clock", time.monotonic)
-        self.hosts = {
-            place: Host(place, model, own, self.postboxes[place].post, dock=lanes.open_lane(device), clock=clock)
+        self.executors = {
+            place: Executor(
+                place,
+                model,
+                nodes_of(own),
+                self.serializers[place].post,
+                transfer_stream=streams.open_stream(device),
+                clock=clock,
+            )
             for place, own in self.loaded.items()
         }
         self.links = defaultdict(deque)
@@ -49,43 +83,49 @@ class Cluster:
 
     @property
     def engines(self):
-        return [engine for component in self.components.values() for engine in component._built_from._engines]
+        return [
+            engine for component in self.components.values() for engine in component.loaded.engines
+        ]
 
     def warmed(self):
-        warm_up(self.components)
+        warm_up(nodes_of(self.components))
         return self
 
     def open(self, task, inputs, **params):
         """Each input is the list of its items. One that is None stays open, for `send`."""
-        session = self.conductor.open(task, params, list(inputs))
+        session = self.manager.open(task, params, list(inputs))
         for name, items in inputs.items():
             if items is not None:
                 self.send(session, name, [*items, END])
         return session
 
     def send(self, session, name, items):
-        session.feeds[name].extend(items)
+        session.inputs[name].extend(items)
 
     def tick(self):
         """One random thing that could happen next. False if nothing can."""
         for completion in list(offloading._unfinished):  # so that the seed alone decides the order
             completion.wait()
-        for sender, postbox in self.postboxes.items():
-            for receiver, frame in postbox.take_frames().items():
+        for sender, serializer in self.serializers.items():
+            for receiver, frame in serializer.take_frames().items():
                 self.links[sender, receiver].append(frame)
                 self.frames_sent += 1
-        places = {FRONT: self.conductor, **self.hosts}
-        choices = [link for link, frames in self.links.items() if frames] + [p for p in places if places[p].busy]
+        places = {FRONT: self.manager, **self.executors}
+        choices = [link for link, frames in self.links.items() if frames] + [
+            p for p in places if places[p].busy
+        ]
         if not choices:
             return False
         match self.rng.choice(choices):
             case (sender, receiver) as link:
-                for message in self.postboxes[receiver].open(sender, self.links[link].popleft()):
+                for message in self.serializers[receiver].decode(
+                    sender, self.links[link].popleft()
+                ):
                     places[receiver].handle(message)
             case place:
                 places[place].advance()
                 if place != FRONT:
-                    self.hosts[place].step()
+                    self.executors[place].step()
         return True
 
     def settle(self):
@@ -114,7 +154,15 @@ class Cluster:
 
     def held(self):
         self.settle()
-        counts = {place: host.held() for place, host in {FRONT: self.conductor, **self.hosts}.items()}
-        for place, postbox in self.postboxes.items():
-            counts[place]["slots"] = postbox.slots_held
-        return {f"{place}.{what}": count for place, held in counts.items() for what, count in held.items() if count}
+        counts = {
+            place: executor.held()
+            for place, executor in {FRONT: self.manager, **self.executors}.items()
+        }
+        for place, serializer in self.serializers.items():
+            counts[place]["slots"] = serializer.slots_held
+        return {
+            f"{place}.{what}": count
+            for place, held in counts.items()
+            for what, count in held.items()
+            if count
+        }

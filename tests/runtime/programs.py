@@ -1,4 +1,6 @@
-"""Random programs over streams of integers. Each is a pair: a subgraph, and a plain function that says what it gives.
+"""Random programs over streams of integers.
+
+Each is a pair: a subgraph, and a plain function that says what it gives.
 
 The plain side of a stream is a list, with BREAK after each segment.
 """
@@ -27,10 +29,12 @@ def items_of(stream):
 
 
 def per_segment(stream, function):
-    result, segment = [], []
+    result = []
+    segment = []
     for item in stream:
         if item == BREAK:
-            result, segment = [*result, *function(segment), BREAK], []
+            result = [*result, *function(segment), BREAK]
+            segment = []
         else:
             segment.append(item)
     return result + (function(segment) if segment or not stream else [])
@@ -41,7 +45,8 @@ def per_item(stream, function):
 
 
 def zip_add(first, second):
-    result, second = [], iter(second)
+    result = []
+    second = iter(second)
     for item in first:
         if item != BREAK and (other := next(second, None)) is None:
             break
@@ -54,21 +59,33 @@ def total(items):
 
 
 def weigh_windows(segment, size, left, right):
-    windows = (segment[max(start - left, 0) : start + size + right] for start in range(0, len(segment), size))
-    return [sum((index + 1) * item for index, item in enumerate(window)) % MODULUS for window in windows]
+    windows = (
+        segment[max(start - left, 0) : start + size + right]
+        for start in range(0, len(segment), size)
+    )
+    return [
+        sum((index + 1) * item for index, item in enumerate(window)) % MODULUS for window in windows
+    ]
 
 
 def random_loop(rng, depth):
     """Its plain side takes one value, and gives the final value and the emitted ones."""
-    body, node = random_step(rng, depth - 1), rng.choice(NODES)
+    body = random_step(rng, depth - 1)
+    node = rng.choice(NODES)
     inner = random_loop(rng, depth - 1) if depth > 1 and rng.random() < 0.3 else None
-    limit, divisor, credit = rng.choice([0, 1, 3, "horizon"]), rng.choice([None, 3]), rng.randint(1, 3)
+    limit = rng.choice([0, 1, 3, "horizon"])
+    divisor = rng.choice([None, 3])
+    credit = rng.randint(1, 3)
 
     def turn(x):
         y, emitted = inner.wire(x) if inner else (x, None)
         y = body.wire(y)
         emitted = emitted if inner else y
-        return Turn(y.buffered(credit), emitted.buffered(credit), node.divisible(y, divisor) if divisor else None)
+        return Turn(
+            y.buffered(credit),
+            emitted.buffered(credit),
+            node.divisible(y, divisor) if divisor else None,
+        )
 
     def plain(x):
         emitted = []
@@ -80,13 +97,19 @@ def random_loop(rng, depth):
                 break
         return x, emitted
 
-    return Program(lambda x: Loop(turn, limit=node.remainder(x, 4) if limit == "horizon" else limit)(x), plain)
+    return Program(
+        lambda x: Loop(turn, limit=node.remainder(x, 4) if limit == "horizon" else limit)(x), plain
+    )
 
 
 def random_step(rng, depth):
     """One item out for each item in, as a loop's body must give. Its plain side takes one value."""
-    node, other, k = rng.choice(NODES), rng.choice(NODES), rng.randrange(MODULUS)
-    match rng.choice(["add", "square", "remember"] + ["sequence", "branches", "final", "gathered"] * (depth > 0)):
+    node = rng.choice(NODES)
+    other = rng.choice(NODES)
+    k = rng.randrange(MODULUS)
+    match rng.choice(
+        ["add", "square", "remember"] + ["sequence", "branches", "final", "gathered"] * (depth > 0)
+    ):
         case "add":
             return Program(lambda x: node.add(x, k), lambda x: (x + k) % MODULUS)
         case "square":
@@ -112,10 +135,14 @@ def random_step(rng, depth):
 
             return Program(lambda x: Loop(turn, limit=3)(x, None)[0], plain)
         case "sequence":
-            first, second = random_step(rng, depth - 1), random_step(rng, depth - 1)
-            return Program(Sequential(first.wire, second.wire), lambda x: second.plain(first.plain(x)))
+            first = random_step(rng, depth - 1)
+            second = random_step(rng, depth - 1)
+            return Program(
+                Sequential(first.wire, second.wire), lambda x: second.plain(first.plain(x))
+            )
         case "branches":
-            first, second = random_step(rng, depth - 1), random_step(rng, depth - 1)
+            first = random_step(rng, depth - 1)
+            second = random_step(rng, depth - 1)
             wire = Sequential(Parallel(first.wire, second.wire), node.add)
             return Program(wire, lambda x: (first.plain(x) + second.plain(x)) % MODULUS)
         case "final":
@@ -132,12 +159,14 @@ def random_step(rng, depth):
 
 def random_program(rng, depth):
     """Any stream to any stream."""
-    program, credit = _combination(rng, depth) if depth else _operator(rng), rng.choice([1, 1, 2, 32])
+    program = _combination(rng, depth) if depth else _operator(rng)
+    credit = rng.choice([1, 1, 2, 32])
     return Program(lambda x: program.wire(x.buffered(credit)).buffered(credit), program.plain)
 
 
 def _operator(rng):
-    node, other = rng.choice(NODES), rng.choice(NODES)
+    node = rng.choice(NODES)
+    other = rng.choice(NODES)
     window = rng.randint(1, 5), rng.randint(0, 2), rng.randint(0, 2)
     policy = ContextWindow(window[0], left=window[1], right=window[2])
     match rng.choice(["burst", "rows", "window", "gather", "running", "take", "steps", "emitted"]):
@@ -147,15 +176,21 @@ def _operator(rng):
 
             def plain(stream):
                 rows = (list(range(x, x + x % 4)) for x in items_of(stream))
-                return [item for segment in rows for item in (*weigh_windows(segment, *window), BREAK)]
+                return [
+                    item for segment in rows for item in (*weigh_windows(segment, *window), BREAK)
+                ]
 
             return Program(lambda s: other.weigh(node.rows(s).split().chunked(policy)), plain)
         case "window":
             return Program(
-                lambda s: node.weigh(s.chunked(policy)), lambda s: per_segment(s, lambda x: weigh_windows(x, *window))
+                lambda s: node.weigh(s.chunked(policy)),
+                lambda s: per_segment(s, lambda x: weigh_windows(x, *window)),
             )
         case "gather":
-            return Program(lambda s: node.total(s.chunked(Gather())), lambda s: per_segment(s, lambda x: [total(x)]))
+            return Program(
+                lambda s: node.total(s.chunked(Gather())),
+                lambda s: per_segment(s, lambda x: [total(x)]),
+            )
         case "running":
 
             def plain(stream):
@@ -173,32 +208,47 @@ def _operator(rng):
             return Program(lambda s: node.take(s, count), plain)
         case "steps":  # adding to the input gives the result the input's segments
             step = random_step(rng, 2)
-            return Program(lambda s: node.add(s, step.wire(s)), lambda s: zip_add(s, map(step.plain, items_of(s))))
+            return Program(
+                lambda s: node.add(s, step.wire(s)),
+                lambda s: zip_add(s, map(step.plain, items_of(s))),
+            )
         case "emitted":
             loop = random_loop(rng, 3)
             return Program(
-                lambda s: loop.wire(s)[1], lambda s: [y for x in items_of(s) for y in (*loop.plain(x)[1], BREAK)]
+                lambda s: loop.wire(s)[1],
+                lambda s: [y for x in items_of(s) for y in (*loop.plain(x)[1], BREAK)],
             )
 
 
 def _combination(rng, depth):
-    first, second, node = random_program(rng, depth - 1), random_program(rng, depth - 1), rng.choice(NODES)
+    first = random_program(rng, depth - 1)
+    second = random_program(rng, depth - 1)
+    node = rng.choice(NODES)
     match rng.choice(["sequence", "sequence", "zip", "broadcast", "fed"]):
         case "sequence":
-            return Program(Sequential(first.wire, second.wire), lambda s: second.plain(first.plain(s)))
+            return Program(
+                Sequential(first.wire, second.wire), lambda s: second.plain(first.plain(s))
+            )
         case "zip":
             wire = Sequential(Parallel(first.wire, second.wire), node.add)
             return Program(wire, lambda s: zip_add(first.plain(s), items_of(second.plain(s))))
-        case "broadcast":  # one branch must see the whole stream before the other's first item is read
+        # One branch must see the whole stream before the other's first item is read.
+        case "broadcast":
 
             def plain(stream):
                 totals = items_of(per_segment(second.plain(stream), lambda x: [total(x)]))
-                return zip_add(first.plain(stream), itertools.chain(totals, itertools.repeat(totals[-1])))
+                return zip_add(
+                    first.plain(stream), itertools.chain(totals, itertools.repeat(totals[-1]))
+                )
 
             return Program(
-                lambda s: node.add(first.wire(s), node.total(second.wire(s).chunked(Gather())).repeated()), plain
+                lambda s: node.add(
+                    first.wire(s), node.total(second.wire(s).chunked(Gather())).repeated()
+                ),
+                plain,
             )
-        case "fed":  # each turn of a loop reads an item from outside, and the loop ends when they do
+        # Each turn of a loop reads an item from outside, and the loop ends when they do.
+        case "fed":
 
             def wire(stream):
                 def turn(x):
@@ -209,9 +259,11 @@ def _combination(rng, depth):
                 return Loop(turn, limit=3)(first.wire(stream))[1]
 
             def plain(stream):
-                result, feed = [], items_of(second.plain(stream))
+                result = []
+                feed = items_of(second.plain(stream))
                 for x in items_of(first.plain(stream)):
-                    taken, feed = feed[:3], feed[3:]
+                    taken = feed[:3]
+                    feed = feed[3:]
                     result += [*((x + y) % MODULUS for y in itertools.accumulate(taken)), BREAK]
                     if len(taken) < 3:
                         break
@@ -221,7 +273,9 @@ def _combination(rng, depth):
 
 
 def random_task(seed):
-    """A task of two Walks, the second reading what the first kept, and the outputs that it should give."""
+    """A task of two Walks, the second reading what the first kept, and the outputs that it should
+    give.
+    """
     rng = random.Random(seed)
     first, second, aside = (random_program(rng, rng.randint(0, 3)) for _ in range(3))
 
@@ -232,7 +286,8 @@ def random_task(seed):
     def end(y):
         return {"y": second.wire(y)}
 
-    begin.__name__, end.__name__ = f"begin{seed}", f"end{seed}"
+    begin.__name__ = f"begin{seed}"
+    end.__name__ = f"end{seed}"
     walks = Walk(begin), Walk(end)
 
     def choose(request):
@@ -243,7 +298,9 @@ def random_task(seed):
         y = first.plain(x)
         return {"aside": items_of(aside.plain(y)), "y": items_of(second.plain(y))}
 
-    return Task(choose=choose, walks=walks, inputs={"x": Kind()}, outputs={"aside": Kind(), "y": Kind()}), expected
+    return Task(
+        choose=choose, walks=walks, inputs={"x": Kind()}, outputs={"aside": Kind(), "y": Kind()}
+    ), expected
 
 
 SAMPLES = {f"task{seed}": random_task(seed) for seed in range(1000, 1020)}

@@ -25,24 +25,34 @@ class UpToAMultipleOfSeven(ChunkPolicy):
     left = 2
 
     def cut(self, backlog):
-        return next((Cut(index + 1) for index, item in enumerate(backlog.items) if item % 7 == 0), None)
+        return next(
+            (Cut(index + 1) for index, item in enumerate(backlog.items) if item % 7 == 0), None
+        )
 
 
 def drain(policy, items, rng=None, unpacking=None, most=10_000):
     """What a reader gets, with the items arriving in random bursts, or else all at once."""
-    chunker, waiting, arrived, got = Chunker(policy, unpacking), deque([*items, END]), deque(), []
+    chunker = Chunker(policy, unpacking)
+    waiting = deque([*items, END])
+    arrived = deque()
+    got = []
     while len(got) < most and (value := chunker.pull(arrived)) is not END:
         if value is STARVED:
             assert waiting, "the policy is still waiting after the end"
         else:
             got.append(value)
         if value is STARVED or rng is None or rng.random() < 0.3:
-            arrived.extend(waiting.popleft() for _ in range(min(rng.randint(0, 6) if rng else most, len(waiting))))
+            arrived.extend(
+                waiting.popleft()
+                for _ in range(min(rng.randint(0, 6) if rng else most, len(waiting)))
+            )
     return got
 
 
 def random_policy(rng):
-    size, left, right = rng.randint(1, 9), rng.randint(0, 5), rng.randint(0, 5)
+    size = rng.randint(1, 9)
+    left = rng.randint(0, 5)
+    right = rng.randint(0, 5)
     return rng.choice(
         [
             Fixed(size),
@@ -59,19 +69,25 @@ def random_policy(rng):
 def test_each_item_is_new_exactly_once_with_true_context_however_it_arrives(seed):
     rng = random.Random(seed)
     for _ in range(50):
-        policy, numbers = random_policy(rng), iter(range(1, 1000))
+        policy = random_policy(rng)
+        numbers = iter(range(1, 1000))
         segments = [
-            [next(numbers) for _ in range(rng.choice([0, 1, rng.randint(0, 60)]))] for _ in range(rng.randint(1, 3))
+            [next(numbers) for _ in range(rng.choice([0, 1, rng.randint(0, 60)]))]
+            for _ in range(rng.randint(1, 3))
         ]
         stream = [item for segment in segments for item in (*segment, BREAK)]
         got = drain(policy, stream, rng)
         assert got == drain(policy, stream)
         for segment in segments:
-            chunks, got = got[: got.index(BREAK)], got[got.index(BREAK) + 1 :]
+            chunks = got[: got.index(BREAK)]
+            got = got[got.index(BREAK) + 1 :]
             done = 0
             for chunk in (Chunk(chunk) if isinstance(chunk, list) else chunk for chunk in chunks):
                 stop = done + len(chunk.new)
-                assert chunk.items == segment[max(done - policy.left, 0) : stop + getattr(policy, "right", 0)]
+                assert (
+                    chunk.items
+                    == segment[max(done - policy.left, 0) : stop + getattr(policy, "right", 0)]
+                )
                 assert chunk.new == segment[done:stop]
                 done = stop
             assert done == len(segment)
@@ -91,7 +107,8 @@ def test_each_item_is_new_exactly_once_with_true_context_however_it_arrives(seed
 def test_chunks_with_their_context_in_capitals(policy, expected):
     chunks = drain(policy, "abcdefg")
     assert [
-        "".join(item if item in chunk.new else item.upper() for item in chunk.items) for chunk in chunks
+        "".join(item if item in chunk.new else item.upper() for item in chunk.items)
+        for chunk in chunks
     ] == expected
 
 
@@ -102,7 +119,12 @@ def test_a_chunk_does_not_wait_for_more_than_it_shows():
 
 
 def test_endless_policies_outlive_the_stream():
-    assert [chunk.new for chunk in drain(Fixed(2, endless=True), "abc", most=4)] == [["a", "b"], ["c"], [], []]
+    assert [chunk.new for chunk in drain(Fixed(2, endless=True), "abc", most=4)] == [
+        ["a", "b"],
+        ["c"],
+        [],
+        [],
+    ]
     assert drain(Repeat(), "ab", most=4) == ["a", "b", "b", "b"]
     assert drain(Repeat(), "", most=4) == []
 
@@ -128,7 +150,10 @@ def test_split_makes_each_item_a_segment_and_a_ramp_keeps_growing_across_them():
     ("policy", "clauses"),
     [
         (Clauses(), ["Well, ", "yes, it is. ", "Is it? ", "Yes"]),
-        (Clauses(), ["Dr. J. Smith paid $1,000.50 at 10:30 in the U.S. today. ", '"Really?" ', "Yes."]),
+        (
+            Clauses(),
+            ["Dr. J. Smith paid $1,000.50 at 10:30 in the U.S. today. ", '"Really?" ', "Yes."],
+        ),
         (Clauses(), ["Steps:\n", "1. Boil water\n", "2. Wait"]),
         (Clauses(), ["Jan. 5 is No. 1. ", "No. ", "Pens etc. are not."]),
         (Clauses(first_longest=20), ["You should always ", "call 911 first."]),
@@ -136,7 +161,10 @@ def test_split_makes_each_item_a_segment_and_a_ramp_keeps_growing_across_them():
         (Clauses(first_longest=20), ["They all lived near ", "Oak St. once."]),
         (Clauses(first_longest=20), ["A TITLE WITH MANY WORDS ", "IS CUT AS EARLY"]),
         (Clauses(), ["你好。", "再见"]),
-        (Clauses(first_longest=12), ["The capital of France ", "is a city that many people visit."]),
+        (
+            Clauses(first_longest=12),
+            ["The capital of France ", "is a city that many people visit."],
+        ),
         (Clauses(longest=4), ["xxxxxxxx", "xxx"]),
     ],
 )
@@ -169,9 +197,15 @@ def test_clauses_keep_every_character_and_ignore_how_the_text_was_split():
     ]
     for _ in range(300):
         text = " ".join(rng.choices(words, k=rng.randint(0, 40)))
-        policy = Clauses(shortest=rng.randint(0, 30), longest=rng.randint(1, 40), first_longest=rng.randint(1, 40))
+        policy = Clauses(
+            shortest=rng.randint(0, 30),
+            longest=rng.randint(1, 40),
+            first_longest=rng.randint(1, 40),
+        )
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, 60)))
-        pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        pieces = [
+            text[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(text)], strict=True)
+        ]
         clauses = drain(policy, pieces, rng, "flatten")
         assert "".join(clauses) == text
         assert clauses == drain(policy, [text], unpacking="flatten")

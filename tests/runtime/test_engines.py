@@ -5,32 +5,55 @@ import torch
 from torch.nn import functional as F
 
 from streamflow import RequestError, StreamflowError
-from streamflow.engines import AutoregressiveEngine, BatchedEngine, Buckets, KVCache, KVContext, KVShape, Sampling
-from streamflow.engines.lanes import Lane
+from streamflow.engines import (
+    AutoregressiveEngine,
+    BatchedEngine,
+    Buckets,
+    KVCache,
+    KVContext,
+    KVShape,
+    Sampling,
+)
+from streamflow.engines.device.staging import Staging
+from streamflow.engines.device.streams import DeviceStream
 from streamflow.engines.sampling import Sampler, stage_sampling
-from streamflow.engines.staging import Staging
 from tests.sync_guard import HostSync, guard, no_host_sync
 
 CPU = torch.device("cpu")
 SHAPE = KVShape(layers=2, heads=2, head_size=4)
-TABLE = torch.randn(50, SHAPE.layers, 8, 4, generator=torch.Generator().manual_seed(0))  # 4 query, 2 key, 2 value heads
+# 4 query, 2 key, 2 value heads.
+TABLE = torch.randn(50, SHAPE.layers, 8, 4, generator=torch.Generator().manual_seed(0))
 WINDOWS = (None, 5)
 
 
 def forward(step, ids):
-    parts = [TABLE.index_select(0, ids)[:, layer].split((4, 2, 2), 1) for layer in range(SHAPE.layers)]
-    return {"rows": torch.cat([step.attend(layer, *parts[layer], WINDOWS[layer]) for layer in range(2)], 1)}
+    parts = [
+        TABLE.index_select(0, ids)[:, layer].split((4, 2, 2), 1) for layer in range(SHAPE.layers)
+    ]
+    return {
+        "rows": torch.cat(
+            [step.attend(layer, *parts[layer], WINDOWS[layer]) for layer in range(2)], 1
+        )
+    }
 
 
 def dense(before, ids, causal):
     """The same, with no cache."""
-    entries, total = torch.arange(len(before) + len(ids)), len(before) + len(ids)
-    distance, outputs = entries[len(before) :, None] - entries, []
+    entries = torch.arange(len(before) + len(ids))
+    total = len(before) + len(ids)
+    distance = entries[len(before) :, None] - entries
+    outputs = []
     for layer, window in enumerate(WINDOWS):
-        query, key, value = (part.transpose(0, 1) for part in TABLE[before + ids, layer].split((4, 2, 2), 1))
+        query, key, value = (
+            part.transpose(0, 1) for part in TABLE[before + ids, layer].split((4, 2, 2), 1)
+        )
         visible = (distance >= (0 if causal else -total)) & (distance < (window or total))
-        scores = (query[:, len(before) :] @ key.repeat_interleave(2, 0).mT / 2).masked_fill(~visible, -torch.inf)
-        outputs.append((scores.softmax(-1) @ value.repeat_interleave(2, 0)).transpose(0, 1).flatten(1))
+        scores = (query[:, len(before) :] @ key.repeat_interleave(2, 0).mT / 2).masked_fill(
+            ~visible, -torch.inf
+        )
+        outputs.append(
+            (scores.softmax(-1) @ value.repeat_interleave(2, 0)).transpose(0, 1).flatten(1)
+        )
     return torch.cat(outputs, 1)
 
 
@@ -43,13 +66,13 @@ def engine_with(tokens=256, step=forward, guarded=True, **options):
 
 
 def sampler_for(settings, positions, fixed=False, device=CPU):
-    path = stage_sampling(settings, positions, staging := Staging(Lane(device)), fixed)
+    path = stage_sampling(settings, positions, staging := Staging(DeviceStream(device)), fixed)
     staging.upload()
     return Sampler(path, map(staging.reader, range(len(staging))))
 
 
-def submitted(job, rank=0):
-    job.rank = rank
+def submitted(job, request=0):
+    job.request = request
     job.engine.submit(job)
     return job
 
@@ -60,17 +83,21 @@ def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attent
     rng = random.Random(seed)
     limits = {"max_batch": rng.randint(1, 6), "prefill_tokens": rng.randint(1, 12)}
     engine = engine_with(rng.choice([40, 64, 400]), guarded=guarded, **limits)
-    contexts, pending, checked = [], {}, 0
+    contexts = []
+    pending = {}
+    checked = 0
 
     def act():
         nonlocal checked
         for _ in range(rng.randint(0, 3) if len(pending) < 8 else 0):
             context, before = rng.choice([(None, []), *contexts])
             ids = [
-                rng.choice([1, 1, 1, 1, 1, rng.randrange(50)]) for _ in range(rng.choice([1, 1, rng.randint(1, 20)]))
+                rng.choice([1, 1, 1, 1, 1, rng.randrange(50)])
+                for _ in range(rng.choice([1, 1, rng.randint(1, 20)]))
             ]
             if len(before) + len(ids) <= 40:
-                causal, keep = rng.random() < 0.8, rng.random() < 0.8
+                causal = rng.random() < 0.8
+                keep = rng.random() < 0.8
                 job = engine.extend(context, {"ids": ids}, keys=ids, causal=causal, keep=keep)
                 pending[submitted(job, rng.randrange(5))] = before, ids, causal, keep
         if pending and rng.random() < 0.1:
@@ -79,7 +106,9 @@ def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attent
         for job, result in engine.step() if pending else ():
             before, ids, causal, keep = pending.pop(job)
             rows = result.outputs["rows"]
-            torch.testing.assert_close(rows, dense(before, ids, causal)[-len(rows) :], atol=1e-5, rtol=0)
+            torch.testing.assert_close(
+                rows, dense(before, ids, causal)[-len(rows) :], atol=1e-5, rtol=0
+            )
             contexts.append((result.context, before + ids * keep))
             checked += 1
         while len(contexts) > 6:
@@ -95,7 +124,8 @@ def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attent
 
 
 def test_a_fork_shares_full_pages_and_a_finished_prefix_is_reused():
-    engine, ids = engine_with(), list(range(18))
+    engine = engine_with()
+    ids = list(range(18))
     base = engine.extend(None, {"ids": ids}, keys=ids).run_alone().context
     forks = [engine.extend(base, {"ids": [n]}, keys=[n]).run_alone().context for n in range(3)]
     assert engine.held()["pages"] == 5 + 2
@@ -109,14 +139,14 @@ def test_decoding_goes_on_during_a_long_prefill():
     engine = engine_with(prefill_tokens=8)
     prompt = submitted(engine.extend(None, {"ids": [1] * 30}))
     for steps in range(1, 5):
-        token = submitted(engine.extend(None, {"ids": [2]}), rank=1)
+        token = submitted(engine.extend(None, {"ids": [2]}), request=1)
         assert {job for job, _ in engine.step()} == ({token, prompt} if steps == 4 else {token})
 
 
 def test_a_stalled_request_gives_up_its_pages_and_gets_them_back():
     engine = engine_with(tokens=16)
     stalled = engine.extend(None, {"ids": list(range(13))}).run_alone().context
-    younger = submitted(engine.extend(None, {"ids": [7] * 16}), rank=1)
+    younger = submitted(engine.extend(None, {"ids": [7] * 16}), request=1)
     assert [job for job, _ in engine.step()] == [younger]
     assert engine.cache.preemptions == 1
     resumed = engine.extend(stalled, {"ids": [3]}).run_alone()
@@ -130,7 +160,9 @@ def test_cross_attention_reads_a_context_that_another_engine_wrote():
         return {"rows": step.cross_attend(0, TABLE.index_select(0, ids)[:, 0, :4])}
 
     written = engine_with().extend(None, {"ids": [4, 5, 6]}).run_alone().context
-    rows = engine_with(step=read).extend(None, {"ids": [9]}, cross=written).run_alone().outputs["rows"]
+    rows = (
+        engine_with(step=read).extend(None, {"ids": [9]}, cross=written).run_alone().outputs["rows"]
+    )
     key, value = TABLE[[4, 5, 6], 0, 4:].transpose(0, 1).split(2)
     expected = F.scaled_dot_product_attention(TABLE[9, 0, :4, None], key, value, enable_gqa=True)
     torch.testing.assert_close(rows.flatten(), expected.flatten())
@@ -143,7 +175,10 @@ def test_a_job_that_raises_or_gives_nan_fails_alone():
 
     engine = engine_with(step=pick)
     poisoned = KVContext.from_tensor(torch.full((2, 9, 2, 2, 4), torch.nan))
-    jobs = [submitted(engine.extend(context, {"ids": [id]})) for context, id in ((None, 3), (None, 999), (poisoned, 3))]
+    jobs = [
+        submitted(engine.extend(context, {"ids": [id]}))
+        for context, id in ((None, 3), (None, 999), (poisoned, 3))
+    ]
     good, out_of_range, nan = map(dict(engine.step()).get, jobs)
     assert good.token == int(dense([], [3], True).argmax())
     assert isinstance(out_of_range, IndexError)
@@ -159,8 +194,12 @@ def test_the_batched_engine_stacks_equal_buckets_and_carries_state():
         sums = x.cumsum(1) + state[:, None]
         return sums * mask, sums[:, -1]
 
-    engine, buckets = guard(BatchedEngine(running_sum, CPU, max_batch=8)), Buckets([4, 8])
-    jobs = [submitted(engine.run(*buckets.pad(torch.ones(n)), torch.tensor(10.0 * n))) for n in (3, 6, 4)]
+    engine = guard(BatchedEngine(running_sum, CPU, max_batch=8))
+    buckets = Buckets([4, 8])
+    jobs = [
+        submitted(engine.run(*buckets.pad(torch.ones(n)), torch.tensor(10.0 * n)))
+        for n in (3, 6, 4)
+    ]
     results = dict(engine.step() + engine.step())
     assert batches == [2, 1]
     assert results[jobs[0]][0].tolist() == [31, 32, 33, 0]
@@ -188,17 +227,26 @@ def test_samples_follow_the_distribution(settings, expected):
 
 
 def test_a_sample_depends_on_seed_position_and_draw_and_not_on_the_batch():
-    rng, logits = random.Random(0), torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
+    rng = random.Random(0)
+    logits = torch.randn(40, 300, generator=torch.Generator().manual_seed(0))
     rows = [
         Sampling(
-            seed, rng.choice([0, 0.7, 1]), rng.choice([0, 20, 999]), rng.choice([1, 0.9]), 1.5, range(seed % 3 * 90)
+            seed,
+            rng.choice([0, 0.7, 1]),
+            rng.choice([0, 20, 999]),
+            rng.choice([1, 0.9]),
+            1.5,
+            range(seed % 3 * 90),
         )
         for seed in range(40)
     ]
     sampler = sampler_for(rows, [5] * 40)
     with no_host_sync():
-        together, redrawn = sampler.sample(logits), sampler.sample(logits, draw=1)
-    assert together.tolist() == [int(sampler_for([row], [5]).sample(logits[None, row.seed])) for row in rows]
+        together = sampler.sample(logits)
+        redrawn = sampler.sample(logits, draw=1)
+    assert together.tolist() == [
+        int(sampler_for([row], [5]).sample(logits[None, row.seed])) for row in rows
+    ]
     assert not torch.equal(together, redrawn)
     assert not torch.equal(together, sampler_for(rows, [6] * 40).sample(logits))
 

@@ -18,7 +18,10 @@ def cluster_for(wire, placement=None):
     def choose(request):
         yield walk(**request.inputs)
 
-    kinds = {"inputs": dict.fromkeys(walk.inputs, Kind()), "outputs": dict.fromkeys(walk.outputs, Kind())}
+    kinds = {
+        "inputs": dict.fromkeys(walk.inputs, Kind()),
+        "outputs": dict.fromkeys(walk.outputs, Kind()),
+    }
     return Cluster(Model({"task": Task(choose=choose, walks=(walk,), **kinds)}), placement)
 
 
@@ -49,9 +52,15 @@ def leaking(x):
         (lambda x: {"y": x.chunked(Gather)}, "takes an instance"),
         (lambda x: {"y": x.chunked(Gather()).chunked(Fixed(2))}, "already has a chunk policy"),
         (lambda x: {"y": Loop(lambda x: x)(x)}, "runs no op"),
-        (lambda x: {"y": Loop(lambda x: a.remember(x, None))(x)}, "starts with 1 values but its body carries 2"),
+        (
+            lambda x: {"y": Loop(lambda x: a.remember(x, None))(x)},
+            "starts with 1 values but its body carries 2",
+        ),
         (lambda x: {"y": Loop(lambda x: a.weigh(x.chunked(Fixed(2))))(x)}, "would wait for ever"),
-        (lambda x: {"y": Loop(lambda x: a.add(x, a.square(x).repeated()))(x)}, "carry it round the loop"),
+        (
+            lambda x: {"y": Loop(lambda x: a.add(x, a.square(x).repeated()))(x)},
+            "carry it round the loop",
+        ),
         (lambda x: {"y": Keep(x)}, "which no node writes"),
         (leaking, "from inside a loop"),
     ],
@@ -83,7 +92,9 @@ def test_a_task_picks_each_walk_from_the_last_result_and_runs_only_those_nodes()
         found = yield parity(x=request.input("x"))
         yield on_even(x=found["x"], step=10) if found["even"] == [True] else on_odd(x=found["x"])
 
-    task = Task(choose=choose, walks=(parity, on_even, on_odd), inputs={"x": Kind()}, outputs={"y": Kind()})
+    task = Task(
+        choose=choose, walks=(parity, on_even, on_odd), inputs={"x": Kind()}, outputs={"y": Kind()}
+    )
     cluster = Cluster(Model({"task": task}), SPLIT)
     assert cluster.run("task", {"x": [4]}) == {"y": [14]}
     assert (cluster.components["b"].fired, cluster.components["c"].fired) == (1, 0)
@@ -92,10 +103,13 @@ def test_a_task_picks_each_walk_from_the_last_result_and_runs_only_those_nodes()
 
 
 def test_a_reader_that_stops_holds_back_only_its_own_request():
-    cluster = cluster_for(lambda x, turns: {"y": b.add(counting(x, turns).buffered(3), 0).buffered(2)}, SPLIT)
+    cluster = cluster_for(
+        lambda x, turns: {"y": b.add(counting(x, turns).buffered(3), 0).buffered(2)}, SPLIT
+    )
     stalled = cluster.open("task", {"x": [0], "turns": [10**9]})
     cluster.settle()
-    assert cluster.components["a"].fired <= 3 + 2 + 4 + 3  # two credits, the unread outputs, one in each stage
+    # Two credits, the unread outputs, one in each stage.
+    assert cluster.components["a"].fired <= 3 + 2 + 4 + 3
     assert len(cluster.run("task", {"x": [0], "turns": [50]})["y"]) == 50
     stalled.cancel()
     assert cluster.held() == {}
@@ -119,7 +133,9 @@ def test_a_reader_waits_for_late_input_and_outlives_it():
 
 def test_a_list_of_jobs_gives_its_results_in_order_or_its_error_and_can_be_cancelled():
     cluster = cluster_for(lambda x: {"y": a.squares(x)})
-    good, bad, cancelled = (cluster.open("task", {"x": [values]}) for values in ([3, 1, 2], [1, [1, 2], 3], [5] * 50))
+    good, bad, cancelled = (
+        cluster.open("task", {"x": [values]}) for values in ([3, 1, 2], [1, [1, 2], 3], [5] * 50)
+    )
     engine = cluster.components["a"].squarer
     forward, engine.forward = engine.forward, lambda x: forward(x.view(len(x)))
     assert cluster.finish(good, bad)[0] == {"y": [[9, 1, 4]]}
@@ -130,7 +146,9 @@ def test_a_list_of_jobs_gives_its_results_in_order_or_its_error_and_can_be_cance
 
 
 def test_a_window_may_be_larger_than_the_credit_of_its_edge():
-    cluster = cluster_for(lambda x: {"y": b.total(a.add(x, 0).buffered(1).chunked(Gather()))}, SPLIT)
+    cluster = cluster_for(
+        lambda x: {"y": b.total(a.add(x, 0).buffered(1).chunked(Gather()))}, SPLIT
+    )
     assert cluster.run("task", {"x": [1] * 40}) == {"y": [80]}
 
 
@@ -146,12 +164,17 @@ def test_a_loop_in_one_worker_sends_no_message_per_turn():
     [
         ("refuse", RequestError, "No, thank you."),
         ("raise", StreamflowError, "a.misbehave failed: KeyError: 'oops'"),
-        ("unsendable", StreamflowError, "a.misbehave failed: TypeError: this object cannot cross between processes"),
+        (
+            "unsendable",
+            StreamflowError,
+            "a.misbehave failed: TypeError: this object cannot cross between processes",
+        ),
     ],
 )
 def test_a_failing_op_fails_only_its_request(how, kind, message):
     cluster = cluster_for(lambda x: {"y": b.take(a.misbehave(x), 9)}, SPLIT)
-    bad, good = cluster.open("task", {"x": ["fine", how]}), cluster.open("task", {"x": ["fine"] * 3})
+    bad = cluster.open("task", {"x": ["fine", how]})
+    good = cluster.open("task", {"x": ["fine"] * 3})
     assert cluster.finish(bad, good)[1] == {"y": ["fine"] * 3}
     assert type(bad.error) is kind
     assert str(bad.error).startswith(message)
@@ -170,5 +193,5 @@ def test_a_failing_op_fails_only_its_request(how, kind, message):
 def test_a_bad_request_is_refused_before_it_starts(task, inputs, params, message):
     cluster = cluster_for(lambda x: {"y": a.square(x)})
     with pytest.raises(RequestError, match=message):
-        cluster.conductor.open(task, params, inputs)
+        cluster.manager.open(task, params, inputs)
     assert cluster.held() == {}

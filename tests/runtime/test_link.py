@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from streamflow.transport import tls
-from streamflow.transport.link import Address, Link
-from streamflow.transport.packets import Header, seal
-from streamflow.transport.postbox import Postbox
+from streamflow.transport.link import Link
+from streamflow.transport.packets import Address, FrameBody, Header, seal
+from streamflow.transport.serializer import Payload, Serializer
 from tests.damage import garbled, within_megabytes
 from tests.helpers import eventually
 
@@ -23,19 +23,29 @@ SECRET = b"sesame"
 
 class End:
     def __init__(self, name, folder, epoch=0):
-        self.name, self.postbox, self.heard = name, Postbox(name, {name: np.zeros(64, np.uint8)}), []
-        self.link = Link(self.postbox, SECRET, Address(epoch, name, f"ipc://{folder}/{name}{epoch}"), "127.0.0.1")
+        self.name = name
+        self.serializer = Serializer(name, {name: np.zeros(64, np.uint8)})
+        self.heard = []
+        self.link = Link(
+            self.serializer,
+            SECRET,
+            Address(epoch, name, f"ipc://{folder}/{name}{epoch}"),
+            "127.0.0.1",
+        )
 
     def meet(self, *others):
-        self.link.meet({other.name: other.link.address for other in others}, overseer="")
+        self.link.set_peers({other.name: other.link.address for other in others}, monitor="")
 
     def send(self, other, message):
-        self.postbox.post(other.name, message)
+        self.serializer.post(other.name, Payload(message))
         assert eventually(self.link.flush)
+
+    def receive(self):
+        return [message.value for message in self.link.receive()]
 
     def hears(self, count):
         while len(self.heard) < count and select.select([self.link], [], [], 20)[0]:
-            self.heard += self.link.receive()
+            self.heard += self.receive()
         return self.heard
 
 
@@ -60,13 +70,17 @@ def far(end):
 
 
 def packet(number, text, secret=SECRET, epoch=0, receiver="far"):
-    (postbox := Postbox("near", {"near": np.zeros(64, np.uint8)})).post("far", [text])
-    body = [postbox.take_frames()["far"].messages, [], [[]]]
-    return seal(secret, Header("near", epoch, receiver, 0, number, "frame", body))
+    (serializer := Serializer("near", {"near": np.zeros(64, np.uint8)})).post(
+        "far", Payload([text])
+    )
+    body = FrameBody(serializer.take_frames()["far"].messages, [], [[]])
+    return seal(secret, Header("near", epoch, receiver, 0, number, body))
 
 
 def test_a_tensor_of_several_pieces_crosses_between_hosts(end):
-    near, far, tensor = end("near"), end("far"), torch.randn(700_000)
+    near = end("near")
+    far = end("far")
+    tensor = torch.randn(700_000)
     near.meet(far), far.meet(near)
     near.send(far, [tensor, "and more"])
     ((received, more),) = far.hears(1)
@@ -74,11 +88,15 @@ def test_a_tensor_of_several_pieces_crosses_between_hosts(end):
 
 
 class Tap(contextlib.ExitStack):
-    """Passes one connection on to a link, and keeps what went towards it. It may flip the byte at `spoil`."""
+    """Passes one connection on to a link, and keeps what went towards it.
+
+    It may flip the byte at `spoil`.
+    """
 
     def __init__(self, url, spoil=None):
         super().__init__()
-        self.seen, self._spoil = bytearray(), spoil
+        self.seen = bytearray()
+        self._spoil = spoil
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self._far = self.enter_context(socket.create_connection(("127.0.0.1", port_of(url))))
         self.url = f"{url.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
@@ -103,9 +121,14 @@ def port_of(url):
 
 
 def test_nothing_between_hosts_can_be_read_on_the_wire(end):
-    near, far, tensor = end("near"), end("far"), torch.full((50_000,), ord("A"), dtype=torch.uint8)
+    near = end("near")
+    far = end("far")
+    tensor = torch.full((50_000,), ord("A"), dtype=torch.uint8)
     with Tap(far.link.address.tcp) as tap:
-        near.link.meet({"far": far.link.address._replace(tcp=tap.url)}, overseer=""), far.meet(near)
+        (
+            near.link.set_peers({"far": far.link.address._replace(tcp=tap.url)}, monitor=""),
+            far.meet(near),
+        )
         near.send(far, [tensor, "a private word"])
         assert torch.equal(far.hears(1)[0][0], tensor)
     assert len(tap.seen) > len(tensor)
@@ -113,16 +136,22 @@ def test_nothing_between_hosts_can_be_read_on_the_wire(end):
 
 
 def test_a_tensor_that_is_changed_on_the_wire_is_not_delivered(end):
-    near, far = end("near"), end("far")
+    near = end("near")
+    far = end("far")
     with Tap(far.link.address.tcp, spoil=30_000) as tap:
-        near.link.meet({"far": far.link.address._replace(tcp=tap.url)}, overseer=""), far.meet(near)
+        (
+            near.link.set_peers({"far": far.link.address._replace(tcp=tap.url)}, monitor=""),
+            far.meet(near),
+        )
         near.send(far, [torch.zeros(50_000, dtype=torch.uint8)])
-        assert eventually(lambda: far.heard.extend(far.link.receive()) or not tap.thread.is_alive())  # it hangs up
-    assert [*far.heard, *far.link.receive()] == []
+        # It hangs up.
+        assert eventually(lambda: far.heard.extend(far.receive()) or not tap.thread.is_alive())
+    assert [*far.heard, *far.receive()] == []
 
 
 def test_only_a_peer_with_the_secret_can_connect_and_others_do_not_hold_it_up(end):
-    near, far = end("near"), end("far")
+    near = end("near")
+    far = end("far")
     url = far.link.address.tcp
     with pynng.Push0() as plain, pytest.raises(pynng.NNGException):
         plain.dial(url.removeprefix("tls+"), block=True)
@@ -151,8 +180,8 @@ def test_a_lost_packet_is_a_fault_and_nothing_after_it_is_delivered(far):
     for each in (packet(0, "a"), packet(2, "c"), packet(1, "b")):
         far.wire.send(each)
     assert far.hears(1) == [["a"]]
-    assert eventually(lambda: far.heard.extend(far.link.receive()) or far.link.troubles()["near"][2])
-    assert far.link.troubles()["near"][2] == "packets were lost"
+    assert eventually(lambda: far.heard.extend(far.receive()) or far.link.health()["near"].fault)
+    assert far.link.health()["near"].fault == "packets were lost"
     assert far.heard == [["a"]]
 
 
@@ -163,22 +192,29 @@ def test_nothing_from_a_former_process_is_delivered(far, end):
 
 
 def test_what_a_peer_sent_before_it_was_introduced_comes_with_the_introduction(end):
-    front, leader, follower = end("front"), end("leader"), end("follower")
+    front = end("front")
+    leader = end("leader")
+    follower = end("follower")
     front.meet(follower), leader.meet(follower), follower.meet(front)
     leader.send(follower, ["load"])
-    assert eventually(lambda: not list(follower.link.receive()) and follower.link._unmet)
+    assert eventually(lambda: not list(follower.link.receive()) and follower.link._early_packets)
     front.send(follower, ["peers"])
     heard = []
     while not heard:
         for message in follower.link.receive():
-            heard.append(message)
+            heard.append(message.value)
             follower.meet(front, leader)
     assert heard == [["peers"], ["load"]]
 
 
 def test_damaged_packets_cost_nothing(far):
-    rng, whole = random.Random(0), packet(0, "spoilt")
-    damaged = [each for _ in range(2000) if not (each := garbled(rng, whole, [b"\xff" * 4])).startswith(whole)]
+    rng = random.Random(0)
+    whole = packet(0, "spoilt")
+    damaged = [
+        each
+        for _ in range(2000)
+        if not (each := garbled(rng, whole, [b"\xff" * 4])).startswith(whole)
+    ]
     with within_megabytes(4):
         for each in [*damaged, packet(0, "sound")]:
             far.wire.send(each)

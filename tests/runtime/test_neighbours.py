@@ -15,7 +15,7 @@ from streamflow.engines import KVContext, KVShape
 from streamflow.engines.prefill import PrefillBudget, Prompt
 from streamflow.graph import Items, Loop, Node, Turn, Walk, op
 from streamflow.model import Component, EngineSettings, Kind, Model, Task
-from streamflow.partitions.cores import ThreadGovernor, Usage
+from streamflow.partitions.worker.threads import ThreadGovernor, Usage
 from tests.helpers import assert_nothing_held, eventually
 
 from .test_engines import dense, engine_with, submitted
@@ -29,7 +29,8 @@ class Reader(Component):
 
     def __init__(self, setup):
         super().__init__(setup)
-        self.engine, self._rows_read = setup.autoregressive_engine(self._step, KVShape(1, 1, 2)), 0
+        self.engine = setup.autoregressive_engine(self._step, KVShape(1, 1, 2))
+        self._rows_read = 0
 
     def _step(self, step, values):
         time.sleep(ROW_SECONDS * len(values))
@@ -62,7 +63,8 @@ class Reader(Component):
         return 0
 
 
-near, far = Node("near", Reader), Node("far", Reader)
+near = Node("near", Reader)
+far = Node("far", Reader)
 
 
 @Walk
@@ -123,7 +125,9 @@ def test_a_short_prompt_does_not_wait_for_a_long_one(pipeline):
 
 @pytest.mark.parametrize("shape", [(2, 5, 2, 1, 2), (1, 5, 2, 3, 2), (1, 5, 2, 1, 4), (1, 5)])
 def test_a_context_of_the_wrong_shape_fails_its_request_and_not_the_worker(pipeline, shape):
-    with pytest.raises(StreamflowError, match=r"near\.read failed: .* the engine's have \(1, 2, 1, 2\)"):
+    with pytest.raises(
+        StreamflowError, match=r"near\.read failed: .* the engine's have \(1, 2, 1, 2\)"
+    ):
         results(pipeline, "read", (3, shape))
     assert results(pipeline, "read", (3, (1, 5, 2, 1, 2)))
 
@@ -132,7 +136,9 @@ def test_a_context_of_the_wrong_shape_fails_its_request_and_not_the_worker(pipel
 def test_a_loop_body_that_gives_no_item_fails_and_a_slow_one_does_not(pipeline, task):
     with ThreadPoolExecutor(1) as pool:
         sound = pool.submit(results, pipeline, task, -1)
-        with pytest.raises(StreamflowError, match="loop turn failed: its body gave no item in a turn"):
+        with pytest.raises(
+            StreamflowError, match="loop turn failed: its body gave no item in a turn"
+        ):
             results(pipeline, task, 2)
         assert sound.result() == [1, 2, 3, 4, 5, 6]
 
@@ -149,7 +155,9 @@ def test_a_worker_gives_up_threads_to_busy_programs(pipeline):
 
 
 def test_threads_go_at_once_and_come_back_after_a_calm_second():
-    governor, usage, counts = ThreadGovernor(4, 4, Usage(0, 0, 0)), Usage(0, 0, 0), []
+    governor = ThreadGovernor(4, 4, Usage(0, 0, 0))
+    usage = Usage(0, 0, 0)
+    counts = []
     for others in (0.3, 0.5, 1, 2.1, 0.1, 0.1, 0.1, 0.1, 0.1):
         usage = Usage(usage.wall + 0.25, usage.own + 0.4, usage.everyone + 0.4 + others * 0.25)
         governor.note(usage)
@@ -162,8 +170,12 @@ def test_any_fault_in_bringing_a_context_in_fails_only_its_job():
         def to(self, *arguments):
             raise OSError("unreadable")
 
-    engine, arriving = engine_with(), KVContext.from_tensor(torch.zeros(2, 9, 2, 2, 4).as_subclass(Unreadable))
-    jobs = [submitted(engine.extend(context, {"ids": [3]}), rank) for rank, context in enumerate((None, arriving))]
+    engine = engine_with()
+    arriving = KVContext.from_tensor(torch.zeros(2, 9, 2, 2, 4).as_subclass(Unreadable))
+    jobs = [
+        submitted(engine.extend(context, {"ids": [3]}), rank)
+        for rank, context in enumerate((None, arriving))
+    ]
     finished = dict(engine.step() + engine.step())
     torch.testing.assert_close(finished[jobs[0]].outputs["rows"], dense([], [3], True))
     assert isinstance(finished[jobs[1]], OSError)
@@ -187,5 +199,10 @@ def test_a_steps_prompt_rows_keep_to_the_budget_and_the_time_and_the_oldest_alwa
         rows = budget.share(prompts, 0.1)
         assert rows[0] > 0 and sum(rows) <= budget.tokens
         assert all(0 <= count <= size for count, size in zip(rows, sizes, strict=True))
-        assert sum(count * prompt.row_cost * 0.001 for count, prompt in zip(rows, prompts, strict=True)) <= 0.4
+        assert (
+            sum(
+                count * prompt.row_cost * 0.001 for count, prompt in zip(rows, prompts, strict=True)
+            )
+            <= 0.4
+        )
     assert budget.share([Prompt(6800, 2048, True)], 0.1) == [min(50, budget.tokens)]

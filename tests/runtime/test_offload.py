@@ -58,13 +58,16 @@ def choose(request):
     yield run(order=request.input("order"))
 
 
-MODEL = Model({"run": Task(choose=choose, walks=(run,), inputs={"order": Kind()}, outputs={"result": Kind()})})
+MODEL = Model(
+    {"run": Task(choose=choose, walks=(run,), inputs={"order": Kind()}, outputs={"result": Kind()})}
+)
 
 
 @pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     (path := tmp_path_factory.mktemp("errand") / "errand.yaml").write_text(
-        "model: tests.runtime.test_offload:MODEL\npartitions: {all: {nodes: errand}}\nworkers: {cpu: {threads: 2}}"
+        "model: tests.runtime.test_offload:MODEL\npartitions: {all: {nodes: errand}}\nworkers: "
+        "{cpu: {threads: 2}}"
     )
     with Pipeline(path) as pipeline:
         yield pipeline

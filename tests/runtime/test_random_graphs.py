@@ -64,7 +64,9 @@ def check_random_graph(seed, most_workers):
     rng = random.Random(seed)
     task, expected = random_task(seed)
     workers = "wxyz"[: rng.randint(1, most_workers)]
-    cluster = Cluster(Model({"task": task}), {node: rng.choice(workers) for node in "abcd"}, seed=seed)
+    cluster = Cluster(
+        Model({"task": task}), {node: rng.choice(workers) for node in "abcd"}, seed=seed
+    )
     callers = [
         Caller(
             values=[rng.randrange(MODULUS) for _ in range(rng.randint(0, 10))],
@@ -86,7 +88,9 @@ def check_random_graph(seed, most_workers):
         assert caller.session.ended, "deadlock"
         assert caller.session.error is None
         for name, items in expected(caller.values).items():
-            assert caller.got[name] == (items[: len(caller.got[name])] if caller.cancel_at == -1 else items)
+            assert caller.got[name] == (
+                items[: len(caller.got[name])] if caller.cancel_at == -1 else items
+            )
     assert cluster.held() == {}
 
 
@@ -94,7 +98,8 @@ def test_the_same_through_real_processes(tmp_path):
     topology = tmp_path / "random.yaml"
     topology.write_text(
         "model: tests.runtime.programs:MODEL\n"
-        "partitions: {p: {nodes: [a, b], worker: one}, q: {nodes: c, worker: two}, r: {nodes: d, worker: two}}\n"
+        "partitions: {p: {nodes: [a, b], worker: one}, q: {nodes: c, worker: two}, r: {nodes: "
+        "d, worker: two}}\n"
         "nodes: {a: &exact {dtype: float32}, b: *exact, c: *exact, d: *exact}\n"
     )
 

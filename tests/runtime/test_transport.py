@@ -7,20 +7,20 @@ import torch
 from streamflow.chunk_policies.chunker import BREAK, END
 from streamflow.engines import KVContext
 from streamflow.transport.arena import Slots
-from streamflow.transport.postbox import Postbox
+from streamflow.transport.serializer import Payload, Serializer
 
 
 @pytest.fixture
 def pair():
     arenas = {name: np.zeros(1 << 16, np.uint8) for name in ("near", "far")}
-    return Postbox("near", arenas), Postbox("far", arenas)
+    return Serializer("near", arenas), Serializer("far", arenas)
 
 
 def carry(pair, value):
     near, far = pair
-    near.post("far", [value])
-    ((received,),) = far.open("near", near.take_frames()["far"])
-    return received
+    near.post("far", Payload(value))
+    (received,) = far.decode("near", near.take_frames()["far"])
+    return received.value
 
 
 def test_plain_data_arrives_as_it_left(pair):
@@ -48,25 +48,30 @@ def test_arrays_and_contexts(pair):
 
 def test_large_tensors_go_through_the_arena_and_slots_return_on_acknowledgement(pair):
     near, far = pair
-    near.post("far", [torch.ones(5000)])
-    near.post("far", [torch.zeros(5000)])
+    near.post("far", Payload(torch.ones(5000)))
+    near.post("far", Payload(torch.zeros(5000)))
     (frame,) = near.take_frames().values()
     assert sum(map(len, frame.messages)) < 200 and frame.blobs == [[], []]
-    assert [float(tensor.sum()) for (tensor,) in far.open("near", frame)] == [5000, 0]
+    assert [float(each.value.sum()) for each in far.decode("near", frame)] == [5000, 0]
     assert len(near.slots) == 2
-    assert near.open("far", far.take_frames()["near"]) == []
+    assert near.decode("far", far.take_frames()["near"]) == []
     assert len(near.slots) == 0
 
 
 def test_slots_never_overlap_and_all_come_back():
-    rng, slots, taken = random.Random(0), Slots(1 << 14), {}
+    rng = random.Random(0)
+    slots = Slots(1 << 14)
+    taken = {}
     for _ in range(3000):
         if taken and rng.random() < 0.45:
             slots.free(offset := rng.choice(list(taken)))
             del taken[offset]
         elif (offset := slots.allocate(size := rng.randint(1, 3000))) is not None:
             assert offset + size <= 1 << 14
-            assert all(offset + size <= start or start + length <= offset for start, length in taken.items())
+            assert all(
+                offset + size <= start or start + length <= offset
+                for start, length in taken.items()
+            )
             taken[offset] = size
     for offset in taken:
         slots.free(offset)

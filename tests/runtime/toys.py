@@ -55,7 +55,13 @@ class Toy(Component):
 
     @op()
     def weigh(self, call, chunk):
-        return sum((index + 1) * int(torch.as_tensor(item).max()) for index, item in enumerate(chunk.items)) % MODULUS
+        return (
+            sum(
+                (index + 1) * int(torch.as_tensor(item).max())
+                for index, item in enumerate(chunk.items)
+            )
+            % MODULUS
+        )
 
     @op()
     def total(self, call, items):

@@ -51,7 +51,9 @@ def of_type(events, kind):
 
 
 def audio_of(events):
-    return b"".join(base64.b64decode(event["delta"]) for event in of_type(events, "response.output_audio.delta"))
+    return b"".join(
+        base64.b64decode(event["delta"]) for event in of_type(events, "response.output_audio.delta")
+    )
 
 
 def text_of(done):
@@ -118,7 +120,10 @@ class Caller:
 
     def append(self, data, size=4800):
         for start in range(0, len(data), size):
-            self.send("input_audio_buffer.append", audio=base64.b64encode(data[start : start + size]).decode())
+            self.send(
+                "input_audio_buffer.append",
+                audio=base64.b64encode(data[start : start + size]).decode(),
+            )
 
     def say(self, data):
         self.append(silence(0.3) + data + silence(0.8))

@@ -21,7 +21,9 @@ from .parrot import SpeakParams, task
 ANSWER = " ".join(f"word{number}" for number in range(20))
 SECONDS_PER_WORD = 0.25
 CONTEXT_WORDS = 200
-KEY, FRIEND, MOST_CONNECTIONS = "sesame", "https://friend.test", 3
+KEY = "sesame"
+FRIEND = "https://friend.test"
+MAX_CONNECTIONS = 3
 CALLS = [{"name": "look_up", "arguments": json.dumps({"city": city})} for city in ("Paris", "Rome")]
 
 
@@ -40,13 +42,18 @@ class Counted(Component):
 
     @op()
     def report(self, call, _):
-        log, self.log = self.log, []
+        log = self.log
+        self.log = []
         return log
 
 
 class Desk(Counted):
     def facts(self):
-        return {"context_size": CONTEXT_WORDS, "calls_tools": True, "languages": {"en": "english", "fr": "french"}}
+        return {
+            "context_size": CONTEXT_WORDS,
+            "calls_tools": True,
+            "languages": {"en": "english", "fr": "french"},
+        }
 
     @op()
     def hear(self, call, pieces):
@@ -58,15 +65,24 @@ class Desk(Counted):
     @op(outputs=3)
     def plan(self, call, messages):
         lines = list(map(line_of, messages))
-        size, order = len(" ".join(lines).split()), "".join(messages[-1]["content"]).split()[-1]
+        size = len(" ".join(lines).split())
+        order = "".join(messages[-1]["content"]).split()[-1]
         if size > (call.params.max_prompt_tokens or CONTEXT_WORDS):
             raise RequestError("The prompt is too long.", "messages", CONTEXT_FULL)
         self.log.append(lines)
         if order == "." and lines[0] == "system: Read slowly.":
             yield offload(asyncio.sleep, 600)
-        reply = {"recite": " | ".join(lines[:-1]), "dial": "Checking.", "ramble": "on " * 10**4, "fail": "a b fail"}
+        reply = {
+            "recite": " | ".join(lines[:-1]),
+            "dial": "Checking.",
+            "ramble": "on " * 10**4,
+            "fail": "a b fail",
+        }
         words = reply.get(order, "die" if order == "die" else ANSWER).split()
-        usage = {"prompt_tokens": size, "completion_tokens": len(kept := words[: call.params.max_tokens])}
+        usage = {
+            "prompt_tokens": size,
+            "completion_tokens": len(kept := words[: call.params.max_tokens]),
+        }
         usage["finish_reason"] = "stop" if kept == words else "length"
         return kept, Items(CALLS if order == "dial" and call.params.tools else []), usage
 
@@ -94,10 +110,13 @@ class Horn(Counted):
         call.state["seconds"] = call.state.get("seconds", 0) + seconds
         call.state["characters"] = call.state.get("characters", 0) + len(text)
         hertz = 220 if call.params.voice == "low" else 440
-        return torch.sin(torch.arange(int(seconds * 16000)) * 2 * torch.pi * hertz / 16000) / 2, dict(call.state)
+        return torch.sin(
+            torch.arange(int(seconds * 16000)) * 2 * torch.pi * hertz / 16000
+        ) / 2, dict(call.state)
 
 
-desk, horn = Node("desk", Desk), Node("horn", Horn)
+desk = Node("desk", Desk)
+horn = Node("horn", Horn)
 
 
 def chat(messages):
@@ -146,7 +165,9 @@ MODEL = Model(
 
 def write_topology(folder):
     partitions = "{front: {nodes: desk, worker: one}, back: {nodes: horn, worker: two}}"
-    (path := folder / "clerk.yaml").write_text(f"model: tests.serving.clerk:MODEL\npartitions: {partitions}")
+    (path := folder / "clerk.yaml").write_text(
+        f"model: tests.serving.clerk:MODEL\npartitions: {partitions}"
+    )
     return path
 
 

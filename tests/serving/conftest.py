@@ -9,7 +9,7 @@ from tests.models.bagel_fixtures import TINY, Golden
 from tests.models.voice_fixtures import cluster_of, component, in_float32
 
 from .caller import pcm
-from .clerk import FRIEND, KEY, MOST_CONNECTIONS, Office, write_topology
+from .clerk import FRIEND, KEY, MAX_CONNECTIONS, Office, write_topology
 
 
 @pytest.fixture(scope="session")
@@ -22,13 +22,19 @@ def voice(tmp_path_factory):
 @pytest.fixture(scope="session")
 def speech():
     """From a text to a voice that says it, as Realtime's PCM."""
-    cluster = cluster_of("speak", guarded=False, talker=component("talker"), code2wav=component("code2wav"))
-    return functools.cache(lambda text: pcm(Audio.join(cluster.run("speak", {"text": [text]}, seed=1)["audio"])))
+    cluster = cluster_of(
+        "speak", guarded=False, talker=component("talker"), code2wav=component("code2wav")
+    )
+    return functools.cache(
+        lambda text: pcm(Audio.join(cluster.run("speak", {"text": [text]}, seed=1)["audio"]))
+    )
 
 
 @pytest.fixture(scope="session")
 def bagel(tmp_path_factory):
-    with Server(Golden(TINY).topology("bagel", tmp_path_factory.mktemp("topology")), "--device", "cpu") as server:
+    with Server(
+        Golden(TINY).topology("bagel", tmp_path_factory.mktemp("topology")), "--device", "cpu"
+    ) as server:
         yield server
     assert "Traceback" not in server.log
 
@@ -37,7 +43,7 @@ def bagel(tmp_path_factory):
 def guarded(tmp_path_factory):
     flags = ["--api-key", KEY, "--allow-origin", FRIEND, "--allow-media-host", "127.0.0.1"]
     topology = write_topology(tmp_path_factory.mktemp("topology"))
-    with Server(topology, *flags, "--max-connections", MOST_CONNECTIONS) as server:
+    with Server(topology, *flags, "--max-connections", MAX_CONNECTIONS) as server:
         yield server
     assert "Traceback" not in server.log
 

@@ -15,12 +15,15 @@ class EmbeddedServer:
     """A server with its front in this process, so that what the workers hold can be audited."""
 
     def __init__(self, topology, **options):
-        self._loop, self._cleanup = asyncio.new_event_loop(), contextlib.AsyncExitStack()
+        self._loop = asyncio.new_event_loop()
+        self._cleanup = contextlib.AsyncExitStack()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         listener = self._cleanup.enter_context(listen("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.supervisor = Supervisor(load_topology(topology), **options)
-        self._wait_for(self._cleanup.enter_async_context(serving(self.supervisor, listener, Access())))
+        self._wait_for(
+            self._cleanup.enter_async_context(serving(self.supervisor, listener, Access()))
+        )
 
     def health(self):
         return httpx.get(f"{self.url}/health", timeout=30)

@@ -41,11 +41,13 @@ class Parrot(Component):
     @op()
     def tally(self, call, _):
         """How many tones were made since the last time of asking."""
-        count, self.tones = next(self.tones), itertools.count()
+        count = next(self.tones)
+        self.tones = itertools.count()
         return count
 
 
-ear, beak = Node("ear", Parrot), Node("beak", Parrot)
+ear = Node("ear", Parrot)
+beak = Node("beak", Parrot)
 
 
 @Walk
@@ -75,7 +77,9 @@ MODEL = Model(
     {
         "echo": task(echo, {"x": Kind()}, {"y": Kind()}),
         "resample": task(echo, {"x": AudioKind(16000, max_seconds=5)}, {"y": AudioKind(16000)}),
-        "speak": task(speak, {"text": TextKind(max_characters=100)}, {"audio": AudioKind(24000)}, SpeakParams),
+        "speak": task(
+            speak, {"text": TextKind(max_characters=100)}, {"audio": AudioKind(24000)}, SpeakParams
+        ),
         "tally": task(tally, {"x": Kind()}, {"y": Kind()}),
     }
 )

@@ -11,7 +11,9 @@ def encoded(samples, rate, container, codec):
 
 
 def recording(stretches, rate, container, codec, title=None):
-    """A file from stretches of sound, each a time in seconds and float32 samples as [channels, samples]."""
+    """A file from stretches of sound, each a time in seconds and float32 samples as [channels,
+    samples].
+    """
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(stretches[0][1])]
     with av.open(file := io.BytesIO(), "w", container) as output:
         output.metadata.update({"title": title} if title else {})
@@ -20,7 +22,8 @@ def recording(stretches, rate, container, codec, title=None):
             for offset in range(0, channels.shape[1], rate // 50):
                 piece = np.ascontiguousarray(channels[:, offset : offset + rate // 50])
                 frame = av.AudioFrame.from_ndarray(piece, format="fltp", layout=layout)
-                frame.sample_rate, frame.time_base = rate, fractions.Fraction(1, rate)
+                frame.sample_rate = rate
+                frame.time_base = fractions.Fraction(1, rate)
                 frame.pts = round(start * rate) + offset
                 output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
@@ -29,10 +32,13 @@ def recording(stretches, rate, container, codec, title=None):
 
 def tune(seconds, rate, seed=0):
     """Music: random notes of a scale, with overtones and vibrato, over a drum."""
-    rng, time = np.random.default_rng(seed), np.arange(rate // 2) / rate
+    rng = np.random.default_rng(seed)
+    time = np.arange(rate // 2) / rate
     notes = []
     for step in rng.choice([0, 2, 4, 5, 7, 9, 11, 12], int(2 * seconds)):
         phase = 2 * np.pi * 220 * 2 ** (step / 12) * time + np.sin(2 * np.pi * 6 * time)
-        note = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 8)) * np.exp(-3 * time)
+        note = sum(np.sin(harmonic * phase) / harmonic for harmonic in range(1, 8)) * np.exp(
+            -3 * time
+        )
         notes.append(note + rng.normal(0, 0.5, len(time)) * np.exp(-40 * time))
     return (np.concatenate(notes) / 5).astype(np.float32)

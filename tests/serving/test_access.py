@@ -21,7 +21,7 @@ from streamflow.server.access import Access, ClientSecrets
 from tests.helpers import eventually
 
 from .caller import Caller, sdk_for, text_of, user_text
-from .clerk import FRIEND, KEY, MOST_CONNECTIONS
+from .clerk import FRIEND, KEY, MAX_CONNECTIONS
 
 STRANGER = "https://stranger.test"
 KEYED = {"authorization": f"Bearer {KEY}"}
@@ -37,13 +37,24 @@ def handshake(server, route, **options):
         return refusal.response.status_code
 
 
-@pytest.mark.parametrize("headers", [{}, {"authorization": "Bearer barley"}, {"authorization": KEY}])
+@pytest.mark.parametrize(
+    "headers", [{}, {"authorization": "Bearer barley"}, {"authorization": KEY}]
+)
 def test_the_key_guards_all_but_health_and_the_page(guarded, headers):
-    for method, route in [*(("POST", route) for route in POSTS), ("GET", "models"), ("GET", "models/x"), ("GET", "x")]:
+    for method, route in [
+        *(("POST", route) for route in POSTS),
+        ("GET", "models"),
+        ("GET", "models/x"),
+        ("GET", "x"),
+    ]:
         response = httpx.request(method, f"{guarded.url}/v1/{route}", headers=headers)
         assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
-    assert [handshake(guarded, route, additional_headers=headers) for route in ("realtime", "stream")] == [401] * 2
-    assert [httpx.get(guarded.url + path).status_code for path in ("/health", "/", "/page/main.js")] == [200] * 3
+    assert [
+        handshake(guarded, route, additional_headers=headers) for route in ("realtime", "stream")
+    ] == [401] * 2
+    assert [
+        httpx.get(guarded.url + path).status_code for path in ("/health", "/", "/page/main.js")
+    ] == [200] * 3
 
 
 def test_the_clients_bring_the_key(guarded):
@@ -57,17 +68,26 @@ def test_the_clients_bring_the_key(guarded):
 
 def test_a_browser_comes_in_with_a_client_secret_which_opens_nothing_else(guarded):
     with sdk_for(guarded, KEY) as sdk:
-        granted = sdk.realtime.client_secrets.create(session={"type": "realtime", "instructions": "Be kind."})
+        granted = sdk.realtime.client_secrets.create(
+            session={"type": "realtime", "instructions": "Be kind."}
+        )
         with pytest.raises(openai.BadRequestError, match="no voice"):
-            sdk.realtime.client_secrets.create(session={"type": "realtime", "audio": {"output": {"voice": "hal"}}})
+            sdk.realtime.client_secrets.create(
+                session={"type": "realtime", "audio": {"output": {"voice": "hal"}}}
+            )
     type(granted).model_validate(granted.to_dict())
     assert granted.expires_at == pytest.approx(time.time() + 600, abs=60)
     offered = ["realtime", f"openai-insecure-api-key.{granted.value}"]
     with connect(f"ws{guarded.url[4:]}/v1/realtime", subprotocols=offered, origin=FRIEND) as socket:
-        assert (socket.subprotocol, json.loads(socket.recv())["session"]["instructions"]) == ("realtime", "Be kind.")
+        assert (socket.subprotocol, json.loads(socket.recv())["session"]["instructions"]) == (
+            "realtime",
+            "Be kind.",
+        )
     assert handshake(guarded, "stream", subprotocols=offered) == 401
     for route in POSTS:
-        response = httpx.post(f"{guarded.url}/v1/{route}", headers={"authorization": f"Bearer {granted.value}"})
+        response = httpx.post(
+            f"{guarded.url}/v1/{route}", headers={"authorization": f"Bearer {granted.value}"}
+        )
         assert response.status_code == 401
 
 
@@ -86,13 +106,29 @@ def test_a_foreign_origin_is_refused_unless_it_is_allowed(guarded, office):
         (guarded, FRIEND, True),
         (guarded, STRANGER, False),
     ]:
-        response = httpx.post(f"{server.url}/v1/audio/speech", json={"input": "Hi"}, headers=KEYED | {"origin": origin})
+        response = httpx.post(
+            f"{server.url}/v1/audio/speech",
+            json={"input": "Hi"},
+            headers=KEYED | {"origin": origin},
+        )
         assert response.status_code == (200 if allowed else 403)
-        assert (response.headers.get("access-control-allow-origin") == origin) == (allowed and server is guarded)
+        assert (response.headers.get("access-control-allow-origin") == origin) == (
+            allowed and server is guarded
+        )
         for route in ("realtime", "stream"):
-            assert handshake(server, route, origin=origin, additional_headers=KEYED) == (101 if allowed else 403)
-    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
-    assert httpx.options(f"{guarded.url}/v1/audio/speech", headers=asking | {"origin": FRIEND}).status_code == 200
+            assert handshake(server, route, origin=origin, additional_headers=KEYED) == (
+                101 if allowed else 403
+            )
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    assert (
+        httpx.options(
+            f"{guarded.url}/v1/audio/speech", headers=asking | {"origin": FRIEND}
+        ).status_code
+        == 200
+    )
     with pytest.raises(StreamflowError, match="looks like"):
         Access(origins=["friend.test"])
 
@@ -101,7 +137,10 @@ def test_a_foreign_origin_is_refused_unless_it_is_allowed(guarded, office):
 def test_a_site_that_points_its_name_at_this_machine_is_still_foreign(office, name, status):
     host = f"{name}:{urlsplit(office.url).port}"
     assert (
-        httpx.get(f"{office.url}/v1/models", headers={"host": host, "origin": f"http://{host}"}).status_code == status
+        httpx.get(
+            f"{office.url}/v1/models", headers={"host": host, "origin": f"http://{host}"}
+        ).status_code
+        == status
     )
 
 
@@ -110,7 +149,7 @@ def test_connections_over_the_limit_get_a_hint_to_retry_and_cost_the_others_noth
         return httpx.get(f"{guarded.url}/v1/models", headers=KEYED)
 
     with contextlib.ExitStack() as stack:
-        callers = [stack.enter_context(Caller(guarded, KEY)) for _ in range(MOST_CONNECTIONS)]
+        callers = [stack.enter_context(Caller(guarded, KEY)) for _ in range(MAX_CONNECTIONS)]
         assert (models().status_code, models().headers["retry-after"]) == (429, "1")
         assert handshake(guarded, "realtime", additional_headers=KEYED) == 429
         assert guarded.health().status_code == 200
@@ -120,16 +159,26 @@ def test_connections_over_the_limit_get_a_hint_to_retry_and_cost_the_others_noth
 
 @pytest.mark.parametrize(("route", "mebibytes"), [*zip(POSTS, (1, 128, 64, 1), strict=True)])
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(office, route, mebibytes):
-    with contextlib.closing(http.client.HTTPConnection(urlsplit(office.url).netloc, timeout=20)) as connection:
-        headers = {"content-length": (mebibytes << 20) + 1, "content-type": "multipart/form-data; boundary=x"}
+    with contextlib.closing(
+        http.client.HTTPConnection(urlsplit(office.url).netloc, timeout=20)
+    ) as connection:
+        headers = {
+            "content-length": (mebibytes << 20) + 1,
+            "content-type": "multipart/form-data; boundary=x",
+        }
         connection.request("POST", f"/v1/{route}", headers=headers)
         response = connection.getresponse()
         assert response.status == 400
-        assert json.load(response)["error"]["message"] == f"The body is over the limit of {mebibytes} MiB."
+        assert (
+            json.load(response)["error"]["message"]
+            == f"The body is over the limit of {mebibytes} MiB."
+        )
 
 
 def test_a_body_of_no_stated_length_is_held_to_the_limit_too(office):
-    response = httpx.post(f"{office.url}/v1/audio/speech", content=(b" " * 2**16 for _ in range(17)))
+    response = httpx.post(
+        f"{office.url}/v1/audio/speech", content=(b" " * 2**16 for _ in range(17))
+    )
     assert "over the limit of 1 MiB" in response.json()["error"]["message"]
 
 
@@ -165,7 +214,9 @@ class Gallery(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def gallery(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gallery) as server:
-        server.url, server.visits, server.private = f"http://127.0.0.1:{server.server_port}", [], tmp_path / "mine.png"
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.visits = []
+        server.private = tmp_path / "mine.png"
         server.private.write_bytes(b"private")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -175,8 +226,12 @@ def gallery(tmp_path):
 def describe(server, url):
     image = {"type": "image_url", "image_url": {"url": url}}
     messages = [{"role": "user", "content": [image]}, {"role": "user", "content": "recite"}]
-    reply = httpx.post(f"{server.url}/v1/chat/completions", json={"messages": messages}, headers=KEYED).json()
-    return reply["error"]["message"] if "error" in reply else reply["choices"][0]["message"]["content"]
+    reply = httpx.post(
+        f"{server.url}/v1/chat/completions", json={"messages": messages}, headers=KEYED
+    ).json()
+    return (
+        reply["error"]["message"] if "error" in reply else reply["choices"][0]["message"]["content"]
+    )
 
 
 def test_a_url_is_fetched_only_if_the_operator_has_turned_that_on(office, guarded, gallery):

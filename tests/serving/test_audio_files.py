@@ -35,28 +35,41 @@ def pitch_at(audio, seconds):
 @pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, 0.8), (1, -1, 1, -1, 1, -1)])
 def test_an_inverted_channel_does_not_cancel_the_others(signs):
     audio = Audio.read(recording([(0, tone(440, 1.5, signs=signs))], 48000, "wav", "pcm_s16le"))
-    np.testing.assert_allclose(audio.samples, tone(440, 1.5)[0] * np.abs(signs).mean() * signs[0], atol=1e-4)
+    np.testing.assert_allclose(
+        audio.samples, tone(440, 1.5)[0] * np.abs(signs).mean() * signs[0], atol=1e-4
+    )
 
 
 def test_a_channel_may_be_inverted_for_only_a_part():
-    stretches = [(0, tone(440, 2, signs=(1, 1))), (2, tone(880, 2, signs=(1, -1))), (4, tone(660, 2, signs=(1, 1)))]
+    stretches = [
+        (0, tone(440, 2, signs=(1, 1))),
+        (2, tone(880, 2, signs=(1, -1))),
+        (4, tone(660, 2, signs=(1, 1))),
+    ]
     audio = Audio.read(recording(stretches, 48000, "flac", "flac"))
     assert [pitch_at(audio, time) for time in (1, 3, 5)] == [440, 880, 660]
 
 
-@pytest.mark.parametrize(("container", "codec"), [("flac", "flac"), ("wav", "pcm_s16le"), ("matroska", "flac")])
+@pytest.mark.parametrize(
+    ("container", "codec"), [("flac", "flac"), ("wav", "pcm_s16le"), ("matroska", "flac")]
+)
 def test_tags_need_not_be_utf8(container, codec):
     file = recording([(0, tone(440, 1))], 48000, container, codec, title="Caf? au lait")
     assert b"Caf? au" in file
     assert pitch_at(Audio.read(file.replace(b"Caf? au", "Café au".encode("latin-1"))), 0.5) == 440
 
 
-@pytest.mark.parametrize(("rate", "signs"), [(48000, (1,)), (16000, (1, 1))], ids=["alike", "unlike"])
+@pytest.mark.parametrize(
+    ("rate", "signs"), [(48000, (1,)), (16000, (1, 1))], ids=["alike", "unlike"]
+)
 @pytest.mark.parametrize(("container", "codec"), FORMATS)
 def test_joined_files_are_read_in_full(container, codec, rate, signs):
     first = recording([(0, tone(440, 2))], 48000, container, codec, title="One")
     second = recording([(0, tone(880, 2, rate, signs))], rate, container, codec, title="Two")
-    for file, pitches in [(first + second, [440, 440, 880, 880]), (second + first, [880, 880, 440, 440])]:
+    for file, pitches in [
+        (first + second, [440, 440, 880, 880]),
+        (second + first, [880, 880, 440, 440]),
+    ]:
         audio = Audio.read(file)
         assert audio.seconds == pytest.approx(4, abs=0.35)
         assert [pitch_at(audio, time) for time in (0.3, 1.7, 2.4, 3.7)] == pitches
@@ -75,7 +88,9 @@ def test_a_file_that_is_cut_off_or_damaged_gives_the_rest(container, codec):
     assert pitch_at(damaged, 7) == 880
 
 
-@pytest.mark.parametrize(("container", "codec"), [("webm", "libopus"), ("matroska", "pcm_s16le"), ("mpegts", "aac")])
+@pytest.mark.parametrize(
+    ("container", "codec"), [("webm", "libopus"), ("matroska", "pcm_s16le"), ("mpegts", "aac")]
+)
 def test_a_gap_in_the_timestamps_is_silence_and_counts_towards_the_limit(container, codec):
     file = recording([(0, tone(440, 2)), (20, tone(880, 2))], 48000, container, codec)
     audio = Audio.read(file)

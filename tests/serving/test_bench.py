@@ -1,4 +1,6 @@
-"""`streamflow bench` against our own server, and against one that answers as others do and stalls on purpose."""
+"""`streamflow bench` against our own server, and against one that answers as others do and stalls
+on purpose.
+"""
 
 import asyncio
 import base64
@@ -14,12 +16,12 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from streamflow import Audio, StreamflowError
-from streamflow.audio import wav_header
 from streamflow.cli.commands import app
 from streamflow.loadgen.exchange import Exchange, Route, Workload
 from streamflow.loadgen.load import Level, Target
 from streamflow.loadgen.meter import PlaybackMeter
 from streamflow.loadgen.report import summarise
+from streamflow.media.audio import wav_header
 from tests.helpers import run_command
 
 from .clerk import KEY, SECONDS_PER_WORD
@@ -28,7 +30,10 @@ SECOND = Audio(np.zeros(16000, np.float32), 16000)
 
 
 def events(*items):
-    return [f"data: {item if isinstance(item, str) else json.dumps(item)}\r\n\r\n".encode() for item in items]
+    return [
+        f"data: {item if isinstance(item, str) else json.dumps(item)}\r\n\r\n".encode()
+        for item in items
+    ]
 
 
 def delta(content, **fields):
@@ -37,11 +42,23 @@ def delta(content, **fields):
 
 SPOKEN = delta(base64.b64encode(SECOND.to_wav()).decode(), modality="audio")
 REPLIES = {
-    "wav": (200, "audio/wav", [wav_header(16000)[:20], 0.05, wav_header(16000)[20:] + SECOND.to_pcm16()]),
+    "wav": (
+        200,
+        "audio/wav",
+        [wav_header(16000)[:20], 0.05, wav_header(16000)[20:] + SECOND.to_pcm16()],
+    ),
     "stall": (200, "audio/pcm", [bytes(480), 1.0, bytes(480)]),
-    "omni": (200, "text/event-stream", events(delta(""), delta("a"), delta("b"), SPOKEN, SPOKEN, "[DONE]")),
+    "omni": (
+        200,
+        "text/event-stream",
+        events(delta(""), delta("a"), delta("b"), SPOKEN, SPOKEN, "[DONE]"),
+    ),
     "cut": (200, "text/event-stream", events(delta("a"))),
-    "error": (200, "text/event-stream", events(delta("a"), {"error": {"message": "a sore throat"}})),
+    "error": (
+        200,
+        "text/event-stream",
+        events(delta("a"), {"error": {"message": "a sore throat"}}),
+    ),
     "junk": (200, "text/event-stream", events("[1]")),
     "mp3": (200, "audio/mpeg", [bytes(99)]),
     "busy": (429, "application/json", [b"{}"]),
@@ -71,15 +88,30 @@ def peer():
 
 
 def ask(url, route, *prompts):
-    return asyncio.run(Target(url).load(Workload(route, prompts), Level(concurrency=1), 0, len(prompts)))
+    return asyncio.run(
+        Target(url).load(Workload(route, prompts), Level(concurrency=1), 0, len(prompts))
+    )
 
 
 def test_speech_by_concurrency_and_by_rate_gives_a_table_json_and_a_plot(office, tmp_path):
     (tmp_path / "lines.txt").write_text("\ufeffone two three four\r\n\r\n")
-    files = "--prompts", tmp_path / "lines.txt", "--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"
-    run = run_command("bench", f"{office.url}/v1", "--concurrency", "1,3", "--rate", 50, "--requests", 6, *files)
+    files = (
+        "--prompts",
+        tmp_path / "lines.txt",
+        "--json",
+        tmp_path / "out.json",
+        "--plot",
+        tmp_path / "out.png",
+    )
+    run = run_command(
+        "bench", f"{office.url}/v1", "--concurrency", "1,3", "--rate", 50, "--requests", 6, *files
+    )
     assert run.returncode == 0, run.stderr
-    assert "first audio p99, ms" in run.stdout and "50 a second" in run.stdout and "first token" not in run.stdout
+    assert (
+        "first audio p99, ms" in run.stdout
+        and "50 a second" in run.stdout
+        and "first token" not in run.stdout
+    )
     runs = json.loads((tmp_path / "out.json").read_text())["runs"]
     assert [(each["concurrency"], each["rate"], each["completed"]) for each in runs] == [
         (1, 0, 6),
@@ -87,15 +119,15 @@ def test_speech_by_concurrency_and_by_rate_gives_a_table_json_and_a_plot(office,
         (0, 50, 6),
     ]
     for each in runs:
-        assert each["audio_seconds_per_second"] * each["seconds"] == pytest.approx(6 * 4 * SECONDS_PER_WORD, rel=0.01)
+        assert each["audio_seconds_per_second"] * each["seconds"] == pytest.approx(
+            6 * 4 * SECONDS_PER_WORD, rel=0.01
+        )
     assert Image.open(tmp_path / "out.png").width > 800
 
 
 def test_chat_in_text_and_aloud(office):
-    (written,), (said, heard) = (
-        ask(office.url, Route.CHAT, "Hi"),
-        ask(office.url, Route.CONVERSE, "Hi", SECOND.to_wav()),
-    )
+    (written,) = ask(office.url, Route.CHAT, "Hi")
+    (said, heard) = ask(office.url, Route.CONVERSE, "Hi", SECOND.to_wav())
     assert (written.error, written.tokens, written.meter.seconds) == (None, 20, 0)
     for each in (said, heard):
         assert (each.error, each.tokens) == (None, 20) and each.first_token
@@ -103,28 +135,43 @@ def test_chat_in_text_and_aloud(office):
 
 
 def test_other_servers_ways_of_sending_audio(peer):
-    (wav, stalled), (omni,) = ask(peer, Route.SPEECH, "wav", "stall"), ask(peer, Route.CONVERSE, "omni")
+    (wav, stalled) = ask(peer, Route.SPEECH, "wav", "stall")
+    (omni,) = ask(peer, Route.CONVERSE, "omni")
     assert (wav.meter.seconds, omni.meter.seconds, omni.tokens) == (1, 2, 2)
     assert len(stalled.meter.stalls) == 1
 
 
 def test_a_reply_that_is_not_whole_never_counts_as_completed(peer):
-    exchanges = [*ask(peer, Route.CHAT, "cut", "error", "junk"), *ask(peer, Route.SPEECH, "mp3", "busy")]
+    exchanges = [
+        *ask(peer, Route.CHAT, "cut", "error", "junk"),
+        *ask(peer, Route.SPEECH, "mp3", "busy"),
+    ]
     figures = summarise(exchanges, 100)
-    assert [figures[key] for key in ("completed", "refused", "failed", "tokens_per_second")] == [0, 1, 4, None]
+    assert [figures[key] for key in ("completed", "refused", "failed", "tokens_per_second")] == [
+        0,
+        1,
+        4,
+        None,
+    ]
     assert "a sore throat" in exchanges[1].error and "audio/mpeg" in exchanges[3].error
 
 
 def test_the_figures_of_known_arrivals():
     def played(*times):
         exchange = Exchange(Workload(Route.SPEECH, []))
-        exchange.meter, exchange.seconds = PlaybackMeter(iter([0, *times]).__next__), times[-1]
+        exchange.meter = PlaybackMeter(iter([0, *times]).__next__)
+        exchange.seconds = times[-1]
         for _ in times:
             exchange.meter.add(1)
         return exchange
 
     figures = summarise([played(0.1, 0.5), played(0.2, 1.25), played(0.3, 1.8, 4)], gap_ms=100)
-    expected = {"first_audio_ms_p50": 200, "first_audio_ms_p99": 298, "real_time_factor_p50": 0.625, "stalls": 2}
+    expected = {
+        "first_audio_ms_p50": 200,
+        "first_audio_ms_p99": 298,
+        "real_time_factor_p50": 0.625,
+        "stalls": 2,
+    }
     expected |= {"longest_stall_ms": 1200, "gap_free": 2, "audio_seconds_per_second": 7 / 4}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
 

@@ -31,12 +31,18 @@ class Reciter(Component):
     @op()
     def hum(self, call, text):
         """A quarter of a second at 440 Hz."""
-        return Items() if "hush" in text else torch.sin(torch.arange(6000) * 2 * torch.pi * 440 / 24000) / 2
+        return (
+            Items()
+            if "hush" in text
+            else torch.sin(torch.arange(6000) * 2 * torch.pi * 440 / 24000) / 2
+        )
 
     @op()
     def count(self, call, pieces):
         counts = {"prompt_tokens": 7, "cached_tokens": 3, "completion_tokens": len(pieces)}
-        return counts | {"finish_reason": "length" if call.params.max_tokens == len(pieces) else "stop"}
+        return counts | {
+            "finish_reason": "length" if call.params.max_tokens == len(pieces) else "stop"
+        }
 
 
 class ConverseParams(ChatParams, SpeakParams):
@@ -70,7 +76,9 @@ MODEL = Model(
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     topology = tmp_path_factory.mktemp("topology") / "reciter.yaml"
-    topology.write_text("model: tests.serving.test_chat:MODEL\npartitions: {all: {nodes: [reciter]}}")
+    topology.write_text(
+        "model: tests.serving.test_chat:MODEL\npartitions: {all: {nodes: [reciter]}}"
+    )
     with Server(topology) as server:
         yield server
 
@@ -90,15 +98,28 @@ def aloud(audio_format):
 
 
 def test_whole_and_streamed_replies_agree(create):
-    messages = [{"role": "developer", "content": "Be brief"}, *said([{"type": "text", "text": "Hi"}])]
-    whole = create(messages=messages, max_completion_tokens=2, n=1, frequency_penalty=0, user="anyone", seed=None)
+    messages = [
+        {"role": "developer", "content": "Be brief"},
+        *said([{"type": "text", "text": "Hi"}]),
+    ]
+    whole = create(
+        messages=messages,
+        max_completion_tokens=2,
+        n=1,
+        frequency_penalty=0,
+        user="anyone",
+        seed=None,
+    )
     assert (whole.model, whole.choices[0].finish_reason) == ("mine", "length")
     assert whole.choices[0].message.content == "system: Be brief. user: Hi. "
     assert (whole.usage.total_tokens, whole.usage.prompt_tokens_details.cached_tokens) == (9, 3)
 
     *chunks, last = create(messages=messages, stream=True, stream_options={"include_usage": True})
     assert chunks[0].choices[0].delta.role == "assistant"
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
+    assert (
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        == whole.choices[0].message.content
+    )
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None, None, None, "stop"]
     assert not any("audio" in chunk.choices[0].delta.to_dict() for chunk in chunks)
     assert (last.choices, last.usage, last.id) == ([], whole.usage, chunks[0].id)
@@ -109,7 +130,13 @@ def test_whole_and_streamed_replies_agree(create):
     [
         ({"type": "input_audio", "input_audio": {"data": "+/8=", "format": "mp3"}}, "audio fbff"),
         ({"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,-_8"}}, "audio fbff"),
-        ({"type": "image_url", "image_url": {"url": "DATA:;base64,AAEC\r\nAw==", "detail": "low"}}, "image 00010203"),
+        (
+            {
+                "type": "image_url",
+                "image_url": {"url": "DATA:;base64,AAEC\r\nAw==", "detail": "low"},
+            },
+            "image 00010203",
+        ),
         ({"type": "video_url", "video_url": "data:video/mp4;base64,AAEC"}, "video 000102"),
     ],
 )
@@ -121,15 +148,26 @@ def test_the_forms_of_a_media_part(create, part, read):
 @pytest.mark.parametrize("audio_format", ["wav", "pcm16", "mp3", "opus", "aac", "flac"])
 def test_every_audio_format_decodes(create, audio_format, stream):
     reply = create(messages=said(*"abcd"), stream=stream, **aloud(audio_format))
-    audios = [chunk.choices[0].delta.audio for chunk in reply] if stream else [reply.choices[0].message.audio]
+    audios = (
+        [chunk.choices[0].delta.audio for chunk in reply]
+        if stream
+        else [reply.choices[0].message.audio]
+    )
     pieces = [base64.b64decode(audio.data) for audio in audios if audio and audio.data]
     assert len(pieces) >= (4 if stream else 1)
-    heard = Audio.from_pcm16(b"".join(pieces), 24000) if audio_format == "pcm16" else Audio.read(b"".join(pieces))
+    heard = (
+        Audio.from_pcm16(b"".join(pieces), 24000)
+        if audio_format == "pcm16"
+        else Audio.read(b"".join(pieces))
+    )
     assert 1 <= heard.seconds < (1.1 if audio_format in ("mp3", "aac") else 1.001)
     assert np.abs(np.fft.rfft(heard.samples, heard.rate)).argmax() == 440
     assert heard.samples.std() == pytest.approx(0.354, abs=0.03)
 
-    assert create(messages=said("hush"), **aloud(audio_format)).choices[0].message.audio.transcript == "user: hush. "
+    assert (
+        create(messages=said("hush"), **aloud(audio_format)).choices[0].message.audio.transcript
+        == "user: hush. "
+    )
 
 
 def test_a_spoken_reply_is_recalled_by_its_id(create):
@@ -139,14 +177,18 @@ def test_a_spoken_reply_is_recalled_by_its_id(create):
 
 
 def test_a_stream_that_fails_does_not_end_as_though_complete(create):
-    with pytest.raises(openai.APIError, match=r"reciter\.recite failed: ValueError: a lapse of memory"):
+    with pytest.raises(
+        openai.APIError, match=r"reciter\.recite failed: ValueError: a lapse of memory"
+    ):
         list(create(messages=said(*"x" * 200, "fail"), stream=True))
     with pytest.raises(openai.InternalServerError, match="a lapse of memory"):
         create(messages=said("fail"), stream=True)
 
 
 def test_tools_are_called_whole_and_streamed_and_their_results_go_back(office):
-    tools = [{"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}]
+    tools = [
+        {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
+    ]
     with sdk_for(office) as sdk:
         request = {"model": "mine", "messages": said("dial"), "tools": tools}
         whole = sdk.chat.completions.create(**request)
@@ -158,20 +200,38 @@ def test_tools_are_called_whole_and_streamed_and_their_results_go_back(office):
         for (choice,) in (whole.choices, streamed.choices):
             assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Checking.")
             assert [
-                call.function.model_dump(include={"name", "arguments"}) for call in choice.message.tool_calls
+                call.function.model_dump(include={"name", "arguments"})
+                for call in choice.message.tool_calls
             ] == CALLS
 
         asked = whole.choices[0].message
-        results = [{"role": "tool", "tool_call_id": call.id, "content": "sunny"} for call in asked.tool_calls]
-        reply = sdk.chat.completions.create(**request | {"messages": [asked, *results, *said("recite")]})
+        results = [
+            {"role": "tool", "tool_call_id": call.id, "content": "sunny"}
+            for call in asked.tool_calls
+        ]
+        reply = sdk.chat.completions.create(
+            **request | {"messages": [asked, *results, *said("recite")]}
+        )
         assert (
             reply.choices[0].message.content
             == "assistant: Checking. calls look_up calls look_up" + " | tool: sunny" * 2
         )
-        assert len(sdk.chat.completions.create(**request, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
-        assert sdk.chat.completions.create(**request, tool_choice="none").choices[0].finish_reason == "stop"
+        assert (
+            len(
+                sdk.chat.completions.create(**request, parallel_tool_calls=False)
+                .choices[0]
+                .message.tool_calls
+            )
+            == 1
+        )
+        assert (
+            sdk.chat.completions.create(**request, tool_choice="none").choices[0].finish_reason
+            == "stop"
+        )
         with pytest.raises(openai.BadRequestError, match="`strict` tools are not supported"):
-            sdk.chat.completions.create(**request | {"tools": [{"function": {"name": "look_up", "strict": True}}]})
+            sdk.chat.completions.create(
+                **request | {"tools": [{"function": {"name": "look_up", "strict": True}}]}
+            )
 
 
 def image(url):
@@ -186,16 +246,36 @@ def image(url):
         ({"messages": said(" ", "\n")}, "messages", "blank"),
         ({"messages": ["Hi"]}, "messages[0]", "Expected a role and a content"),
         ({"messages": said("Hi", None)}, "messages[1].content", "Expected text"),
-        ({"messages": said("x" * 600_000, "x" * 600_000)}, "messages[1].content", "limit of 1,000,000 characters"),
+        (
+            {"messages": said("x" * 600_000, "x" * 600_000)},
+            "messages[1].content",
+            "limit of 1,000,000 characters",
+        ),
         ({"messages": said(["x"] * 5000)}, "messages[0].content[4096]", "limit of 4096 parts"),
         ({"messages": said([{"type": "txet"}])}, "messages[0].content[0]", "Did you mean 'text'"),
         ({"messages": said([{"type": "image_url"}])}, "messages[0].content[0]", "has no image"),
-        ({"messages": said([image("data:;base64,A")])}, "messages[0].content[0]", "not valid base64"),
-        ({"messages": [{"role": "system", "content": [image("AAAA")]}]}, "messages[0].content[0]", "Only a user's"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "cannot call tools"),
+        (
+            {"messages": said([image("data:;base64,A")])},
+            "messages[0].content[0]",
+            "not valid base64",
+        ),
+        (
+            {"messages": [{"role": "system", "content": [image("AAAA")]}]},
+            "messages[0].content[0]",
+            "Only a user's",
+        ),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f"}}]},
+            "tools",
+            "cannot call tools",
+        ),
         ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs`"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-        ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages[0].audio.id", "No recent reply"),
+        (
+            {"messages": [{"role": "assistant", "audio": {"id": "gone"}}]},
+            "messages[0].audio.id",
+            "No recent reply",
+        ),
         ({"n": 2}, "n", "not supported"),
         ({"stop": [""]}, "stop", "at least 1 character"),
         ({"temperature": -1}, "temperature", "greater than or equal to 0"),
@@ -207,7 +287,13 @@ def image(url):
     ],
 )
 def test_a_bad_request_gets_openais_error_body(server, changes, param, cause):
-    response = httpx.post(f"{server.url}/v1/chat/completions", json={"messages": said("Hi")} | changes)
+    response = httpx.post(
+        f"{server.url}/v1/chat/completions", json={"messages": said("Hi")} | changes
+    )
     error = response.json()["error"]
-    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert (response.status_code, error["type"], error["param"]) == (
+        400,
+        "invalid_request_error",
+        param,
+    )
     assert cause in error["message"]

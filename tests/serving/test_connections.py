@@ -1,4 +1,6 @@
-"""Dead peers are dropped and live ones are kept; a cancel overtakes a download; a call is drained."""
+"""Dead peers are dropped and live ones are kept; a cancel overtakes a download; a call is
+drained.
+"""
 
 import contextlib
 import http.server
@@ -22,14 +24,22 @@ from .caller import Caller, of_type, text_of, user_text
 from .clerk import ANSWER, KEY, write_topology
 
 UPGRADE = (
-    "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: " + "A" * 22 + "=="
+    "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: "
+    + "A" * 22
+    + "=="
 )
 SPEECH = "POST /v1/audio/speech HTTP/1.1\r\nHost: a\r\n"
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name, seconds in {"CHECK": 0.05, "HEADER": 0.5, "PING_AFTER": 0.1, "SILENT": 1, "STUCK": 1.5}.items():
+    for name, seconds in {
+        "CHECK": 0.05,
+        "HEADER": 0.5,
+        "PING_AFTER": 0.1,
+        "SILENT": 1,
+        "STUCK": 1.5,
+    }.items():
         monkeypatch.setattr(connections, f"_{name}_SECONDS", seconds)
     monkeypatch.setattr(routes_http, "_STALL_SECONDS", 0.5)
 
@@ -52,7 +62,10 @@ def test_peers_that_have_gone_quiet_are_dropped_and_an_idle_call_is_not(office, 
         SPEECH,
         f"{SPEECH}Content-Length: 100\r\n\r\n{{",
         f"{SPEECH}Content-Length: 99999999\r\n\r\n" + " " * 200_000,
-        *(f"GET /v1/{route} HTTP/1.1\r\nHost: a\r\n{UPGRADE}\r\n\r\n" for route in ("realtime", "stream")),
+        *(
+            f"GET /v1/{route} HTTP/1.1\r\nHost: a\r\n{UPGRADE}\r\n\r\n"
+            for route in ("realtime", "stream")
+        ),
     ]
     with Caller(office) as caller:
         for peer in [opened(office, text) for text in openings]:
@@ -70,14 +83,19 @@ def test_a_trickle_does_not_keep_a_connection(office, impatient, opening):
 
 
 def test_a_peer_that_dies_under_a_reply_is_dropped_and_a_slow_reader_is_not(office, impatient):
-    start = json.dumps({"type": "start", "task": "speak", "inputs": {"text": "Two words. " * 9000}}).encode()
+    start = json.dumps(
+        {"type": "start", "task": "speak", "inputs": {"text": "Two words. " * 9000}}
+    ).encode()
     with opened(office, f"GET /v1/stream HTTP/1.1\r\nHost: a\r\n{UPGRADE}\r\n\r\n") as dead:
         assert b" 101 " in dead.recv(1000)
         dead.sendall(b"\x81\xff" + len(start).to_bytes(8) + bytes(4) + start)
         assert eventually(lambda: not office.supervisor.idle)
-        with connect(f"ws{office.url[4:]}/v1/stream", close_timeout=0.1, ping_interval=None) as slow:
+        with connect(
+            f"ws{office.url[4:]}/v1/stream", close_timeout=0.1, ping_interval=None
+        ) as slow:
             slow.send(start)
-            for _ in range(150):  # twice the longest wait, with megabytes queued ahead of a new ping
+            # Twice the longest wait, with megabytes queued ahead of a new ping.
+            for _ in range(150):
                 assert json.loads(slow.recv(30))["type"] == "output"
                 time.sleep(0.02)
             slow.send(json.dumps({"type": "cancel"}))
@@ -99,7 +117,8 @@ def test_the_kernel_ends_a_reply_that_is_not_read_and_no_slow_one(impatient):
         for ended in endings:
             slow = peers.enter_context(socket.create_connection(listener.getsockname()))
             threading.Thread(target=send, args=(listener.accept()[0], ended), daemon=True).start()
-        for _ in range(150):  # MP3 at playback speed, on a clock that is as much faster as the timeout is shorter
+        # MP3 at playback speed, on a clock that is as much faster as the timeout is shorter.
+        for _ in range(150):
             slow.recv(12_800)
             time.sleep(0.02)
         assert not endings[1].is_set()
@@ -117,7 +136,8 @@ class SlowHost(http.server.BaseHTTPRequestHandler):
 def slow_host():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowHost) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/picture"
-        server.asked, server.abandoned = threading.Event(), threading.Event()
+        server.asked = threading.Event()
+        server.abandoned = threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -131,15 +151,24 @@ def test_a_download_holds_up_neither_its_cancel_nor_another_request(guarded, slo
         return reply
 
     messages = [{"role": "user", "content": [{"type": "image_url", "image_url": slow_host.url}]}]
-    with connect(f"ws{guarded.url[4:]}/v1/stream", additional_headers={"Authorization": f"Bearer {KEY}"}) as stream:
-        stream.send(json.dumps({"type": "start", "id": 1, "task": "chat", "inputs": {"messages": messages}}))
+    with connect(
+        f"ws{guarded.url[4:]}/v1/stream", additional_headers={"Authorization": f"Bearer {KEY}"}
+    ) as stream:
+        stream.send(
+            json.dumps({"type": "start", "id": 1, "task": "chat", "inputs": {"messages": messages}})
+        )
         assert slow_host.asked.wait(30)
-        assert exchange(type="start", id=2, task="speak", inputs={"text": "Hi"}) == {"type": "done", "id": 2}
+        assert exchange(type="start", id=2, task="speak", inputs={"text": "Hi"}) == {
+            "type": "done",
+            "id": 2,
+        }
         assert exchange(type="cancel", id=1) == {"type": "cancelled", "id": 1}
         assert slow_host.abandoned.wait(10)
 
 
-@pytest.mark.parametrize("waiting", ["an item", "the response's input", "an item before the response"])
+@pytest.mark.parametrize(
+    "waiting", ["an item", "the response's input", "an item before the response"]
+)
 def test_a_realtime_cancel_overtakes_a_download(guarded, slow_host, waiting):
     picture = user_text("") | {"content": [{"type": "input_image", "image_url": slow_host.url}]}
     with Caller(guarded, KEY) as caller:
@@ -153,7 +182,8 @@ def test_a_realtime_cancel_overtakes_a_download(guarded, slow_host, waiting):
             caller.send("response.create")
         assert slow_host.asked.wait(30)
         caller.send("response.cancel")
-        events = caller.until("response.done")  # a download that ran out its time would come first, as an error
+        # A download that ran out its time would come first, as an error.
+        events = caller.until("response.done")
         assert len(of_type(events, "response.created")) == 1
         assert events[-1]["response"]["status"] == "cancelled"
     assert slow_host.abandoned.wait(10)
@@ -174,6 +204,9 @@ def test_sigterm_waits_for_a_call_that_is_between_turns(tmp_path):
 def test_little_speech_is_made_for_a_client_that_stops_reading(office):
     body = json.dumps({"input": "Two words. " * 3000, "response_format": "pcm"})
     with opened(office, f"{SPEECH}Content-Length: {len(body)}\r\n\r\n{body}"):
-        admission = office.supervisor._conductor.admission
-        assert eventually(lambda: any(stream.is_blocked(time.monotonic()) for stream in list(admission.playing)))
-        assert max(stream.seconds for stream in admission.playing) < 15  # the kernel alone would take over a minute
+        admission = office.supervisor._manager.admission
+        assert eventually(
+            lambda: any(stream.is_blocked(time.monotonic()) for stream in list(admission.playing))
+        )
+        # The kernel alone would take over a minute.
+        assert max(stream.seconds for stream in admission.playing) < 15

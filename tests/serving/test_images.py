@@ -34,7 +34,9 @@ def test_generations_are_the_tasks_images_with_a_seed_for_each(bagel, sdk):
     reply = sdk.images.generate(prompt="a cat", n=2, size="48x32", quality=None, extra_body=QUICKLY)
     ImagesResponse.model_validate(reply.to_dict())
     for seed, each in enumerate(reply.data, 5):
-        expected = Client(bagel.url).run("draw", {"text": "a cat"}, seed=seed, steps=4, size=[48, 32])["image"]
+        expected = Client(bagel.url).run(
+            "draw", {"text": "a cat"}, seed=seed, steps=4, size=[48, 32]
+        )["image"]
         np.testing.assert_allclose(np.array(opened(each.b64_json), int), expected, atol=1)
     assert (reply.usage.output_tokens, reply.usage.input_tokens_details.image_tokens) == (12, 0)
 
@@ -45,7 +47,9 @@ def test_formats_the_default_size_and_a_thought(sdk):
     image = opened(each.url.removeprefix("data:image/webp;base64,"))
     assert (image.format, image.size, bool(each.revised_prompt)) == ("WEBP", (96, 96), True)
     small, large = (
-        sdk.images.generate(**options, output_format="jpeg", output_compression=level).data[0].b64_json
+        sdk.images.generate(**options, output_format="jpeg", output_compression=level)
+        .data[0]
+        .b64_json
         for level in (10, 90)
     )
     assert len(small) < len(large) and opened(small).format == "JPEG"
@@ -53,7 +57,11 @@ def test_formats_the_default_size_and_a_thought(sdk):
 
 @pytest.mark.parametrize("editing", [False, True])
 def test_a_stream_has_partial_images_and_then_the_whole(sdk, editing):
-    make, kind = (sdk.images.edit, ImageEditStreamEvent) if editing else (sdk.images.generate, ImageGenStreamEvent)
+    make, kind = (
+        (sdk.images.edit, ImageEditStreamEvent)
+        if editing
+        else (sdk.images.generate, ImageGenStreamEvent)
+    )
     options = {"prompt": "a cat", "size": "32x32", "extra_body": QUICKLY}
     options |= {"image": saved(picture(64, 48))} if editing else {}
     *partial, whole = (
@@ -65,7 +73,9 @@ def test_a_stream_has_partial_images_and_then_the_whole(sdk, editing):
 
 
 def test_progress_is_sent_if_asked_for_and_a_lower_quality_takes_fewer_steps(sdk):
-    *steps, _ = sdk.images.generate(prompt="a cat", quality="low", stream=True, extra_body={"progress": True})
+    *steps, _ = sdk.images.generate(
+        prompt="a cat", quality="low", stream=True, extra_body={"progress": True}
+    )
     assert [(each.type, each.step, each.steps) for each in steps] == [
         ("image_generation.progress", step, 15) for step in range(1, 16)
     ]
@@ -73,9 +83,12 @@ def test_progress_is_sent_if_asked_for_and_a_lower_quality_takes_fewer_steps(sdk
 
 def test_photos_as_people_have_them(bagel, sdk):
     def edited(*files):
-        return opened(sdk.images.edit(image=list(files), prompt="snow", extra_body=QUICKLY).data[0].b64_json)
+        return opened(
+            sdk.images.edit(image=list(files), prompt="snow", extra_body=QUICKLY).data[0].b64_json
+        )
 
-    photo, exif = picture(96, 64), Image.Exif()
+    photo = picture(96, 64)
+    exif = Image.Exif()
     exif[0x0112] = 6
     expected = edited(saved(photo))
     assert expected.size == (96, 64)
@@ -85,7 +98,8 @@ def test_photos_as_people_have_them(bagel, sdk):
         saved(photo, "WEBP", lossless=True),
     ):
         assert edited(file).tobytes() == expected.tobytes()
-    clear, white = Image.new("RGBA", (64, 64), (9, 9, 9, 0)), Image.new("RGB", (64, 64), "white")
+    clear = Image.new("RGBA", (64, 64), (9, 9, 9, 0))
+    white = Image.new("RGB", (64, 64), "white")
     assert edited(saved(clear)).tobytes() == edited(saved(white)).tobytes()
     assert edited(saved(photo), saved(picture(300, 900).convert("CMYK"), "JPEG")).size == (32, 96)
 
@@ -107,12 +121,18 @@ def test_photos_as_people_have_them(bagel, sdk):
         ({"background": "transparent"}, "background", "not supported"),
         ({"extra_body": {"steps": 0}}, "steps", "greater than or equal to 1"),
         ({"image": b"no image"}, "image", "damaged"),
-        ({"image": saved(picture(64, 64)), "mask": saved(picture(64, 64))}, "mask", "not supported"),
+        (
+            {"image": saved(picture(64, 64)), "mask": saved(picture(64, 64))},
+            "mask",
+            "not supported",
+        ),
     ],
 )
 def test_a_bad_request_names_its_field(sdk, changes, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as caught:
-        (sdk.images.edit if "image" in changes else sdk.images.generate)(**{"prompt": "a cat"} | changes)
+        (sdk.images.edit if "image" in changes else sdk.images.generate)(
+            **{"prompt": "a cat"} | changes
+        )
     assert caught.value.param == param
 
 
@@ -124,9 +144,16 @@ def test_a_model_that_makes_no_images_says_so(office):
 @pytest.mark.parametrize(("name", "effort"), [("und", "none"), ("und_think", "high")])
 def test_chat_with_an_image(sdk, name, effort):
     case = Golden(TINY).cases[name]
-    image = {"type": "image_url", "image_url": {"url": data_url((TINY / case["inputs"][0]["image"]).read_bytes())}}
-    messages = [{"role": "user", "content": [image, {"type": "text", "text": case["inputs"][1]["text"]}]}]
-    reply = sdk.chat.completions.create(model="any", messages=messages, max_tokens=11, reasoning_effort=effort)
+    image = {
+        "type": "image_url",
+        "image_url": {"url": data_url((TINY / case["inputs"][0]["image"]).read_bytes())},
+    }
+    messages = [
+        {"role": "user", "content": [image, {"type": "text", "text": case["inputs"][1]["text"]}]}
+    ]
+    reply = sdk.chat.completions.create(
+        model="any", messages=messages, max_tokens=11, reasoning_effort=effort
+    )
     assert reply.choices[0].message.content == case["text"]
 
 

@@ -19,9 +19,15 @@ def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, mo
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"TMPDIR": scratch}
         with Server(
-            write_topology(tmp_path), "--drain-seconds", 0.2, wait=moment == "streaming", env=environment
+            write_topology(tmp_path),
+            "--drain-seconds",
+            0.2,
+            wait=moment == "streaming",
+            env=environment,
         ) as server:
-            assert eventually(lambda: all(worker["pid"] for worker in server.health().json()["workers"]))
+            assert eventually(
+                lambda: all(worker["pid"] for worker in server.health().json()["workers"])
+            )
             pids = [worker["pid"] for worker in server.health().json()["workers"]]
             assert list(Path(scratch).glob("streamflow-*"))
             if moment == "streaming":
@@ -38,16 +44,23 @@ def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, mo
 
 
 def test_a_worker_that_cannot_start_stops_the_server_with_its_error(tmp_path):
-    result = run_command("up", write_topology(tmp_path, "nodes: {beak: {broken: true}}"), "--port", 0)
+    result = run_command(
+        "up", write_topology(tmp_path, "nodes: {beak: {broken: true}}"), "--port", 0
+    )
     assert result.returncode == 1
-    assert result.stderr.endswith("error: Worker 'two' could not start: OSError: the parrot is no more\n")
+    assert result.stderr.endswith(
+        "error: Worker 'two' could not start: OSError: the parrot is no more\n"
+    )
 
 
 def test_a_busy_port_and_an_absent_server_are_explained(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         result = run_command("up", write_topology(tmp_path), "--port", taken.getsockname()[1])
     assert "Address already in use" in result.stderr
-    with socket.socket() as deaf, pytest.raises(UnavailableError, match="Is `streamflow up` running"):
+    with (
+        socket.socket() as deaf,
+        pytest.raises(UnavailableError, match="Is `streamflow up` running"),
+    ):
         deaf.bind(("127.0.0.1", 0))
         Client(f"http://127.0.0.1:{deaf.getsockname()[1]}").run("echo", {"x": 1})
 

@@ -1,4 +1,6 @@
-"""Whatever comes down a socket gets an answer that blames the request, and leaves the server as it was."""
+"""Whatever comes down a socket gets an answer that blames the request, and leaves the server as it
+was.
+"""
 
 import base64
 import collections
@@ -19,16 +21,35 @@ from .clerk import ANSWER
 
 SOUND = base64.b64encode(bytes(range(200)) * 48).decode()
 TOOL = {"type": "function", "name": "look_up", "description": "", "parameters": {"type": "object"}}
-TURNS = {"type": "server_vad", "threshold": 0.5, "silence_duration_ms": 500, "prefix_padding_ms": 300}
+TURNS = {
+    "type": "server_vad",
+    "threshold": 0.5,
+    "silence_duration_ms": 500,
+    "prefix_padding_ms": 300,
+}
 AUDIO = {
-    "input": {"format": {"type": "audio/pcm", "rate": 24000}, "turn_detection": TURNS, "transcription": {"prompt": ""}},
+    "input": {
+        "format": {"type": "audio/pcm", "rate": 24000},
+        "turn_detection": TURNS,
+        "transcription": {"prompt": ""},
+    },
     "output": {"voice": "low", "speed": 1.0, "format": {"type": "audio/pcmu"}},
 }
 EVENTS = [
-    {"type": "session.update", "session": {"type": "realtime", "instructions": "x", "audio": AUDIO, "tools": [TOOL]}},
+    {
+        "type": "session.update",
+        "session": {"type": "realtime", "instructions": "x", "audio": AUDIO, "tools": [TOOL]},
+    },
     {"type": "input_audio_buffer.append", "event_id": "e", "audio": SOUND},
-    {"type": "conversation.item.create", "item": user_text("Hi") | {"id": "a"}, "previous_item_id": "root"},
-    {"type": "conversation.item.create", "item": {"type": "function_call_output", "call_id": "c", "output": "x"}},
+    {
+        "type": "conversation.item.create",
+        "item": user_text("Hi") | {"id": "a"},
+        "previous_item_id": "root",
+    },
+    {
+        "type": "conversation.item.create",
+        "item": {"type": "function_call_output", "call_id": "c", "output": "x"},
+    },
     {"type": "conversation.item.truncate", "item_id": "a", "content_index": 0, "audio_end_ms": 5},
     {"type": "conversation.item.delete", "item_id": "a"},
     {
@@ -42,10 +63,21 @@ EVENTS = [
     },
 ]
 STARTS = [
-    {"task": "speak", "inputs": {"text": "Hi"}, "params": {"seed": 1, "voice": "low"}, "streaming": []},
+    {
+        "task": "speak",
+        "inputs": {"text": "Hi"},
+        "params": {"seed": 1, "voice": "low"},
+        "streaming": [],
+    },
     {"task": "transcribe", "inputs": {"audio": {"kind": "audio", "rate": 24000, "data": SOUND}}},
-    {"task": "chat", "inputs": {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}},
-    {"task": "report", "inputs": {"x": {"kind": "array", "dtype": "<f4", "shape": [4, 600], "data": SOUND}}},
+    {
+        "task": "chat",
+        "inputs": {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]},
+    },
+    {
+        "task": "report",
+        "inputs": {"x": {"kind": "array", "dtype": "<f4", "shape": [4, 600], "data": SOUND}},
+    },
 ]
 
 
@@ -60,7 +92,8 @@ def blames_the_request(error):
 
 
 def test_realtime_events(office):
-    rng, errors = random.Random(0), []
+    rng = random.Random(0)
+    errors = []
     with within_megabytes(64), connect(f"ws{office.url[4:]}/v1/realtime") as socket:
         for _ in range(600):
             socket.send(spoilt(rng, rng.choice(EVENTS)))
@@ -73,7 +106,8 @@ def test_realtime_events(office):
 
 
 def test_stream_messages(office):
-    rng, endings = random.Random(0), collections.Counter()
+    rng = random.Random(0)
+    endings = collections.Counter()
     with within_megabytes(64), connect(f"ws{office.url[4:]}/v1/stream") as socket:
         for _ in range(400):
             socket.send(text := spoilt(rng, {"type": "start", "id": 1} | rng.choice(STARTS)))
@@ -92,16 +126,36 @@ def test_stream_messages(office):
 def test_a_connection_has_a_bounded_number_of_requests(office):
     with connect(f"ws{office.url[4:]}/v1/stream") as socket:
         for number in range(257):
-            socket.send(json.dumps({"type": "start", "id": number, "task": "transcribe", "streaming": ["audio"]}))
+            socket.send(
+                json.dumps(
+                    {"type": "start", "id": number, "task": "transcribe", "streaming": ["audio"]}
+                )
+            )
         refusal = json.loads(socket.recv(30))
     assert (refusal["id"], refusal["error"]["code"]) == (256, "rate_limit_exceeded")
 
 
 def test_openpi_frames():
-    rng, refused = random.Random(0), 0
-    observation = {"state": openpi._encode(np.ones((2, 3), np.float32)), "prompt": "lift", "more": [1, {"a": 2.0}]}
-    odd = [*(each for each in ODD if each not in (10**30, "\ud800")), b"", "O", "(9999999999,)f8", [2**40, 2**40]]
-    claims = [b"\xdd\xff\xff\xff\xff", b"\xdf\xff\xff\xff\xff", b"\xc6\x7f\xff\xff\xff", b"\x91" * 2000]
+    rng = random.Random(0)
+    refused = 0
+    observation = {
+        "state": openpi._encode(np.ones((2, 3), np.float32)),
+        "prompt": "lift",
+        "more": [1, {"a": 2.0}],
+    }
+    odd = [
+        *(each for each in ODD if each not in (10**30, "\ud800")),
+        b"",
+        "O",
+        "(9999999999,)f8",
+        [2**40, 2**40],
+    ]
+    claims = [
+        b"\xdd\xff\xff\xff\xff",
+        b"\xdf\xff\xff\xff\xff",
+        b"\xc6\x7f\xff\xff\xff",
+        b"\x91" * 2000,
+    ]
     with within_megabytes(8):
         for _ in range(3000):
             whole = msgpack.packb(reshaped(rng, observation, odd))

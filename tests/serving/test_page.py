@@ -13,7 +13,12 @@ from .caller import RATE, silence
 from .clerk import ANSWER, KEY
 
 QUESTION = "What is the capital of France?"
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+]
 COLOURED_ROWS = """canvas => {
   const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height), rows = new Set();
   for (let at = 0; at < data.length; at += 4) {
@@ -35,13 +40,20 @@ def visit(tmp_path):
     with sync_playwright() as playwright, contextlib.ExitStack() as stack:
 
         def open_page(server, microphone=b""):
-            Audio.from_pcm16(silence(0.5) + microphone + silence(2), RATE).save(recording := tmp_path / "said.wav")
+            Audio.from_pcm16(silence(0.5) + microphone + silence(2), RATE).save(
+                recording := tmp_path / "said.wav"
+            )
             fake = ["--use-fake-ui-for-media-stream", "--use-fake-device-for-media-stream"]
             fake.append(f"--use-file-for-fake-audio-capture={recording}%noloop")
-            browser = stack.enter_context(playwright.chromium.launch(executable_path=chromium, args=OFFLINE + fake))
+            browser = stack.enter_context(
+                playwright.chromium.launch(executable_path=chromium, args=OFFLINE + fake)
+            )
             page = browser.new_page(viewport={"width": 880, "height": 560})
             page.on("pageerror", problems.append)
-            page.on("request", lambda request: request.url.startswith(server.url) or problems.append(request.url))
+            page.on(
+                "request",
+                lambda request: request.url.startswith(server.url) or problems.append(request.url),
+            )
             page.goto(server.url)
             return page
 
@@ -65,12 +77,14 @@ def test_a_spoken_turn(visit, voice, speech):
 
 
 def test_typing_markup_a_voice_and_interrupting_by_voice_or_button(visit, office, speech):
-    page, markup = visit(office, speech("Wait, I have another question.")), "<img src=x onerror=alert(1)><b>hi</b>"
+    page = visit(office, speech("Wait, I have another question."))
+    markup = "<img src=x onerror=alert(1)><b>hi</b>"
     page.select_option("#voice", "low")
     send(page, markup)
     expect(page.locator(".assistant")).to_have_text(ANSWER)
     expect(page.locator("#latency")).to_contain_text("first audio")
-    page.wait_for_timeout(1000)  # an answer of which no word was heard leaves the history, and there is less to recite
+    # An answer of which no word was heard leaves the history, and there is less to recite.
+    page.wait_for_timeout(1000)
     page.click("#stop")
     expect(page.locator(".assistant.cut")).not_to_contain_text("word19")
     send(page, "recite")

@@ -12,7 +12,8 @@ from streamflow import Audio, Client
 from .caller import RATE, silence
 from .clerk import ANSWER
 
-# Not every package index has this compiled dependency. Pipecat imports it, but calls it only between unequal rates.
+# Not every package index has this compiled dependency. Pipecat imports it, but calls it only
+# between unequal rates.
 if not importlib.util.find_spec("pipecat_resampler"):
     sys.modules["pipecat_resampler"] = types.SimpleNamespace(Resampler=None, StreamResampler=None)
 
@@ -54,15 +55,21 @@ class Call:
         return [frame for frame in self._seen.values() if isinstance(frame, kind)]
 
     def until(self, kind, count=1):
-        return WaitUntilFrame(lambda: len(self.of(kind)) >= count or self.of(frames.ErrorFrame), timeout=90)
+        return WaitUntilFrame(
+            lambda: len(self.of(kind)) >= count or self.of(frames.ErrorFrame), timeout=90
+        )
 
     def audio(self):
-        return Audio.from_pcm16(b"".join(frame.audio for frame in self.of(frames.TTSAudioRawFrame)), RATE)
+        return Audio.from_pcm16(
+            b"".join(frame.audio for frame in self.of(frames.TTSAudioRawFrame)), RATE
+        )
 
     def run(self, service, script, *after):
         pipeline = Pipeline([Tap(self._seen), service, Tap(self._seen), *after])
         rates = PipelineParams(audio_in_sample_rate=RATE, audio_out_sample_rate=RATE)
-        asyncio.run(run_test(pipeline, frames_to_send=script, pipeline_params=rates, start_timeout=60))
+        asyncio.run(
+            run_test(pipeline, frames_to_send=script, pipeline_params=rates, start_timeout=60)
+        )
         assert not self.of(frames.ErrorFrame)
 
 
@@ -77,19 +84,31 @@ def pointed_at(server):
 
 def said(pcm):
     pcm = silence(0.3) + pcm + silence(0.8)
-    return [frames.InputAudioRawFrame(pcm[start : start + 960], RATE, 1) for start in range(0, len(pcm), 960)]
+    return [
+        frames.InputAudioRawFrame(pcm[start : start + 960], RATE, 1)
+        for start in range(0, len(pcm), 960)
+    ]
 
 
 def conversation(server, **session):
-    audio = events.AudioConfiguration(input=events.AudioInput(transcription=events.InputAudioTranscription()))
-    settings = OpenAIRealtimeLLMService.Settings(session_properties=events.SessionProperties(audio=audio, **session))
+    audio = events.AudioConfiguration(
+        input=events.AudioInput(transcription=events.InputAudioTranscription())
+    )
+    settings = OpenAIRealtimeLLMService.Settings(
+        session_properties=events.SessionProperties(audio=audio, **session)
+    )
     return OpenAIRealtimeLLMService(**pointed_at(server), settings=settings)
 
 
 def test_the_conversation_client_greets_hears_and_answers(call, voice, speech):
     context = LLMContext([{"role": "user", "content": "Say hello."}])
     ended = frames.LLMFullResponseEndFrame
-    script = [frames.LLMContextFrame(context), call.until(ended), *said(speech(QUESTION)), call.until(ended, 2)]
+    script = [
+        frames.LLMContextFrame(context),
+        call.until(ended),
+        *said(speech(QUESTION)),
+        call.until(ended, 2),
+    ]
     call.run(conversation(voice, max_output_tokens=20), script)
     assert [frame.text for frame in call.of(frames.TranscriptionFrame)] == [QUESTION]
     assert "Paris" in "".join(frame.text for frame in call.of(frames.TTSTextFrame))
@@ -97,17 +116,24 @@ def test_the_conversation_client_greets_hears_and_answers(call, voice, speech):
 
 
 def test_the_conversation_client_interrupts(call, office, speech):
-    context, ended = LLMContext([{"role": "user", "content": "ramble"}]), frames.LLMFullResponseEndFrame
+    context = LLMContext([{"role": "user", "content": "ramble"}])
+    ended = frames.LLMFullResponseEndFrame
     script = [frames.LLMContextFrame(context), call.until(frames.TTSAudioRawFrame, 20)]
     call.run(conversation(office), [*script, *said(speech(QUESTION)), call.until(ended, 2)])
     assert "".join(frame.text for frame in call.of(frames.TTSTextFrame)).endswith(ANSWER)
     *_, answered = (lines for lines in office.prompts() if "sound" in lines[-1])
-    assert " ".join(answered).count(" on") < len(call.of(frames.TTSAudioRawFrame)) - len(ANSWER.split())
+    assert " ".join(answered).count(" on") < len(call.of(frames.TTSAudioRawFrame)) - len(
+        ANSWER.split()
+    )
 
 
 def test_the_conversation_client_calls_functions(call, office):
-    tools, asked = ToolsSchema([FunctionSchema("look_up", "The weather.", {"city": {"type": "string"}}, [])]), []
-    context, service = LLMContext([{"role": "user", "content": "dial"}], tools), conversation(office)
+    tools = ToolsSchema(
+        [FunctionSchema("look_up", "The weather.", {"city": {"type": "string"}}, [])]
+    )
+    asked = []
+    context = LLMContext([{"role": "user", "content": "dial"}], tools)
+    service = conversation(office)
 
     async def look_up(params):
         asked.append(params.arguments["city"])
@@ -124,7 +150,9 @@ def test_the_conversation_client_calls_functions(call, office):
 
 @pytest.mark.parametrize("server_vad", [False, True])
 def test_the_transcription_client(call, voice, speech, server_vad):
-    service = OpenAIRealtimeSTTService(**pointed_at(voice), turn_detection=server_vad and {"type": "server_vad"})
+    service = OpenAIRealtimeSTTService(
+        **pointed_at(voice), turn_detection=server_vad and {"type": "server_vad"}
+    )
     ending = [] if server_vad else [frames.VADUserStoppedSpeakingFrame()]
     call.run(service, [*said(speech(QUESTION)), *ending, call.until(frames.TranscriptionFrame)])
     assert [frame.text for frame in call.of(frames.TranscriptionFrame)] == [QUESTION]
@@ -132,7 +160,13 @@ def test_the_transcription_client(call, voice, speech, server_vad):
 
 def test_the_speech_client_says_its_sentences_in_order(call, voice):
     sentences = ["The weather is lovely today, so we will walk to the market. ", QUESTION]
-    reply = [frames.LLMFullResponseStartFrame(), *map(frames.LLMTextFrame, sentences), frames.LLMFullResponseEndFrame()]
-    call.run(OpenAIRealtimeTTSService(**pointed_at(voice)), [*reply, call.until(frames.TTSStoppedFrame)])
+    reply = [
+        frames.LLMFullResponseStartFrame(),
+        *map(frames.LLMTextFrame, sentences),
+        frames.LLMFullResponseEndFrame(),
+    ]
+    call.run(
+        OpenAIRealtimeTTSService(**pointed_at(voice)), [*reply, call.until(frames.TTSStoppedFrame)]
+    )
     heard = Client(voice.url).run("transcribe", {"audio": call.audio()})["transcript"]
     assert 0 < heard.index("lovely") < heard.index("market") < heard.index("France")

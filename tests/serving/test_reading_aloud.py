@@ -1,4 +1,6 @@
-"""Each kind of written text, through the voice model's server, against the words that a person would say."""
+"""Each kind of written text, through the voice model's server, against the words that a person
+would say.
+"""
 
 import numpy as np
 import openai
@@ -12,7 +14,12 @@ from .caller import sdk_for
 @pytest.fixture(scope="module")
 def speak(voice):
     with sdk_for(voice) as sdk:
-        options = {"model": "tts-1", "voice": "alloy", "response_format": "pcm", "extra_body": {"seed": 1}}
+        options = {
+            "model": "tts-1",
+            "voice": "alloy",
+            "response_format": "pcm",
+            "extra_body": {"seed": 1},
+        }
         yield lambda text: sdk.audio.speech.create(input=text, **options).read()
 
 
@@ -22,7 +29,10 @@ def speak(voice):
         ("Jan. 5 is No. 1.", "January 5th is number 1."),
         ("Call 911 for $9/mo.", "Call nine one one for 9 dollars per month."),
         ("under <1s, always", "under 1 second, always"),
-        ("---\na: b\n---\n<think>Hm.</think><!-- no. -->\x1b[1m**Yes**\x1b[0m &amp; no.", "Yes & no."),
+        (
+            "---\na: b\n---\n<think>Hm.</think><!-- no. -->\x1b[1m**Yes**\x1b[0m &amp; no.",
+            "Yes & no.",
+        ),
         ("The cafe\u0301\r\nis open.", "The caf\u00e9 is open."),
         ("They say \u4f60\u597d there.", "They say there."),
     ],
@@ -46,4 +56,6 @@ def test_fifty_thousand_full_stops_are_a_short_pause(speak):
 
 
 def test_speech_comes_near_full_scale(speak):
-    assert np.abs(np.frombuffer(speak("What is the capital of France?"), np.int16)).max() > 0.7 * 32767
+    assert (
+        np.abs(np.frombuffer(speak("What is the capital of France?"), np.int16)).max() > 0.7 * 32767
+    )

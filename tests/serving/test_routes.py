@@ -46,7 +46,11 @@ def falls_silent(requester):
 
 
 def test_values_come_back_as_they_went(requester):
-    value = {"list": [1, 2.5, None, "é"], "bytes": b"\xff\0", "array": np.arange(6000.0).reshape(3, -1).T}
+    value = {
+        "list": [1, 2.5, None, "é"],
+        "bytes": b"\xff\0",
+        "array": np.arange(6000.0).reshape(3, -1).T,
+    }
     echoed = requester.run("echo", {"x": value})["y"]
     assert np.array_equal(echoed.pop("array"), value.pop("array"))
     assert echoed == value
@@ -87,7 +91,9 @@ def sine(rate, seconds=1):
     ],
 )
 def test_audio_files_are_recognised_by_their_bytes(server, container, codec, rate):
-    heard = Client(server.url).run("resample", {"x": encoded(sine(rate), rate, container, codec)})["y"]
+    heard = Client(server.url).run("resample", {"x": encoded(sine(rate), rate, container, codec)})[
+        "y"
+    ]
     assert heard.seconds == pytest.approx(1, abs=0.06)
     assert np.abs(np.fft.rfft(heard.samples, 16000)).argmax() == 440
     assert heard.samples.std() == pytest.approx(0.354, abs=0.03)
@@ -104,7 +110,11 @@ def test_streamed_audio_is_resampled_without_seams(requester):
     [
         ("resample", {"x": b"this is no audio"}, "not an audio file"),
         ("resample", {"x": b""}, "not an audio file"),
-        ("resample", {"x": Audio(sine(8000, 6), 8000).to_wav()}, "longer than the limit of 5 seconds"),
+        (
+            "resample",
+            {"x": Audio(sine(8000, 6), 8000).to_wav()},
+            "longer than the limit of 5 seconds",
+        ),
         ("resample", {"x": Audio(np.zeros(0), 8000)}, "empty"),
         ("resample", {"x": "question.wav"}, "must be Audio or an audio file's bytes, not str"),
         ("resample", {}, "input 'x' is missing"),
@@ -157,9 +167,18 @@ def test_requests_share_a_socket_and_survive_bad_messages(socket):
         ({"type": "start", "id": "c"}, "task: This key is required"),
         ({"type": "start", "id": [], "task": "echo"}, "id"),
         ({"type": "start", "id": "\ud83d", "task": "echo"}, "not valid Unicode"),
-        ({"type": "start", "task": "echo", "inputs": {"x": {"kind": "bytes", "data": "?"}}}, "malformed"),
-        ({"type": "start", "task": "echo", "inputs": {"x": 1}, "streaming": ["x"]}, "more than once"),
-        ('{"type": "start", "task": "echo", "inputs": {"x": ' + "[" * 700 + "]" * 700 + "}}", "nested"),
+        (
+            {"type": "start", "task": "echo", "inputs": {"x": {"kind": "bytes", "data": "?"}}},
+            "malformed",
+        ),
+        (
+            {"type": "start", "task": "echo", "inputs": {"x": 1}, "streaming": ["x"]},
+            "more than once",
+        ),
+        (
+            '{"type": "start", "task": "echo", "inputs": {"x": ' + "[" * 700 + "]" * 700 + "}}",
+            "nested",
+        ),
     ]:
         reply = exchange(bad)
         assert (reply["type"], reply["error"]["type"]) == ("error", "invalid_request_error")
@@ -194,5 +213,9 @@ def test_speech_that_fails_in_mid_stream_does_not_end_as_though_complete(server)
 def test_a_bad_speech_request_gets_openais_error_body(server, body, param, cause):
     response = httpx.post(f"{server.url}/v1/audio/speech", json=body)
     error = response.json()["error"]
-    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert (response.status_code, error["type"], error["param"]) == (
+        400,
+        "invalid_request_error",
+        param,
+    )
     assert cause in error["message"]

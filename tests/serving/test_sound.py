@@ -15,13 +15,16 @@ from streamflow.cli import commands
 from streamflow.cli.dialogue import Dialogue
 from streamflow.cli.echo import EchoCanceller
 from streamflow.loadgen.meter import PlaybackMeter
-from streamflow.server import vad
+from streamflow.media import vad
 from tests.helpers import eventually, run_command
 
 from .caller import RATE, pitch
 from .clerk import ANSWER
 
-PARIS = "The capital of France is Paris. It lies on the river Seine, and millions of people visit it every year."
+PARIS = (
+    "The capital of France is Paris. It lies on the river Seine, and millions of people visit it "
+    "every year."
+)
 OBJECTION = "Wait, I have another question."
 
 
@@ -30,7 +33,9 @@ def samples_of(pcm):
 
 
 class Room:
-    """What a microphone hears of the speakers: their sound, a little distorted, late, and with reverberation."""
+    """What a microphone hears of the speakers: their sound, a little distorted, late, and with
+    reverberation.
+    """
 
     def __init__(self, gain, delay):
         self._random = np.random.default_rng(0)
@@ -50,12 +55,15 @@ class Room:
 
 
 class Devices:
-    """Speakers that play in real time, and a microphone at 48 kHz that picks up both them and what `say` is given."""
+    """Speakers that play in real time, and a microphone at 48 kHz that picks up both them and what
+    `say` is given.
+    """
 
     PortAudioError = OSError
 
     def __init__(self):
-        self.played = self.clock = 0
+        self.played = 0
+        self.clock = 0
         self._room = Room(gain=0.5, delay=0.1)
         self._said = []
         self._callback = None
@@ -84,10 +92,13 @@ class Devices:
 
 
 @pytest.mark.parametrize(("barge_in", "objects"), [(True, True), (True, False), (False, True)])
-def test_talk_on_speakers_is_interrupted_by_a_person_only(monkeypatch, office, speech, capsys, barge_in, objects):
+def test_talk_on_speakers_is_interrupted_by_a_person_only(
+    monkeypatch, office, speech, capsys, barge_in, objects
+):
     monkeypatch.setitem(sys.modules, "sounddevice", devices := Devices())
     interrupted = barge_in and objects
-    question, objection = speech("What is the capital?"), speech(OBJECTION)
+    question = speech("What is the capital?")
+    objection = speech(OBJECTION)
     words = iter(np.tile(samples_of(speech(PARIS)), 3) + 1e-6)
 
     class Speaking(Dialogue):
@@ -101,7 +112,11 @@ def test_talk_on_speakers_is_interrupted_by_a_person_only(monkeypatch, office, s
             devices.say(objection)
         printed = []
         if interrupted:
-            assert eventually(lambda: printed.append(capsys.readouterr().out) or "".join(printed).count("Reply") == 2)
+            assert eventually(
+                lambda: (
+                    printed.append(capsys.readouterr().out) or "".join(printed).count("Reply") == 2
+                )
+            )
         else:
             assert eventually(lambda: devices.played > 4.99, seconds=60)
             ended = devices.clock
@@ -109,14 +124,22 @@ def test_talk_on_speakers_is_interrupted_by_a_person_only(monkeypatch, office, s
         return "".join(printed) + capsys.readouterr().out
 
     async def converse():
-        holding = asyncio.create_task(Speaking(None, None, None, True, barge_in).hold(office.url, None))
+        holding = asyncio.create_task(
+            Speaking(None, None, None, True, barge_in).hold(office.url, None)
+        )
         printed = await asyncio.to_thread(caller)
         assert holding.cancel()
         return printed
 
     printed = asyncio.run(converse())
-    assert printed.count("You: sound") == printed.count(f"Reply: {ANSWER}") == (2 if interrupted else 1)
-    second_turns = [lines for lines in office.prompts() if lines[2:] and lines[2].startswith("user: sound")]
+    assert (
+        printed.count("You: sound")
+        == printed.count(f"Reply: {ANSWER}")
+        == (2 if interrupted else 1)
+    )
+    second_turns = [
+        lines for lines in office.prompts() if lines[2:] and lines[2].startswith("user: sound")
+    ]
     assert bool(second_turns) == interrupted
     if interrupted:
         assert second_turns[-1][1].startswith("assistant: word0 word1 word2 word3")
@@ -130,7 +153,10 @@ def test_an_echo_is_not_speech_and_a_person_over_it_is(speech, gain, delay):
 
     def converse(said):
         """The milliseconds of speech that the server would find, and what the speakers played."""
-        canceller, room, cleaned, played = EchoCanceller(RATE), Room(gain, delay), [], []
+        canceller = EchoCanceller(RATE)
+        room = Room(gain, delay)
+        cleaned = []
+        played = []
         for block, voice in zip(reply.reshape(-1, 480), said.reshape(-1, 480), strict=True):
             played.append(canceller.to_play(block))
             cleaned.append(canceller.clean(Audio(room.hear(played[-1]) + voice, RATE)))
@@ -139,7 +165,7 @@ def test_an_echo_is_not_speech_and_a_person_over_it_is(speech, gain, delay):
 
     said = np.zeros_like(reply)
     speech_ms, played = converse(said)
-    assert speech_ms < vad.SHORTEST_SPEECH_MS and np.array_equal(played, reply)
+    assert speech_ms < vad.MIN_SPEECH_MS and np.array_equal(played, reply)
     person = samples_of(speech(OBJECTION))
     said[4 * RATE : 4 * RATE + len(person)] = person
     assert converse(said)[0] > 640
@@ -150,7 +176,9 @@ def test_commands_say_when_text_is_not_utf8(office, tmp_path):
         return str(CliRunner().invoke(commands.app, list(map(str, arguments))).exception)
 
     say = ["--url", office.url, "--out", tmp_path / "out.wav"]
-    assert failure("say", "caf\udce9", *say).startswith("The text is not UTF-8: it has the byte 0xe9 at position 3")
+    assert failure("say", "caf\udce9", *say).startswith(
+        "The text is not UTF-8: it has the byte 0xe9 at position 3"
+    )
     assert "--body is not UTF-8" in failure("bench", office.url, "--body", '{"a": "\udce9"}')
     for encoding in ("latin-1", "utf-16", "utf-16-le"):
         (path := tmp_path / "prompts.txt").write_text("Un café", encoding)

@@ -18,18 +18,22 @@ import soxr
 from openai.types.audio import Transcription, TranscriptionStreamEvent, TranscriptionVerbose
 
 from streamflow import Audio, Client
-from streamflow.audio_files import AudioDecoder
-from streamflow.server import transcriptions
-from streamflow.server.uploads import PASSAGES_AT_ONCE
+from streamflow.media.audio_decoder import AudioDecoder
+from streamflow.server.openai import transcriptions
+from streamflow.server.openai.uploads import PASSAGES_AT_ONCE
 from tests.helpers import ROOT, eventually
 
 from .caller import RATE, TRANSCRIBED, Caller, cough, sdk_for, silence
 from .recordings import encoded, recording, tune
 
-FIRST, SECOND = "What is the capital of France?", "Please remind me to call my sister tomorrow morning."
+FIRST = "What is the capital of France?"
+SECOND = "Please remind me to call my sister tomorrow morning."
 
 
-READER, GERMAN = (Audio.read(ROOT / f"tests/data/{name}.flac", rate=RATE).samples for name in ("librivox", "german"))
+READER, GERMAN = (
+    Audio.read(ROOT / f"tests/data/{name}.flac", rate=RATE).samples
+    for name in ("librivox", "german")
+)
 
 
 def joined(*pieces, pause=0.3):
@@ -62,8 +66,12 @@ def two(speech):
     return wav(silence(1) + speech(FIRST) + silence(3) + speech(SECOND) + silence(1))
 
 
-@pytest.mark.parametrize(("container", "codec", "rate"), [("webm", "libopus", 48000), ("ipod", "aac", 44100)])
-def test_what_a_browser_or_a_phone_records_is_understood_whatever_its_name(transcribe, speech, container, codec, rate):
+@pytest.mark.parametrize(
+    ("container", "codec", "rate"), [("webm", "libopus", 48000), ("ipod", "aac", 44100)]
+)
+def test_what_a_browser_or_a_phone_records_is_understood_whatever_its_name(
+    transcribe, speech, container, codec, rate
+):
     samples = soxr.resample(Audio.from_pcm16(speech(FIRST), RATE).samples, RATE, rate)
     reply = transcribe(file=("wrong.wav", encoded(samples, rate, container, codec), "audio/wav"))
     assert Transcription.model_validate(reply.to_dict()).text == FIRST
@@ -71,7 +79,9 @@ def test_what_a_browser_or_a_phone_records_is_understood_whatever_its_name(trans
 
 
 def test_verbose_json_has_each_passage_with_its_times(transcribe, speech, two):
-    reply = transcribe(file=two, response_format="verbose_json", timestamp_granularities=["segment"])
+    reply = transcribe(
+        file=two, response_format="verbose_json", timestamp_granularities=["segment"]
+    )
     first, second = TranscriptionVerbose.model_validate(reply.to_dict()).segments
     ends = np.cumsum([1, len(speech(FIRST)) / 2 / RATE, 3, len(speech(SECOND)) / 2 / RATE, 1])
     assert (reply.text, reply.language, reply.duration) == (
@@ -85,7 +95,10 @@ def test_verbose_json_has_each_passage_with_its_times(transcribe, speech, two):
 
 
 def test_a_stream_has_a_delta_for_each_passage_and_logprobs(transcribe, two):
-    events = [event.to_dict() for event in transcribe(file=two, stream=True, include=["logprobs"], language="en")]
+    events = [
+        event.to_dict()
+        for event in transcribe(file=two, stream=True, include=["logprobs"], language="en")
+    ]
     *deltas, done = map(pydantic.TypeAdapter(TranscriptionStreamEvent).validate_python, events)
     assert [each.delta for each in deltas] == [FIRST, f" {SECOND}"]
     assert "".join(each.token for each in done.logprobs).strip() == done.text == f"{FIRST} {SECOND}"
@@ -93,7 +106,9 @@ def test_a_stream_has_a_delta_for_each_passage_and_logprobs(transcribe, two):
 
 def test_audio_without_speech_gives_empty_text(transcribe):
     hiss = Audio(np.random.default_rng(0).normal(0, 0.05, 3 * RATE), RATE).to_pcm16()
-    assert [transcribe(file=wav(pcm)).text for pcm in (silence(5), hiss, cough(), silence(0.01))] == [""] * 4
+    assert [
+        transcribe(file=wav(pcm)).text for pcm in (silence(5), hiss, cough(), silence(0.01))
+    ] == [""] * 4
     assert transcribe(file=wav(hiss), response_format="verbose_json").segments == []
 
 
@@ -116,9 +131,13 @@ def test_each_language_is_written_as_spoken(transcribe, speech, pause):
 
 
 def test_the_language_may_change_in_noise_with_no_pause(transcribe):
-    samples = np.concatenate([READER[: -RATE // 5] / np.abs(READER).max() / 2, GERMAN / np.abs(GERMAN).max() / 2])
+    samples = np.concatenate(
+        [READER[: -RATE // 5] / np.abs(READER).max() / 2, GERMAN / np.abs(GERMAN).max() / 2]
+    )
     hiss = np.random.default_rng(0).normal(0, 0.01, len(samples))
-    assert re.match(r"He was not .* young man\. Ich möchte", transcribe(file=joined(samples + hiss)).text)
+    assert re.match(
+        r"He was not .* young man\. Ich möchte", transcribe(file=joined(samples + hiss)).text
+    )
 
 
 def test_a_given_language_holds_for_all_of_the_file(transcribe, speech):
@@ -134,7 +153,11 @@ def test_a_sentence_said_ten_times_is_written_ten_times(transcribe, speech):
 
 def test_music_and_noises_give_no_text_and_no_reply(transcribe, voice):
     time = np.arange(2 * RATE) / RATE
-    noises = [tune(6, RATE), np.sin(2 * np.pi * 440 * time) / 2, np.random.default_rng(0).normal(0, 0.1, len(time))]
+    noises = [
+        tune(6, RATE),
+        np.sin(2 * np.pi * 440 * time) / 2,
+        np.random.default_rng(0).normal(0, 0.1, len(time)),
+    ]
     for noise in noises:
         assert transcribe(file=joined(noise)).text == ""
         reply = Client(voice.url).run("chat", {"audio": joined(noise)})
@@ -142,15 +165,21 @@ def test_music_and_noises_give_no_text_and_no_reply(transcribe, voice):
 
 
 def test_music_in_a_realtime_call_gives_no_text(voice):
-    with Caller(voice, audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}) as caller:
+    with Caller(
+        voice, audio={"input": {"turn_detection": None, "transcription": {"model": "whisper-1"}}}
+    ) as caller:
         caller.append(Audio(tune(4, RATE), RATE).to_pcm16())
         caller.send("input_audio_buffer.commit")
         assert caller.expect(TRANSCRIBED)["transcript"] == ""
 
 
 def test_joined_files_of_unlike_formats_are_heard_in_full(transcribe, speech):
-    first = recording([(0, samples_of(speech(FIRST))[None])], RATE, "mp3", "libmp3lame", title="One")
-    second = encoded(soxr.resample(samples_of(speech(SECOND)), RATE, 44100), 44100, "mp3", "libmp3lame")
+    first = recording(
+        [(0, samples_of(speech(FIRST))[None])], RATE, "mp3", "libmp3lame", title="One"
+    )
+    second = encoded(
+        soxr.resample(samples_of(speech(SECOND)), RATE, 44100), 44100, "mp3", "libmp3lame"
+    )
     assert transcribe(file=first + second[:-100]).text.lower() == f"{FIRST} {SECOND}".lower()
 
 
@@ -161,7 +190,9 @@ def test_times_follow_the_clock_of_a_recording_with_a_gap(digest):
     assert starts == ["00:00", "01:00"]
 
 
-@pytest.mark.parametrize("text", [f"{FIRST} {SECOND} " * 2, "请提醒我明天早上给我姐姐打电话" * 8, "x" * 85])
+@pytest.mark.parametrize(
+    "text", [f"{FIRST} {SECOND} " * 2, "请提醒我明天早上给我姐姐打电话" * 8, "x" * 85]
+)
 def test_a_cue_has_at_most_two_lines_of_42_characters(digest, speech, text):
     subtitles = digest(file=wav(speech(SECOND)), response_format="srt", prompt=text)
     cues = [block.split("\n") for block in subtitles.strip().split("\n\n")]
@@ -174,10 +205,14 @@ def test_a_cue_has_at_most_two_lines_of_42_characters(digest, speech, text):
 
 
 def test_long_uploads_give_text_early_and_stop_decoding_when_abandoned(office, monkeypatch):
-    pieces, decoded, abandoned = AudioDecoder.pieces, [], threading.Event()
+    pieces = AudioDecoder.pieces
+    decoded = []
+    abandoned = threading.Event()
 
     def watched(decoder):
-        """After two minutes of sound it crawls, so that a server which read all of it first would never answer."""
+        """After two minutes of sound it crawls, so that a server which read all of it first would
+        never answer.
+        """
         seconds = 0
         try:
             for piece in pieces(decoder):
@@ -192,7 +227,9 @@ def test_long_uploads_give_text_early_and_stop_decoding_when_abandoned(office, m
     ten_seconds = np.pad(READER, (0, 10 * RATE - len(READER)))
     file = recording([(0, ten_seconds[None])], RATE, "mp3", "libmp3lame") * 300
     with sdk_for(office) as sdk:
-        create = functools.partial(sdk.audio.transcriptions.create, model="whisper-1", file=file, stream=True)
+        create = functools.partial(
+            sdk.audio.transcriptions.create, model="whisper-1", file=file, stream=True
+        )
         streams = [create(prompt="Hi.", timeout=60) for _ in range(4)]
         assert [next(stream).delta for stream in streams] == ["Hi."] * 4
         for stream in streams:
@@ -203,7 +240,10 @@ def test_long_uploads_give_text_early_and_stop_decoding_when_abandoned(office, m
 
 
 def test_long_uploads_share_a_few_turns_and_a_short_one_needs_none(office, digest, monkeypatch):
-    real, begun, held, release = transcriptions.transcribe, set(), [], threading.Event()
+    real = transcriptions.transcribe
+    begun = set()
+    held = []
+    release = threading.Event()
 
     async def hold_later_passages(served, audio, params, hurried):
         if params["prompt"] in begun:
@@ -215,7 +255,9 @@ def test_long_uploads_share_a_few_turns_and_a_short_one_needs_none(office, diges
 
     monkeypatch.setattr(transcriptions, "transcribe", hold_later_passages)
     with ThreadPoolExecutor() as pool:
-        replies = [pool.submit(digest, file=joined(*[READER] * 5, pause=3), prompt=name) for name in "ABC"]
+        replies = [
+            pool.submit(digest, file=joined(*[READER] * 5, pause=3), prompt=name) for name in "ABC"
+        ]
         try:
             assert eventually(lambda: len(begun) == 3 and len(held) >= PASSAGES_AT_ONCE)
             assert digest(file=joined(READER), prompt="Short.").text == "Short."
@@ -232,7 +274,9 @@ def test_subtitles_are_read_by_ffmpeg(digest, two, subtitles):
     text = digest(file=two, response_format=subtitles, prompt="a --> b\n\nc")
     with av.open(io.BytesIO(text.encode())) as container:
         assert container.format.name == subtitles.replace("vtt", "webvtt")
-        cues = [(float(cue.pts * cue.time_base), bytes(cue)) for cue in container.demux() if cue.size]
+        cues = [
+            (float(cue.pts * cue.time_base), bytes(cue)) for cue in container.demux() if cue.size
+        ]
     assert [words for _, words in cues] == [b"a -> b c"] * 2
     assert 0.5 < cues[0][0] < 1.1 and cues[1][0] > 5
 
@@ -242,11 +286,13 @@ def test_a_long_recording_is_heard_in_full_and_in_order(digest, speech):
     file = wav(b"".join(each + silence(20) for each in sentences))
     assert Audio.read(file, max_seconds=3600).seconds > 600
     assert digest(file=file, prompt="Hi.", response_format="text") == " ".join(["Hi."] * 36) + "\n"
-    assert digest(file=wav(speech(SECOND) * 30), prompt="Hi.").text.count("Hi.") >= 3  # with no pause to cut at
+    # With no pause to cut at.
+    assert digest(file=wav(speech(SECOND) * 30), prompt="Hi.").text.count("Hi.") >= 3
 
 
 def test_only_speech_too_long_for_one_passage_gets_a_short_first_one(digest, monkeypatch):
-    real, lengths = transcriptions.transcribe, []
+    real = transcriptions.transcribe
+    lengths = []
 
     async def measure(served, audio, params, hurried):
         lengths.append(audio.seconds)
@@ -276,10 +322,18 @@ def test_a_recording_over_the_limit_is_refused(digest):
         ({"language": "xx"}, "language", "no language 'xx'"),
         ({"temperature": 7}, "temperature", "less than or equal to 2"),
         ({"response_format": "diarized_json"}, "response_format", "'vtt' or 'verbose_json'"),
-        ({"response_format": "srt", "stream": True}, "response_format", "json and text can be streamed"),
+        (
+            {"response_format": "srt", "stream": True},
+            "response_format",
+            "json and text can be streamed",
+        ),
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities", "'segment'"),
         ({"known_speaker_names": ["Ann"]}, "known_speaker_names", "not supported"),
-        ({"chunking_strategy": {"type": "server_vad", "threshold": 2}}, "chunking_strategy", "less than or equal to 1"),
+        (
+            {"chunking_strategy": {"type": "server_vad", "threshold": 2}},
+            "chunking_strategy",
+            "less than or equal to 1",
+        ),
     ],
 )
 def test_a_bad_request_names_its_field(digest, changes, param, cause):
@@ -289,7 +343,8 @@ def test_a_bad_request_names_its_field(digest, changes, param, cause):
 
 
 def test_a_body_that_is_no_form_and_a_model_that_fails_are_explained(office, digest, two):
-    url, form = f"{office.url}/v1/audio/transcriptions", {"content-type": "multipart/form-data; boundary=x"}
+    url = f"{office.url}/v1/audio/transcriptions"
+    form = {"content-type": "multipart/form-data; boundary=x"}
     for options, cause in [
         ({"json": {}}, "must be multipart"),
         ({"files": {"other": b""}}, "file is required"),

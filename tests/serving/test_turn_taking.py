@@ -9,7 +9,8 @@ from tests.helpers import eventually
 from .caller import RATE, Caller, audio_of, cough, of_type, silence, text_of, user_text
 from .clerk import ANSWER, SECONDS_PER_WORD
 
-LONG, BRIEF = "Wait, I have another question.", "No."
+LONG = "Wait, I have another question."
+BRIEF = "No."
 
 
 def hearing(words, **detection):
@@ -29,17 +30,24 @@ def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(office, s
         time.sleep(1)
         caller.append(speech(LONG))
         caller.until("input_audio_buffer.speech_started")
-        elapsed, ending = time.monotonic() - began, caller.until("response.done")
+        elapsed = time.monotonic() - began
+        ending = caller.until("response.done")
         assert office.report()["horn"]
         time.sleep(0.3)
-        assert all(log.count("step") <= 1 for node, log in office.report().items() if node == "horn")
+        assert all(
+            log.count("step") <= 1 for node, log in office.report().items() if node == "horn"
+        )
         assert office.report() == {"desk": [], "horn": []}
-        assert ending[-1]["response"]["status_details"] == {"type": "cancelled", "reason": "turn_detected"}
+        assert ending[-1]["response"]["status_details"] == {
+            "type": "cancelled",
+            "reason": "turn_detected",
+        }
         assert not audio_of(ending + caller.sync())
 
         heard = text_of(caller.retrieve(item_id))
         assert 3 <= len(heard.split()) <= elapsed / SECONDS_PER_WORD
-        assert len(audio_of(caller.events)) > 2 * RATE * 2 * elapsed  # far more was sent than can have been played
+        # Far more was sent than can have been played.
+        assert len(audio_of(caller.events)) > 2 * RATE * 2 * elapsed
         caller.append(silence(0.8))
         assert text_of(caller.expect("response.done")) == f"user: ramble | assistant: {heard}"
 
@@ -48,20 +56,28 @@ def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(office, s
 def test_truncating_a_finished_answer_leaves_what_was_heard(office, end_ms, words):
     with Caller(office) as caller:
         item_id = caller.ask("Hi")[-1]["response"]["output"][0]["id"]
-        caller.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=end_ms)
+        caller.send(
+            "conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=end_ms
+        )
         assert caller.expect("conversation.item.truncated")["audio_end_ms"] == min(end_ms, 5000)
         heard = ANSWER.split()[: words - (end_ms == 4990)]
         assert text_of(caller.retrieve(item_id)).split() == heard
         office.report()
         caller.ask("Go on")
-        turns = ["user: Hi", f"assistant: {' '.join(heard)}", "user: Go on"] if heard else ["user: Hi Go on"]
+        turns = (
+            ["user: Hi", f"assistant: {' '.join(heard)}", "user: Go on"]
+            if heard
+            else ["user: Hi Go on"]
+        )
         assert turns in office.prompts()
 
 
 def test_truncating_an_answer_in_progress_ends_it(office):
     with Caller(office) as caller:
         item_id = start_rambling(caller)
-        caller.send("conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=250)
+        caller.send(
+            "conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=250
+        )
         done = caller.expect("response.done")
         assert (done["response"]["status"], text_of(done)) == ("cancelled", "on")
 
@@ -78,11 +94,16 @@ def test_a_cough_or_a_murmur_does_not_interrupt(office, speech, words):
         caller.until("response.output_audio.delta")
 
 
-def test_one_brief_word_can_interrupt_and_a_murmur_is_a_turn_when_nobody_is_speaking(office, speech):
+def test_one_brief_word_can_interrupt_and_a_murmur_is_a_turn_when_nobody_is_speaking(
+    office, speech
+):
     with Caller(office, audio=hearing("Stop!")) as caller:
         start_rambling(caller)
         caller.say(speech(BRIEF))
-        assert [caller.expect("response.done")["response"]["status"] for _ in range(2)] == ["cancelled", "completed"]
+        assert [caller.expect("response.done")["response"]["status"] for _ in range(2)] == [
+            "cancelled",
+            "completed",
+        ]
     with Caller(office, audio=hearing("Yeah.")) as caller:
         caller.say(speech(BRIEF))
         assert text_of(caller.expect("response.done")) == ANSWER
@@ -94,7 +115,10 @@ def test_an_answer_cut_off_by_a_long_murmur_is_given_again(office, speech, words
         first = caller.ask("Hi")
         caller.say(speech(LONG))
         again = caller.until("response.done")
-        assert of_type(again, "conversation.item.deleted")[0]["item_id"] == first[-1]["response"]["output"][0]["id"]
+        assert (
+            of_type(again, "conversation.item.deleted")[0]["item_id"]
+            == first[-1]["response"]["output"][0]["id"]
+        )
         assert audio_of(again) == audio_of(first)
         assert text_of(caller.ask("recite")[-1]) == f"user: Hi | assistant: {ANSWER}"
 
@@ -103,9 +127,14 @@ def test_interruption_can_be_turned_off_and_the_turn_is_answered_afterwards(offi
     with Caller(office, audio=hearing("Hello", interrupt_response=False)) as caller:
         start_rambling(caller)
         caller.say(speech(LONG))
-        assert not of_type(caller.until("input_audio_buffer.committed") + caller.sync(), "response.done")
+        assert not of_type(
+            caller.until("input_audio_buffer.committed") + caller.sync(), "response.done"
+        )
         caller.send("response.cancel")
-        assert [caller.expect("response.done")["response"]["status"] for _ in range(2)] == ["cancelled", "completed"]
+        assert [caller.expect("response.done")["response"]["status"] for _ in range(2)] == [
+            "cancelled",
+            "completed",
+        ]
 
 
 def test_work_starts_in_the_silence_and_is_discarded_if_the_caller_goes_on(office, speech):
@@ -115,7 +144,9 @@ def test_work_starts_in_the_silence_and_is_discarded_if_the_caller_goes_on(offic
         caller.update(audio=hearing("Second"))
         caller.append(speech(LONG) + silence(0.4))
         assert eventually(lambda: ["user: Second"] in office.prompts())
-        assert not [each for each in caller.events + caller.sync() if each["type"].startswith("response")]
+        assert not [
+            each for each in caller.events + caller.sync() if each["type"].startswith("response")
+        ]
         caller.append(silence(0.8))
         assert text_of(caller.expect("response.done")) == ANSWER
         assert ["user: Second"] not in office.prompts()  # the draft became the answer
@@ -123,7 +154,9 @@ def test_work_starts_in_the_silence_and_is_discarded_if_the_caller_goes_on(offic
 
 
 def test_a_draft_is_not_used_if_the_session_has_changed_since(office, speech):
-    with Caller(office, audio=hearing("recite", silence_duration_ms=1000), instructions="Old.") as caller:
+    with Caller(
+        office, audio=hearing("recite", silence_duration_ms=1000), instructions="Old."
+    ) as caller:
         caller.append(speech(LONG) + silence(0.4))
         assert eventually(lambda: ["system: Old.", "user: recite"] in office.prompts())
         caller.update(instructions="New.")
@@ -131,9 +164,13 @@ def test_a_draft_is_not_used_if_the_session_has_changed_since(office, speech):
         assert text_of(caller.expect("response.done")) == "system: New."
 
 
-@pytest.mark.parametrize(("words", "waits_ms"), [("That is all.", 300), ("I would like a, um,", 2000)])
+@pytest.mark.parametrize(
+    ("words", "waits_ms"), [("That is all.", 300), ("I would like a, um,", 2000)]
+)
 def test_semantic_vad_waits_for_a_sentence_that_sounds_unfinished(office, speech, words, waits_ms):
-    with Caller(office, audio=hearing(words, type="semantic_vad", eagerness="high", create_response=False)) as caller:
+    with Caller(
+        office, audio=hearing(words, type="semantic_vad", eagerness="high", create_response=False)
+    ) as caller:
         caller.append(speech(LONG) + silence(3))
         stopped = caller.expect("input_audio_buffer.speech_stopped")
         assert stopped["audio_end_ms"] - len(speech(LONG)) / 48 == pytest.approx(waits_ms, abs=250)
@@ -141,10 +178,15 @@ def test_semantic_vad_waits_for_a_sentence_that_sounds_unfinished(office, speech
 
 
 def test_an_idle_caller_is_prompted(office):
-    with Caller(office, audio=hearing("", idle_timeout_ms=1000), output_modalities=["text"]) as caller:
+    with Caller(
+        office, audio=hearing("", idle_timeout_ms=1000), output_modalities=["text"]
+    ) as caller:
         caller.ask("Hi")
         caller.append(silence(0.9))
         assert not caller.sync()
         caller.append(silence(0.2))
         events = caller.until("response.done")
-        assert (events[0]["type"], text_of(events[-1])) == ("input_audio_buffer.timeout_triggered", ANSWER)
+        assert (events[0]["type"], text_of(events[-1])) == (
+            "input_audio_buffer.timeout_triggered",
+            ANSWER,
+        )

@@ -14,7 +14,11 @@ class _Parser(MarkdownIt):
         return True  # no link is followed, and one that was refused would be read out
 
 
-_PARSER = _Parser("commonmark", {"maxNesting": 10}).enable("strikethrough").disable(["code", "html_block"])
+_PARSER = (
+    _Parser("commonmark", {"maxNesting": 10})
+    .enable("strikethrough")
+    .disable(["code", "html_block"])
+)
 _PARSER.parse("a")  # it compiles its rules on first use, which is not thread-safe
 
 FENCE = re.compile(r"`{3,}|~{3,}")
@@ -50,13 +54,16 @@ def open_line(source: str, previous: Line) -> Opening:
         if previous in (Line.BLANK, Line.ALONE):
             return Opening(Line.PARAGRAPH, True, source)
         return Opening(previous, False, source)
-    if source.endswith("\n") and not any(map(str.isalnum, source)):  # also a rule, or the line under a table's head
+    # Also a rule, or the line under a table's head.
+    if source.endswith("\n") and not any(map(str.isalnum, source)):
         return Opening(Line.BLANK, True)
     source = source.replace("\u2022", "- ", 1) if source[0] == "\u2022" else source
     line = previous.value.count("\n")
     tokens = _PARSER.parse(previous.value + source)
     opened = [token for token in tokens if token.map and token.map[0] == line]
-    inlines = [token for token in tokens if token.type == "inline" and token.map and token.map[1] > line]
+    inlines = [
+        token for token in tokens if token.type == "inline" and token.map and token.map[1] > line
+    ]
     if not inlines:  # a fence, a link's definition, or a number with nothing after it
         is_number = source[0].isdigit()
         return Opening(Line.PARAGRAPH, True, source) if is_number else Opening(Line.BLANK, True)
@@ -65,7 +72,9 @@ def open_line(source: str, previous: Line) -> Opening:
     if not opened:
         return Opening(previous, False, rest)
     kinds = [_KINDS[token.type] for token in opened if token.type in _KINDS]
-    numbers = [f"{token.info}. " for token in opened if token.type == "list_item_open" and token.info]
+    numbers = [
+        f"{token.info}. " for token in opened if token.type == "list_item_open" and token.info
+    ]
     return Opening(kinds[-1] if kinds else Line.PARAGRAPH, True, rest, "".join(numbers))
 
 
@@ -78,7 +87,9 @@ _INLINE_ELEMENTS = re.compile(
     "|sup|td|th|tt|u|var|wbr"
 )
 _TAG_NAME = re.compile(r"</?([\w:-]*)")
-_SUPERSCRIPTS = str.maketrans("0123456789-", "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b")
+_SUPERSCRIPTS = str.maketrans(
+    "0123456789-", "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
+)
 _PRODUCT = re.compile(r"(?<=[0-9A-Za-z])\*(?=[0-9A-Za-z])|(?<=\d )\*$")
 _POWER = re.compile(r"(?<=\d)\*\*(?=\d)")
 # A colour code as a log or a program writes it out.
@@ -98,7 +109,9 @@ def inline_text(source: str, before: str) -> str:
     source = _POWER.sub("^", _PRODUCT.sub("\u00d7", context + source))[len(context) :]
     if source.find("](") >= 0 and "[" not in source.partition("](")[0]:
         source = f"[{source}"
-    source = _REFERENCE.sub(lambda match: re.sub(r"[\[\]]", " ", match["index"] or ""), context + source)
+    source = _REFERENCE.sub(
+        lambda match: re.sub(r"[\[\]]", " ", match["index"] or ""), context + source
+    )
     (inline,) = _PARSER.parseInline(source)
     return "".join(_words(inline.children or []))[len(context) :]
 
@@ -122,7 +135,9 @@ def _words(tokens: list[Token]) -> Iterator[str]:
 
 
 def _tag_text(tag: str) -> str:
-    """Words in angle brackets that are no markup stay, such as List<String>, or Orpheus's <laugh>."""
+    """Words in angle brackets that are no markup stay, such as List<String>, or Orpheus's
+    <laugh>.
+    """
     name = _TAG_NAME.findall(tag)[0].lower()
     if _BLOCK_ELEMENTS.fullmatch(name):
         return "\n"

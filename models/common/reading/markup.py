@@ -1,8 +1,8 @@
 """Taking the markup out of a text that is still arriving.
 
-markdown-it says what markup means, but it needs whole constructs. So plain characters pass at once, and the rest are
-held until the construct that they may begin is complete. Every decision is made one character at a time, so the result
-cannot depend on how the text was split in transit.
+markdown-it says what markup means, but it needs whole constructs. So plain characters pass at once,
+and the rest are held until the construct that they may begin is complete. Every decision is made
+one character at a time, so the result cannot depend on how the text was split in transit.
 """
 
 import re
@@ -17,11 +17,13 @@ Character = tuple[str, int]
 _INLINE_MARKS = frozenset("*_~`\\&<[]!|")
 _CJK_MARKS = frozenset("\u3002\uff01\uff1f\uff0c\uff1b\uff1a\u3001")
 _RAISED_DIGITS = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079"
-_MOST_HELD = 1000
+_MAX_HELD = 1000
 _FEW_HELD = 32
-_MOST_MARKS_IN_A_ROW = 12
+_MAX_MARKS_IN_A_ROW = 12
 
-_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]+[0-~]|[0-Z\\^-~])")
+_TERMINAL_CODE = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]+[0-~]|[0-Z\\^-~])"
+)
 _PART_OF_A_TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]*)")
 
 # The start of a line, for as long as it may be nothing but markers, a fence or a link's definition.
@@ -49,7 +51,7 @@ _HIDDEN_START = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _HIDDEN_ENDS = {"comment": "-->", "link": ")", "tag": ">"}
-_LONGEST_END = len("</reasoning>")
+_MAX_END_LENGTH = len("</reasoning>")
 # A rule at the top is front matter only if a key follows it, after any comments.
 _FRONT_MATTER_START = r"(---|\+\+\+) *\n(?:(?:[#\[][^\n]{0,100})?\n){0,3}"
 _FRONT_MATTER = re.compile(rf"{_FRONT_MATTER_START}[\w\".-]+(?: \w+)? ?[:=]")
@@ -57,7 +59,8 @@ _PART_OF_FRONT_MATTER = re.compile(
     rf"-{{1,3}}|\+{{1,3}}|(?:---|\+\+\+) *"
     rf"|{_FRONT_MATTER_START}(?:[#\[][^\n]{{0,100}}|[\w\".-]{{0,40}}(?: \w{{0,20}})? ?)"
 )
-# A line that is wrapped after a hyphen or a dash, or in a script without spaces, had no space there.
+# A line that is wrapped after a hyphen or a dash, or in a script without spaces, had no space
+# there.
 _WRAPPED_IN_A_WORD = re.compile(r"\w(?:--?|\u2014)$|[\u3000-\u9fff\uff00-\uffef]$")
 # Markdown would take the sign for a list's or a quotation's marker.
 _WRAPPED_IN_A_SUM = re.compile(r"\d [-+*] \d|[\w,] > ?\d")
@@ -72,13 +75,16 @@ def _plain(character: str) -> str:
         return "\n"
     if category in ("Zs", "Cc"):
         return " "
-    is_picture = character >= "\u2300" and category in ("So", "Sk") and character != "\u266d"  # B flat
+    # B flat.
+    is_picture = character >= "\u2300" and category in ("So", "Sk") and character != "\u266d"
     is_invisible = category in ("Cf", "Co", "Me") or "\ufe00" <= character <= "\ufe0f"
     if is_picture or (is_invisible and character != "\u200c"):  # Persian is spelt with U+200C
         return ""
     compatible = unicodedata.normalize("NFKD", character)
     if (
-        category in ("Lu", "Ll", "Nd", "Nl", "No") and compatible.isascii() and character not in _RAISED_DIGITS
+        category in ("Lu", "Ll", "Nd", "Nl", "No")
+        and compatible.isascii()
+        and character not in _RAISED_DIGITS
     ):  # ligatures, and bold or wide letters
         return compatible
     return unicodedata.normalize("NFD", character)
@@ -95,11 +101,14 @@ class _Hidden:
 
     def closes_with(self, character: str) -> bool:
         self.characters.append(character)
-        return "".join(self.characters[-_LONGEST_END:]).lower().endswith(self.ends)
+        return "".join(self.characters[-_MAX_END_LENGTH:]).lower().endswith(self.ends)
 
 
 class MarkupFilter:
-    """One request's text, without markup. Words are parted by one space, and blocks by a line break."""
+    """One request's text, without markup.
+
+    Words are parted by one space, and blocks by a line break.
+    """
 
     def __init__(self) -> None:
         self.finished = False
@@ -130,7 +139,10 @@ class MarkupFilter:
         return self._take_said()
 
     def flush(self, most: int) -> list[Character]:
-        """After the text's end, call this until `finished`. Each call reads at most `most` held characters."""
+        """After the text's end, call this until `finished`.
+
+        Each call reads at most `most` held characters.
+        """
         for _ in range(most):
             if self._unread:
                 self._read(self._unread.popleft())
@@ -149,7 +161,9 @@ class MarkupFilter:
 
     @property
     def has_backlog(self) -> bool:
-        """Whether the next call may have more than a few words to read, however little text it brings."""
+        """Whether the next call may have more than a few words to read, however little text it
+        brings.
+        """
         return bool(self._unread) or len(self._held) > _FEW_HELD
 
     @property
@@ -172,7 +186,7 @@ class MarkupFilter:
             self._terminal_code = ""
             if _TERMINAL_CODE.fullmatch(code):
                 return ""
-            if len(code) < _MOST_HELD and _PART_OF_A_TERMINAL_CODE.fullmatch(code):
+            if len(code) < _MAX_HELD and _PART_OF_A_TERMINAL_CODE.fullmatch(code):
                 self._terminal_code = code
                 return ""
         is_second_half = self._after_return and character == "\n"
@@ -211,7 +225,9 @@ class MarkupFilter:
 
     def _read_text_start(self, character: str) -> None:
         self._held = (self._held + character).lstrip()
-        if len(self._held) < _MOST_HELD and (not self._held or _PART_OF_FRONT_MATTER.fullmatch(self._held)):
+        if len(self._held) < _MAX_HELD and (
+            not self._held or _PART_OF_FRONT_MATTER.fullmatch(self._held)
+        ):
             return
         self._at_text_start = False
         held = self._take_held()
@@ -223,7 +239,7 @@ class MarkupFilter:
     def _read_code(self, character: str) -> None:
         """A fenced block is read as it is written, a line at a time."""
         self._held += character
-        if character != "\n" and len(self._held) < _MOST_HELD:
+        if character != "\n" and len(self._held) < _MAX_HELD:
             return
         line = self._take_held()
         if line.strip(" >\n").startswith(self._fence):
@@ -233,7 +249,7 @@ class MarkupFilter:
 
     def _read_line_start(self, character: str) -> None:
         self._held = (self._held + character).lstrip(" ")
-        if len(self._held) < _MOST_HELD and _UNFINISHED_OPENING.fullmatch(self._held):
+        if len(self._held) < _MAX_HELD and _UNFINISHED_OPENING.fullmatch(self._held):
             return
         held = self._take_held()
         if self._line is Line.PARAGRAPH and _WRAPPED_IN_A_SUM.match(self._tail[-2:] + held):
@@ -261,7 +277,7 @@ class MarkupFilter:
 
     def _read_inline_markup(self, character: str) -> None:
         ends_word = character in " \n" or character in _CJK_MARKS
-        if not ends_word and len(self._held) < _MOST_HELD:
+        if not ends_word and len(self._held) < _MAX_HELD:
             self._held += character
             if character in ">-:":
                 self._hide_if_opened()
@@ -274,8 +290,10 @@ class MarkupFilter:
             self._read_again(held[len(words) :] + character)
 
     def _goes_on_past(self, character: str) -> bool:
-        """Whether what is held opens a tag, a link's address or a code span, and has yet to close it."""
-        if len(self._held) >= _MOST_HELD or (character == "\n" and self._held.endswith("\n")):
+        """Whether what is held opens a tag, a link's address or a code span, and has yet to close
+        it.
+        """
+        if len(self._held) >= _MAX_HELD or (character == "\n" and self._held.endswith("\n")):
             return False
         outside_code = self._outside_code()
         return bool(_OPEN_CODE_SPAN.search(outside_code) or _OPEN_TAG_OR_LINK.search(outside_code))
@@ -287,7 +305,11 @@ class MarkupFilter:
         start = _HIDDEN_START.search(self._held.replace("\n", " "))
         if not start or "`" in self._outside_code():
             return
-        end = f"</{start['element'].lower()}>" if start["element"] else _HIDDEN_ENDS[str(start.lastgroup)]
+        end = (
+            f"</{start['element'].lower()}>"
+            if start["element"]
+            else _HIDDEN_ENDS[str(start.lastgroup)]
+        )
         if end in self._never_closed:
             return
         self._say_inline(self._take_held()[: start.start()])
@@ -313,9 +335,9 @@ class MarkupFilter:
                 self._marks_in_a_row = 0
             elif not character.isspace():
                 self._marks_in_a_row += 1
-                if self._marks_in_a_row > _MOST_MARKS_IN_A_ROW:
+                if self._marks_in_a_row > _MAX_MARKS_IN_A_ROW:
                     continue
-            elif self._marks_in_a_row > _MOST_MARKS_IN_A_ROW and self._tail[-1].isspace():
+            elif self._marks_in_a_row > _MAX_MARKS_IN_A_ROW and self._tail[-1].isspace():
                 continue
             self._tail = self._tail[-7:] + character
             self._said.append((character, self._position))

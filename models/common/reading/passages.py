@@ -30,7 +30,9 @@ class Pieces(ChunkPolicy):
 
 
 class Passages(Clauses):
-    """Clauses of the output of `strip_markup`, each with how many characters of the source lie before its end."""
+    """Clauses of the output of `strip_markup`, each with how many characters of the source lie
+    before its end.
+    """
 
     def text_of(self, items: Sequence[Character]) -> str:
         return "".join([character for character, _ in items])
@@ -38,7 +40,8 @@ class Passages(Clauses):
     def present(self, chunk: Chunk) -> tuple[str, int]:
         text = unicodedata.normalize("NFC", self.text_of(chunk.items))
         text = _ADDRESS.sub(_short_address, text)
-        text = re.sub(r" ,(?: \n)?", lambda comma: "\n" if "\n" in comma[0] else ",", text)  # between a table's cells
+        # Between a table's cells.
+        text = re.sub(r" ,(?: \n)?", lambda comma: "\n" if "\n" in comma[0] else ",", text)
         return text.replace(" \n", "\n"), chunk.items[-1][1]
 
 
@@ -67,7 +70,8 @@ class _Reader:
 def strip_markup(
     call: Call, piece: Chunk, scripts: Collection[str] | None = None
 ) -> Generator[Any, list[Character], Items]:
-    """The body of an op that reads `text.flattened().chunked(Pieces())`, and whose output is cut by `Passages`.
+    """The body of an op that reads `text.flattened().chunked(Pieces())`, and whose output is cut by
+    `Passages`.
 
     `scripts` are those that the voice reads beside Latin, or None if it may try any.
     """
@@ -75,7 +79,11 @@ def strip_markup(
         call.state["reader"] = _Reader(scripts)
     reader = call.state["reader"]
     text = "".join(piece.items)
-    if len(text) > _TOKEN_CHARACTERS or reader.markup.has_backlog or (not text and reader.markup.is_hiding):
+    if (
+        len(text) > _TOKEN_CHARACTERS
+        or reader.markup.has_backlog
+        or (not text and reader.markup.is_hiding)
+    ):
         characters = yield offload(reader.read, text)
     else:
         characters = reader.read(text)

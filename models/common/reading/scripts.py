@@ -8,14 +8,21 @@ from collections.abc import Collection
 
 from streamflow import RequestError
 
-_ALIASES = {"CJK": "Chinese", "IDEOGRAPHIC": "Chinese", "HIRAGANA": "Japanese", "KATAKANA": "Japanese"}
+_ALIASES = {
+    "CJK": "Chinese",
+    "IDEOGRAPHIC": "Chinese",
+    "HIRAGANA": "Japanese",
+    "KATAKANA": "Japanese",
+}
 _ALIASES |= {"KATAKANA-HIRAGANA": "Japanese", "HALFWIDTH": "Japanese", "HANGUL": "Korean"}
 _ENOUGH_TO_JUDGE = 200
 
 
 @functools.lru_cache(maxsize=4096)
 def _script_of(character: str) -> str | None:
-    """None for what all scripts share: digits, punctuation, accents and letters that serve as symbols."""
+    """None for what all scripts share: digits, punctuation, accents and letters that serve as
+    symbols.
+    """
     if character < "\u0370" or "\u1d00" <= character < "\u1f00" or "\u2000" <= character < "\u2c00":
         return None
     if unicodedata.category(character)[0] not in "LM":
@@ -46,7 +53,8 @@ class ScriptCheck:
         self._last_script: str | None = None
 
     def add(self, character: str) -> None:
-        if not character.isalnum() or "\u1160" <= character <= "\u11ff":  # a Korean syllable counts once
+        # A Korean syllable counts once.
+        if not character.isalnum() or "\u1160" <= character <= "\u11ff":
             return
         script = _script_of(character)
         may_be_symbol = script == "Greek" and self._last_script != "Greek"
@@ -61,4 +69,6 @@ class ScriptCheck:
     def judge(self) -> None:
         if self._skipped.total() > self._readable:
             names = " and ".join(name for name, _ in self._skipped.most_common(2))
-            raise RequestError(f"The text is mostly in {names} script, which this voice cannot read.", "text")
+            raise RequestError(
+                f"The text is mostly in {names} script, which this voice cannot read.", "text"
+            )

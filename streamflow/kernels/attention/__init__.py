@@ -36,22 +36,34 @@ def backend(name: str, device: torch.device) -> Backend:
     return TritonBackend() if name == "triton" else TorchBackend()
 
 
-def within_pages(pages: int, queries: int, length: int, first: Tensor | None, device: torch.device) -> Attend:
-    """Causal, with each sequence in one page and hidden before its `first` entry. It needs no plan from the host."""
+def within_pages(
+    pages: int, queries: int, length: int, first: Tensor | None, device: torch.device
+) -> Attend:
+    """Causal, with each sequence in one page and hidden before its `first` entry.
+
+    It needs no plan from the host.
+    """
     plain = functools.partial(attend_within_pages, pages, queries, length, first, device)
     if choice.active.attention == "torch":
         return checked(plain(), plain)
-    return checked(functools.partial(choice.triton_kernels().attend, length=length, first=first), plain)
+    return checked(
+        functools.partial(choice.triton_kernels().attend, length=length, first=first), plain
+    )
 
 
 def plainly(spans: Sequence[Span], page_size: int, device: torch.device) -> Attend:
     """The reference, with no regard for speed."""
-    return TorchBackend().plan(spans, page_size, lambda host: lambda: host.to(device), False).begin()
+    return (
+        TorchBackend().plan(spans, page_size, lambda host: lambda: host.to(device), False).begin()
+    )
 
 
 def checked(fast: Attend, begin_plain: Callable[[], Attend]) -> Attend:
     """`fast`, or while kernels are being compared, both."""
     if not choice.active.compare:
         return fast
-    plain, name = begin_plain(), "attention" if choice.active.attention != "torch" else "attend_in_c"
-    return lambda *arguments: choice.compared(name, lambda: fast(*arguments), lambda: plain(*arguments))
+    plain = begin_plain()
+    name = "attention" if choice.active.attention != "torch" else "attend_in_c"
+    return lambda *arguments: choice.compared(
+        name, lambda: fast(*arguments), lambda: plain(*arguments)
+    )

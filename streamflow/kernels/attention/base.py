@@ -9,17 +9,23 @@ import torch
 from torch import Tensor
 
 BLANK_PAGE = 0
-"""Always zero. It pads page lists, since a masked NaN in someone else's page would still poison the sum."""
+"""Always zero. It pads page lists, since a masked NaN in someone else's page would still poison the
+sum.
+"""
 
 Stage = Callable[[Tensor], Callable[[], Tensor]]
 """Takes a tensor on the host. What it returns gives the device's copy, once the step has begun."""
 
 Attend = Callable[[Tensor, Tensor, int | None, float | None], Tensor]
-"""(query [rows, heads, size], stored [pages, page_size, 2, kv_heads, size], window, scale) -> [rows, heads * size]"""
+"""(query [rows, heads, size], stored [pages, page_size, 2, kv_heads, size], window, scale) ->
+[rows, heads * size]
+"""
 
 
 class Span(NamedTuple):
-    """`queries` consecutive rows of a step, at least one, which attend to the first `length` entries in `pages`."""
+    """`queries` consecutive rows of a step, at least one, which attend to the first `length`
+    entries in `pages`.
+    """
 
     queries: int
     length: int
@@ -33,8 +39,12 @@ def integers(values: Sequence[int]) -> Tensor:
 
 
 def used_pages(spans: Sequence[Span], page_size: int, each: int = 0) -> "array[int]":
-    """Those that hold the spans' entries, end to end. With `each`, every span's are padded to so many."""
-    joined, padding = array("q"), array("q", [BLANK_PAGE]) * each
+    """Those that hold the spans' entries, end to end.
+
+    With `each`, every span's are padded to so many.
+    """
+    joined = array("q")
+    padding = array("q", [BLANK_PAGE]) * each
     for span in spans:
         count = -(-span.length // page_size)
         joined.extend(span.pages[:count])
@@ -43,7 +53,10 @@ def used_pages(spans: Sequence[Span], page_size: int, each: int = 0) -> "array[i
 
 
 class Plan(ABC):
-    """Made on the host, once for all of a step's layers. Running it reads nothing back from the device."""
+    """Made on the host, once for all of a step's layers.
+
+    Running it reads nothing back from the device.
+    """
 
     variant: Hashable = None
     """What, besides the shapes of its tensors, a graph that captures this plan is fixed to."""
@@ -64,4 +77,6 @@ class Backend(ABC):
 
     @abstractmethod
     def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
-        """If `fixed`, its tensors are padded, so that their shapes seldom change while the rows and spans do not."""
+        """If `fixed`, its tensors are padded, so that their shapes seldom change while the rows and
+        spans do not.
+        """

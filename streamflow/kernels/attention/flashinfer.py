@@ -1,6 +1,7 @@
 """FlashInfer's paged attention, which hands what it cannot do to the Triton kernel.
 
-Its prefill wrapper also serves decoding: for grouped heads, its decode wrapper runs the same kernel.
+Its prefill wrapper also serves decoding: for grouped heads, its decode wrapper runs the same
+kernel.
 """
 
 import importlib.util
@@ -28,7 +29,9 @@ def workspace_bytes(graph_sizes: int) -> int:
 
 
 def _put_ninja_on_path() -> None:
-    """FlashInfer runs it by name. pip installs it in the environment, which is on PATH only if it was activated."""
+    """FlashInfer runs it by name. pip installs it in the environment, which is on PATH only if it
+    was activated.
+    """
     if shutil.which("ninja") or not importlib.util.find_spec("ninja"):
         return
     if folder := importlib.import_module("ninja").BIN_DIR:
@@ -50,7 +53,10 @@ class FlashInferBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.wrappers: dict[Hashable, dict[_Layers, Any]] = {}
-        """A graph reads its wrappers' buffers, so each fixed shape of step has its own. None marks a handover."""
+        """A graph reads its wrappers' buffers, so each fixed shape of step has its own.
+
+        None marks a handover.
+        """
         self._workspace: Tensor | None = None
 
     def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
@@ -65,33 +71,53 @@ class FlashInferBackend(Backend):
         options: dict[str, Any] = {}
         if fixed:
             rows, spans, pages = fixed
-            lengths = {"qo_indptr": spans + 1, "paged_kv_indptr": spans + 1, "paged_kv_indices": pages}
+            lengths = {
+                "qo_indptr": spans + 1,
+                "paged_kv_indptr": spans + 1,
+                "paged_kv_indices": pages,
+            }
             for name, length in (lengths | {"paged_kv_last_page_len": spans}).items():
                 options[f"{name}_buf"] = torch.zeros(length, dtype=torch.int32, device=self.device)
             options |= {"use_cuda_graph": True, "max_total_num_rows": rows}
-        # Named, since "auto" may choose another kernel for a later plan than the one that a graph holds.
+        # Named, since "auto" may choose another kernel for a later plan than the one that a graph
+        # holds.
         wrapper = importlib.import_module("flashinfer").BatchPrefillWithPagedKVCacheWrapper
         return wrapper(self._workspace, kv_layout="NHD", backend="fa2", **options)
 
 
 class _FlashInferPlan(TritonPlan):
     def __init__(
-        self, backend: FlashInferBackend, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool
+        self,
+        backend: FlashInferBackend,
+        spans: Sequence[Span],
+        page_size: int,
+        stage: Stage,
+        fixed: bool,
     ) -> None:
         super().__init__(spans, page_size, stage, fixed)
-        self._backend, self._page_size = backend, page_size
-        self._shape = (sum(span.queries for span in spans), len(spans), self.capacity) if fixed else None
-        masks = {span.causal for span in spans if span.queries > 1}  # a single row sees everything either way
-        self._causal, self._mixed = True in masks, len(masks) > 1
+        self._backend = backend
+        self._page_size = page_size
+        self._shape = (
+            (sum(span.queries for span in spans), len(spans), self.capacity) if fixed else None
+        )
+        # A single row sees everything either way.
+        masks = {span.causal for span in spans if span.queries > 1}
+        self._causal = True in masks
+        self._mixed = len(masks) > 1
         self.variant = frozenset(masks)
         self._wrappers = backend.wrappers.setdefault((self._shape, self.variant), {})
         self._planned: set[_Layers] = set()
 
     def begin(self) -> Attend:
-        fallback, wrappers = super().begin(), self._wrappers
+        fallback = super().begin()
+        wrappers = self._wrappers
 
-        def attend(query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
-            layers = _Layers(query.shape[1], stored.shape[3], query.shape[2], query.dtype, window, scale)
+        def attend(
+            query: Tensor, stored: Tensor, window: int | None, scale: float | None
+        ) -> Tensor:
+            layers = _Layers(
+                query.shape[1], stored.shape[3], query.shape[2], query.dtype, window, scale
+            )
             if layers not in wrappers:
                 wrappers[layers] = self._first_wrapper(layers)
             if wrappers[layers] is None:
@@ -133,8 +159,14 @@ class _FlashInferPlan(TritonPlan):
         return None
 
     def _plan(self, wrapper: Any, layers: _Layers) -> None:
-        # It reads the offsets on the host, and would wait for the device to copy page numbers that were not there yet.
-        host = torch.empty(3, len(self.host_table), dtype=torch.int32, pin_memory=self._backend.device.type == "cuda")
+        # It reads the offsets on the host, and would wait for the device to copy page numbers that
+        # were not there yet.
+        host = torch.empty(
+            3,
+            len(self.host_table),
+            dtype=torch.int32,
+            pin_memory=self._backend.device.type == "cuda",
+        )
         first_rows, first_pages, lengths = host.copy_(self.host_table[:, :3].T)
         wrapper.plan(
             qo_indptr=first_rows,

@@ -13,20 +13,29 @@ _FIXED_PAGES = 1 << 15
 
 
 class TritonPlan(Plan):
-    """`pages` lists all the spans' pages. `table` has each span's first row, first page, length and causal flag, and
-    then a row for where a further span would start."""
+    """`pages` lists all the spans' pages.
+
+    `table` has each span's first row, first page, length and causal flag, and then a row for where
+    a further span would start.
+    """
 
     def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
-        used, table = used_pages(spans, page_size), np.zeros((len(spans) + 1, 4), np.int32)
-        table[:-1, 2], table[:-1, 3] = [span.length for span in spans], [span.causal for span in spans]
+        used = used_pages(spans, page_size)
+        table = np.zeros((len(spans) + 1, 4), np.int32)
+        table[:-1, 2] = [span.length for span in spans]
+        table[:-1, 3] = [span.causal for span in spans]
         table[1:, 0], table[1:, 1] = (
             np.cumsum([span.queries for span in spans]),
             np.cumsum(-(-table[:-1, 2] // page_size)),
         )
-        pages = np.zeros(max(_FIXED_PAGES, 1 << len(used).bit_length()) if fixed else len(used), np.int32)
+        pages = np.zeros(
+            max(_FIXED_PAGES, 1 << len(used).bit_length()) if fixed else len(used), np.int32
+        )
         pages[: len(used)] = used
-        self.host_table, self.capacity = torch.from_numpy(table), len(pages)
-        self.table, self.pages = stage(self.host_table), stage(torch.from_numpy(pages))
+        self.host_table = torch.from_numpy(table)
+        self.capacity = len(pages)
+        self.table = stage(self.host_table)
+        self.pages = stage(torch.from_numpy(pages))
 
     def begin(self) -> Attend:
         return functools.partial(triton_kernels().attend, table=self.table(), pages=self.pages())

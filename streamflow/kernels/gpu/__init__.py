@@ -3,7 +3,16 @@
 from .attention import attend
 from .experts import chosen_product, mix_experts
 from .quantized import quantized_product
-from .rowwise import add_rms_norm, gated_silu, norm_and_rotate, rms_norm, rotate_halves, snake, store_entries, top_k
+from .rowwise import (
+    add_rms_norm,
+    gated_silu,
+    norm_and_rotate,
+    rms_norm,
+    rotate_halves,
+    snake,
+    store_entries,
+    top_k,
+)
 from .sampling import draw_tokens
 
 __all__ = [

@@ -1,6 +1,9 @@
-"""Paged attention with an online softmax. One kernel serves prompts, and decoding with its keys split into parts.
+"""Paged attention with an online softmax.
 
-A program takes one KV head of one span, and a tile of (row, query head) pairs, so that each key is read once.
+One kernel serves prompts, and decoding with its keys split into parts.
+
+A program takes one KV head of one span, and a tile of (row, query head) pairs, so that each key is
+read once.
 """
 
 import math
@@ -13,7 +16,8 @@ from torch import Tensor
 from . import launching
 from .launching import blocks, dense_heads, power_of_two
 
-_BUSY_PROGRAMS, _MOST_SPLITS = 256, 32
+_BUSY_PROGRAMS = 256
+_MAX_SPLITS = 32
 
 
 @triton.jit(do_not_specialize=["spans", "queries", "length"])
@@ -41,32 +45,40 @@ def _attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
     if BLOCK_SPANS:
-        # Span s has the tiles from (its first pair // BLOCK_M + s), which leaves enough for each however they divide.
+        # Span s has the tiles from (its first pair // BLOCK_M + s), which leaves enough for each
+        # however they divide.
         every = tl.arange(0, BLOCK_SPANS)
         first_tiles = tl.load(table + every * 4, every < spans, 0) * GROUP // BLOCK_M + every
         span = tl.sum(((first_tiles <= tile) & (every < spans)).to(tl.int32)) - 1
         tile -= tl.load(table + span * 4) * GROUP // BLOCK_M + span
     else:
-        span, tile = tile // tl.cdiv(queries * GROUP, BLOCK_M), tile % tl.cdiv(queries * GROUP, BLOCK_M)
+        span = tile // tl.cdiv(queries * GROUP, BLOCK_M)
+        tile = tile % tl.cdiv(queries * GROUP, BLOCK_M)
     if table is None:
-        first_row, causal = span * queries, 1
+        first_row = span * queries
+        causal = 1
     else:
-        first_row, first_page = tl.load(table + span * 4), tl.load(table + span * 4 + 1)
-        length, causal = tl.load(table + span * 4 + 2), tl.load(table + span * 4 + 3)
+        first_row = tl.load(table + span * 4)
+        first_page = tl.load(table + span * 4 + 1)
+        length = tl.load(table + span * 4 + 2)
+        causal = tl.load(table + span * 4 + 3)
         queries = tl.load(table + span * 4 + 4) - first_row
     if tile * BLOCK_M >= queries * GROUP:
         return
 
-    pairs, channels = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
-    row, head, real = (
-        (first_row + pairs // GROUP).to(tl.int64),
-        kv_head * GROUP + pairs % GROUP,
-        pairs < queries * GROUP,
-    )
+    pairs = tile * BLOCK_M + tl.arange(0, BLOCK_M)
+    channels = tl.arange(0, BLOCK_D)
+    row = (first_row + pairs // GROUP).to(tl.int64)
+    head = kv_head * GROUP + pairs % GROUP
+    real = pairs < queries * GROUP
     inside = real[:, None] & (channels < SIZE)[None, :]
-    asked = tl.load(query + (row * row_stride + head * SIZE)[:, None] + channels[None, :], inside, 0.0)
+    asked = tl.load(
+        query + (row * row_stride + head * SIZE)[:, None] + channels[None, :], inside, 0.0
+    )
 
     # Each pair sees the entries from `begins` and before `ends`.
     own = tl.minimum(length - queries + pairs // GROUP, length - 1)
@@ -74,30 +86,45 @@ def _attend(
     begins = tl.maximum(own + 1 - WINDOW, 0) if WINDOW else tl.zeros_like(own)
     if first is not None:
         begins = tl.maximum(begins, tl.load(first + span).to(tl.int32))
-    begin, end = tl.min(begins), tl.max(ends)
+    begin = tl.min(begins)
+    end = tl.max(ends)
     if SPLITS > 1:
         share = tl.cdiv(end - begin, SPLITS * BLOCK_N) * BLOCK_N
         begin += split * share
         end = tl.minimum(end, begin + share)
 
-    peak, total = tl.full((BLOCK_M,), -1e30, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    total = tl.zeros((BLOCK_M,), tl.float32)
     mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(begin, end, BLOCK_N):
         entries = start + tl.arange(0, BLOCK_N)
-        page = span if table is None else tl.load(pages + first_page + entries // PAGE, entries < end, 0)
+        page = (
+            span
+            if table is None
+            else tl.load(pages + first_page + entries // PAGE, entries < end, 0)
+        )
         slots = page.to(tl.int64) * PAGE + entries % PAGE
         keys = stored + ((slots * (2 * KV_HEADS) + kv_head) * SIZE)[:, None] + channels[None, :]
         present = (entries < end)[:, None] & (channels < SIZE)[None, :]
-        scores = tl.dot(asked, tl.trans(tl.load(keys, present, 0.0)), input_precision="ieee") * scale
-        visible = (entries[None, :] >= begins[:, None]) & (entries[None, :] < tl.minimum(ends, end)[:, None])
+        scores = (
+            tl.dot(asked, tl.trans(tl.load(keys, present, 0.0)), input_precision="ieee") * scale
+        )
+        visible = (entries[None, :] >= begins[:, None]) & (
+            entries[None, :] < tl.minimum(ends, end)[:, None]
+        )
         scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
-        peak, total = higher, total * kept + tl.sum(shares, 1)
+        shares = tl.exp2(scores - higher[:, None])
+        kept = tl.exp2(peak - higher)
+        peak = higher
+        total = total * kept + tl.sum(shares, 1)
         values = tl.load(keys + KV_HEADS * SIZE, present, 0.0)
-        mixed = tl.dot(shares.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
+        mixed = tl.dot(
+            shares.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee"
+        )
 
-    total = tl.where(total == 0, 1.0, total)  # a part with no entries, whose peak then gives it no weight
+    # A part with no entries, whose peak then gives it no weight.
+    total = tl.where(total == 0, 1.0, total)
     part = (row * (KV_HEADS * GROUP) + head) * SPLITS + split
     tl.store(out + part[:, None] * SIZE + channels[None, :], mixed / total[:, None], inside)
     if SPLITS > 1:
@@ -113,12 +140,19 @@ def _merge(
     SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    pair, channels = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
+    pair = tl.program_id(0).to(tl.int64)
+    channels = tl.arange(0, BLOCK_D)
     part = pair * SPLITS + tl.arange(0, SPLITS)
     sums = tl.load(log_sums + part)
     shares = tl.exp2(sums - tl.max(sums))
-    values = tl.load(parts + part[:, None] * SIZE + channels[None, :], channels[None, :] < SIZE, 0.0)
-    tl.store(out + pair * SIZE + channels, tl.sum(values * shares[:, None], 0) / tl.sum(shares), channels < SIZE)
+    values = tl.load(
+        parts + part[:, None] * SIZE + channels[None, :], channels[None, :] < SIZE, 0.0
+    )
+    tl.store(
+        out + pair * SIZE + channels,
+        tl.sum(values * shares[:, None], 0) / tl.sum(shares),
+        channels < SIZE,
+    )
 
 
 def attend(
@@ -132,29 +166,58 @@ def attend(
     length: int = 0,
     first: Tensor | None = None,
 ) -> Tensor:
-    """`table` and `pages` are those of `TritonPlan`. Without them, each page is one causal span of `length` entries."""
-    query, (rows, heads, size), (spans, page_size, _, kv_heads, _) = dense_heads(query), query.shape, stored.shape
-    spans, group, block = spans if table is None else len(table) - 1, heads // kv_heads, max(power_of_two(size), 16)
+    """`table` and `pages` are those of `TritonPlan`.
+
+    Without them, each page is one causal span of `length` entries.
+    """
+    query, (rows, heads, size), (spans, page_size, _, kv_heads, _) = (
+        dense_heads(query),
+        query.shape,
+        stored.shape,
+    )
+    spans = spans if table is None else len(table) - 1
+    group = heads // kv_heads
+    block = max(power_of_two(size), 16)
     out = query.new_empty(rows, heads * size)
     if not rows:
         return out
-    ragged, splits = table is not None and rows != spans, 1
+    ragged = table is not None and rows != spans
+    splits = 1
     entry_bytes = block * query.element_size()
-    wide = max(min(64, 16384 // entry_bytes), 16)  # so that the tiles fit in 100 KB of shared memory
+    # So that the tiles fit in 100 KB of shared memory.
+    wide = max(min(64, 16384 // entry_bytes), 16)
     tall = wide if ragged else min(max(power_of_two(rows // spans * group), 16), wide)
     tiles = rows * group // tall + spans if ragged else spans * blocks(rows // spans * group, tall)
     if table is not None and not ragged:
-        splits = min(power_of_two(blocks(_BUSY_PROGRAMS, tiles * kv_heads)), _MOST_SPLITS)
+        splits = min(power_of_two(blocks(_BUSY_PROGRAMS, tiles * kv_heads)), _MAX_SPLITS)
 
-    parts, log_sums = out, None
+    parts = out
+    log_sums = None
     if splits > 1:
-        parts, log_sums = (out.new_empty(rows, heads, splits, each, dtype=torch.float32) for each in (size, 1))
+        parts, log_sums = (
+            out.new_empty(rows, heads, splits, each, dtype=torch.float32) for each in (size, 1)
+        )
     tensors = parts, log_sums, query, query.stride(0), stored, table, pages, first
     numbers = spans, rows // spans, length, (scale or size**-0.5) * math.log2(math.e)
-    sizes = {"WINDOW": window or 0, "PAGE": page_size, "KV_HEADS": kv_heads, "GROUP": group, "SIZE": size}
-    tiling = {"BLOCK_SPANS": ragged * max(power_of_two(spans), 128), "BLOCK_M": tall, "BLOCK_N": wide, "BLOCK_D": block}
+    sizes = {
+        "WINDOW": window or 0,
+        "PAGE": page_size,
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "SIZE": size,
+    }
+    tiling = {
+        "BLOCK_SPANS": ragged * max(power_of_two(spans), 128),
+        "BLOCK_M": tall,
+        "BLOCK_N": wide,
+        "BLOCK_D": block,
+    }
     grid = tiles, kv_heads, splits
-    launching.launch(_attend, grid, *tensors, *numbers, **sizes, **tiling, SPLITS=splits, num_stages=2)
+    launching.launch(
+        _attend, grid, *tensors, *numbers, **sizes, **tiling, SPLITS=splits, num_stages=2
+    )
     if splits > 1:
-        launching.launch(_merge, (rows * heads,), out, parts, log_sums, SIZE=size, SPLITS=splits, BLOCK_D=block)
+        launching.launch(
+            _merge, (rows * heads,), out, parts, log_sums, SIZE=size, SPLITS=splits, BLOCK_D=block
+        )
     return out

@@ -1,4 +1,7 @@
-"""A mixture of experts as two grouped products. The grids depend on sizes alone, and unchosen weights are not read."""
+"""A mixture of experts as two grouped products.
+
+The grids depend on sizes alone, and unchosen weights are not read.
+"""
 
 from collections.abc import Callable
 
@@ -17,10 +20,16 @@ _FEW_ROWS = 128
 
 @triton.jit(do_not_specialize=["rows"])
 def _group(
-    members: tl.tensor, counts: tl.tensor, chosen: tl.tensor, rows: tl.tensor, EACH: tl.constexpr, BLOCK: tl.constexpr
+    members: tl.tensor,
+    counts: tl.tensor,
+    chosen: tl.tensor,
+    rows: tl.tensor,
+    EACH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """Lists, for each expert, the places in `chosen` that name it."""
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for start in range(0, rows * EACH, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
         mine = tl.load(chosen + pairs, pairs < rows * EACH, -1) == expert
@@ -46,8 +55,12 @@ def _project(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Without `shares`, the gated projection up from the rows. With them, the projection down from its result."""
-    expert, columns = tl.program_id(1), tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    """Without `shares`, the gated projection up from the rows.
+
+    With them, the projection down from its result.
+    """
+    expert = tl.program_id(1)
+    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     count = tl.load(counts + expert)
     outputs = expert.to(tl.int64) * ((2 if shares is None else 1) * WIDTH) + columns[None, :]
     matrix = weights + outputs * DEPTH
@@ -56,14 +69,25 @@ def _project(
         real = places < count
         pairs = tl.load(members + expert * rows + places, real, 0).to(tl.int64)
         sources = x + (pairs // EACH if shares is None else pairs)[:, None] * DEPTH
-        total, up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32), tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for offset in range(0, DEPTH, BLOCK_K):
             depth = offset + tl.arange(0, BLOCK_K)
-            inputs = tl.load(sources + depth[None, :], real[:, None] & (depth[None, :] < DEPTH), 0.0)
-            tile, inside = matrix + depth[:, None], (depth[:, None] < DEPTH) & (columns[None, :] < WIDTH)
-            total = tl.dot(inputs, load_weights(tile, inside, inputs), total, input_precision="ieee")
+            inputs = tl.load(
+                sources + depth[None, :], real[:, None] & (depth[None, :] < DEPTH), 0.0
+            )
+            tile = matrix + depth[:, None]
+            inside = (depth[:, None] < DEPTH) & (columns[None, :] < WIDTH)
+            total = tl.dot(
+                inputs, load_weights(tile, inside, inputs), total, input_precision="ieee"
+            )
             if shares is None:
-                up = tl.dot(inputs, load_weights(tile + WIDTH * DEPTH, inside, inputs), up, input_precision="ieee")
+                up = tl.dot(
+                    inputs,
+                    load_weights(tile + WIDTH * DEPTH, inside, inputs),
+                    up,
+                    input_precision="ieee",
+                )
         if scales is not None:
             total *= tl.load(scales + outputs, columns[None, :] < WIDTH, 0.0)
             if shares is None:
@@ -72,11 +96,16 @@ def _project(
             total *= tl.sigmoid(total) * up
         else:
             total *= tl.load(shares + pairs, real, 0.0).to(tl.float32)[:, None]
-        tl.store(out + pairs[:, None] * WIDTH + columns[None, :], total, real[:, None] & (columns[None, :] < WIDTH))
+        tl.store(
+            out + pairs[:, None] * WIDTH + columns[None, :],
+            total,
+            real[:, None] & (columns[None, :] < WIDTH),
+        )
 
 
 def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-    (rows, each), (experts, width, inner) = chosen.shape, (down.values if isinstance(down, Quantized) else down).shape
+    (rows, each) = chosen.shape
+    (experts, width, inner) = (down.values if isinstance(down, Quantized) else down).shape
     project = _projector(x, chosen, experts)
     hidden = project(x.new_empty(rows * each, inner), x, gate_up, None)
     return project(x.new_empty(rows, each, width), hidden, down, shares.contiguous()).sum(1)
@@ -87,20 +116,34 @@ def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
     return project(x.new_empty(len(x), matrices.shape[1]), x, matrices, x.new_ones(len(x)))
 
 
-def _projector(x: Tensor, chosen: Tensor, experts: int) -> Callable[[Tensor, Tensor, Matrix, Tensor | None], Tensor]:
+def _projector(
+    x: Tensor, chosen: Tensor, experts: int
+) -> Callable[[Tensor, Tensor, Matrix, Tensor | None], Tensor]:
     rows, each = chosen.shape
-    members, counts = x.new_empty(experts, rows, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
-    launching.launch(_group, (experts,), members, counts, chosen.contiguous(), rows, EACH=each, BLOCK=512)
+    members = x.new_empty(experts, rows, dtype=torch.int32)
+    counts = x.new_empty(experts, dtype=torch.int32)
+    launching.launch(
+        _group, (experts,), members, counts, chosen.contiguous(), rows, EACH=each, BLOCK=512
+    )
 
-    # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many processors.
+    # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many
+    # processors.
     tall, wide, deep = (16, 32, 256) if rows <= _FEW_ROWS else (64, 64, 128)
-    tiles = {"EACH": each, "BLOCK_M": tall, "BLOCK_N": wide, "BLOCK_K": deep // x.element_size(), "num_stages": 4}
+    tiles = {
+        "EACH": each,
+        "BLOCK_M": tall,
+        "BLOCK_N": wide,
+        "BLOCK_K": deep // x.element_size(),
+        "num_stages": 4,
+    }
 
     def project(out: Tensor, source: Tensor, weights: Matrix, shares: Tensor | None) -> Tensor:
         values_and_scales = weights if isinstance(weights, Quantized) else (weights, None)
         arguments = out, source.contiguous(), *values_and_scales, members, counts, shares, rows
         sizes = {"DEPTH": source.shape[-1], "WIDTH": out.shape[-1]}
-        launching.launch(_project, (blocks(out.shape[-1], wide), experts), *arguments, **sizes, **tiles)
+        launching.launch(
+            _project, (blocks(out.shape[-1], wide), experts), *arguments, **sizes, **tiles
+        )
         return out
 
     return project

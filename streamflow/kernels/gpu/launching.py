@@ -1,4 +1,7 @@
-"""The one place where kernels are launched. They write past torch's dispatcher, so a tracer must watch here too."""
+"""The one place where kernels are launched.
+
+They write past torch's dispatcher, so a tracer must watch here too.
+"""
 
 from typing import Any
 
@@ -27,5 +30,7 @@ def power_of_two(count: int) -> int:
 
 
 def dense_heads(heads: Tensor) -> Tensor:
-    """[rows, heads, size] in which only the rows may be apart, as they are in a slice of a fused projection."""
+    """[rows, heads, size] in which only the rows may be apart, as they are in a slice of a fused
+    projection.
+    """
     return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

@@ -11,7 +11,7 @@ from ..quantized import Quantized
 from . import launching
 from .launching import blocks
 
-_MOST_ROWS = 128
+_MAX_ROWS = 128
 """More are bound by arithmetic, and cuBLAS on a widened copy is better at that."""
 
 
@@ -19,9 +19,12 @@ _MOST_ROWS = 128
 def load_weights(addresses: tl.tensor, inside: tl.tensor, like: tl.tensor) -> tl.tensor:
     values = tl.load(addresses, inside, 0)
     if values.dtype == tl.uint8:
-        # FP8's bits, moved to their places in a float16, are its value over 256. Cards before sm_89 have no FP8 type.
+        # FP8's bits, moved to their places in a float16, are its value over 256. Cards before sm_89
+        # have no FP8 type.
         bits = values.to(tl.uint16)
-        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+        values = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(
+            tl.float16, bitcast=True
+        ) * 256.0
     elif values.dtype == tl.int8:
         values = values.to(tl.float32)
     return values.to(like.dtype)
@@ -46,8 +49,11 @@ def _multiply(
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for offset in range(0, DEPTH, BLOCK_K):
         depth = offset + tl.arange(0, BLOCK_K)
-        inputs = tl.load(x + own * DEPTH + depth[None, :], (own < rows) & (depth[None, :] < DEPTH), 0.0)
-        tile, inside = weights + columns * DEPTH + depth[:, None], (depth[:, None] < DEPTH) & (columns < WIDTH)
+        inputs = tl.load(
+            x + own * DEPTH + depth[None, :], (own < rows) & (depth[None, :] < DEPTH), 0.0
+        )
+        tile = weights + columns * DEPTH + depth[:, None]
+        inside = (depth[:, None] < DEPTH) & (columns < WIDTH)
         total = tl.dot(inputs, load_weights(tile, inside, inputs), total, input_precision="ieee")
     total *= tl.load(scales + columns, columns < WIDTH, 0.0)
     if bias is not None:
@@ -56,13 +62,26 @@ def _multiply(
 
 
 def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Any:
-    (width, depth), rows = matrix.values.shape, x.shape[:-1].numel()
-    if rows > _MOST_ROWS or x.shape[-1] != depth:
+    (width, depth) = matrix.values.shape
+    rows = x.shape[:-1].numel()
+    if rows > _MAX_ROWS or x.shape[-1] != depth:
         return NotImplemented
-    out, tall, wide = x.new_empty(*x.shape[:-1], width), 16, 32
-    tiles = {"BLOCK_M": tall, "BLOCK_N": wide, "BLOCK_K": 128 if x.dtype is torch.float32 else 256, "num_stages": 4}
+    out = x.new_empty(*x.shape[:-1], width)
+    tall = 16
+    wide = 32
+    tiles = {
+        "BLOCK_M": tall,
+        "BLOCK_N": wide,
+        "BLOCK_K": 128 if x.dtype is torch.float32 else 256,
+        "num_stages": 4,
+    }
     arguments = out, x.contiguous(), *matrix, bias, rows
     launching.launch(
-        _multiply, (blocks(rows, tall), blocks(width, wide)), *arguments, DEPTH=depth, WIDTH=width, **tiles
+        _multiply,
+        (blocks(rows, tall), blocks(width, wide)),
+        *arguments,
+        DEPTH=depth,
+        WIDTH=width,
+        **tiles,
     )
     return out

@@ -12,7 +12,8 @@ from . import launching
 from .launching import blocks, dense_heads, power_of_two
 
 _BLOCK = 1024
-_MOST_SELECTED, _WIDEST_SELECTION = 16, 1024
+_MAX_SELECTED = 16
+_WIDEST_SELECTION = 1024
 
 
 @triton.jit
@@ -27,22 +28,30 @@ def _norm(
     BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
     row = tl.load(x + places, inside, 0.0).to(tl.float32)
     if residual is not None:
-        rounded = (row + tl.load(residual + places, inside, 0.0).to(tl.float32)).to(total.dtype.element_ty)
+        rounded = (row + tl.load(residual + places, inside, 0.0).to(tl.float32)).to(
+            total.dtype.element_ty
+        )
         tl.store(total + places, rounded, inside)
         row = rounded.to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps)
     tl.store(out + places, row * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
 
 
-def _launch_norm(x: Tensor, total: Tensor | None, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[-1]
+def _launch_norm(
+    x: Tensor, total: Tensor | None, residual: Tensor | None, weight: Tensor, eps: float
+) -> Tensor:
+    out = x.new_empty(x.shape)
+    width = x.shape[-1]
     if weight.shape != (width,) or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"A norm of width {len(weight)} cannot take {list(x.shape)}.")
     arguments = out, total, x.contiguous(), residual, weight, eps
-    launching.launch(_norm, (x.numel() // width,), *arguments, WIDTH=width, BLOCK=power_of_two(width))
+    launching.launch(
+        _norm, (x.numel() // width,), *arguments, WIDTH=width, BLOCK=power_of_two(width)
+    )
     return out
 
 
@@ -74,8 +83,10 @@ def _rotate(
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
-    swapped, within = (columns + SIZE // 2) % SIZE, columns < SIZE
-    inside, start = (head < HEADS) & within, heads + row * row_stride + head * SIZE
+    swapped = (columns + SIZE // 2) % SIZE
+    within = columns < SIZE
+    inside = (head < HEADS) & within
+    start = heads + row * row_stride + head * SIZE
     x = tl.load(start + columns, inside, 0.0).to(tl.float32)
     other = tl.load(start + swapped, inside, 0.0).to(tl.float32)
     if query_weight is not None:
@@ -88,18 +99,39 @@ def _rotate(
 
 
 @triton.jit
-def _weight_of(is_query: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def _weight_of(
+    is_query: tl.tensor, query_weight: tl.tensor, key_weight: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     return tl.where(
-        is_query, tl.load(query_weight + columns).to(tl.float32), tl.load(key_weight + columns).to(tl.float32)
+        is_query,
+        tl.load(query_weight + columns).to(tl.float32),
+        tl.load(key_weight + columns).to(tl.float32),
     )
 
 
 def _launch_rotation(heads: Tensor, cos: Tensor, sin: Tensor, queries: int, *norm: Any) -> Tensor:
     heads, (rows, count, size) = dense_heads(heads), heads.shape
-    out, block = heads.new_empty(rows, count, size), power_of_two(size)
+    out = heads.new_empty(rows, count, size)
+    block = power_of_two(size)
     together = min(power_of_two(count), max(_BLOCK // block, 1))
-    sizes = {"HEADS": count, "QUERIES": queries, "SIZE": size, "BLOCK_HEADS": together, "BLOCK": block}
-    launching.launch(_rotate, (rows, blocks(count, together)), out, heads, heads.stride(0), cos, sin, *norm, **sizes)
+    sizes = {
+        "HEADS": count,
+        "QUERIES": queries,
+        "SIZE": size,
+        "BLOCK_HEADS": together,
+        "BLOCK": block,
+    }
+    launching.launch(
+        _rotate,
+        (rows, blocks(count, together)),
+        out,
+        heads,
+        heads.stride(0),
+        cos,
+        sin,
+        *norm,
+        **sizes,
+    )
     return out
 
 
@@ -110,7 +142,13 @@ def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor | NotImplem
 
 
 def norm_and_rotate(
-    heads: Tensor, queries: int, query_weight: Tensor, key_weight: Tensor, eps: float, cos: Tensor, sin: Tensor
+    heads: Tensor,
+    queries: int,
+    query_weight: Tensor,
+    key_weight: Tensor,
+    eps: float,
+    cos: Tensor,
+    sin: Tensor,
 ) -> tuple[Tensor, Tensor] | NotImplementedType:
     if cos.shape != (len(heads), 1, heads.shape[2]):
         return NotImplemented
@@ -129,8 +167,10 @@ def _store(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, entry = columns < WIDTH, slots + tl.load(indices + row) * (2 * WIDTH) + columns
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    entry = slots + tl.load(indices + row) * (2 * WIDTH) + columns
     tl.store(entry, tl.load(key + row * key_stride + columns, inside), inside)
     tl.store(entry + WIDTH, tl.load(value + row * value_stride + columns, inside), inside)
 
@@ -138,21 +178,35 @@ def _store(
 def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
     key, value, width = dense_heads(key), dense_heads(value), key.shape[1] * key.shape[2]
     sources = key, key.stride(0), value, value.stride(0)
-    launching.launch(_store, (len(key),), slots, indices.contiguous(), *sources, WIDTH=width, BLOCK=power_of_two(width))
+    launching.launch(
+        _store,
+        (len(key),),
+        slots,
+        indices.contiguous(),
+        *sources,
+        WIDTH=width,
+        BLOCK=power_of_two(width),
+    )
 
 
 @triton.jit
 def _gate(out: tl.tensor, gate_up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, start = columns < WIDTH, gate_up + row * (2 * WIDTH) + columns
-    gate, up = tl.load(start, inside, 0.0).to(tl.float32), tl.load(start + WIDTH, inside, 0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    start = gate_up + row * (2 * WIDTH) + columns
+    gate = tl.load(start, inside, 0.0).to(tl.float32)
+    up = tl.load(start + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    launching.launch(_gate, (rows, blocks(width, _BLOCK)), out, gate_up.contiguous(), WIDTH=width, BLOCK=_BLOCK)
+    launching.launch(
+        _gate, (rows, blocks(width, _BLOCK)), out, gate_up.contiguous(), WIDTH=width, BLOCK=_BLOCK
+    )
     return out
 
 
@@ -167,7 +221,8 @@ def _snake(
     BLOCK: tl.constexpr,
 ) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside, channel = places < count, places % WIDTH
+    inside = places < count
+    channel = places % WIDTH
     values = tl.load(x + places, inside, 0.0).to(tl.float32)
     wave = tl.sin(values * tl.load(frequency + channel).to(tl.float32))
     tl.store(out + places, values + wave * wave * tl.load(gain + channel).to(tl.float32), inside)
@@ -176,7 +231,8 @@ def _snake(
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor | NotImplementedType:
     if not frequency.shape == gain.shape == x.shape[-1:]:
         return NotImplemented
-    out, count = x.new_empty(x.shape), x.numel()
+    out = x.new_empty(x.shape)
+    count = x.numel()
     arguments = out, x.contiguous(), frequency.contiguous(), gain.contiguous(), count
     launching.launch(_snake, (blocks(count, _BLOCK),), *arguments, WIDTH=x.shape[-1], BLOCK=_BLOCK)
     return out
@@ -184,12 +240,19 @@ def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor | NotImplemented
 
 @triton.jit
 def _select(
-    values: tl.tensor, indices: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    values: tl.tensor,
+    indices: tl.tensor,
+    x: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     free = columns < WIDTH
     scores = tl.load(x + row * WIDTH + columns, free, 0.0).to(tl.float32)
-    scores = tl.where(scores != scores, float("inf"), scores)  # the indices are used unchecked, so a NaN must rank
+    # The indices are used unchecked, so a NaN must rank.
+    scores = tl.where(scores != scores, float("inf"), scores)
     for rank in tl.static_range(COUNT):
         best = tl.max(tl.where(free, scores, float("-inf")))
         index = tl.min(tl.where(free & (scores == best), columns, WIDTH))
@@ -200,9 +263,10 @@ def _select(
 
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor] | NotImplementedType:
     rows, width = x.shape
-    if not (0 < count <= min(_MOST_SELECTED, width) and width <= _WIDEST_SELECTION):
+    if not (0 < count <= min(_MAX_SELECTED, width) and width <= _WIDEST_SELECTION):
         return NotImplemented
-    values, indices = x.new_empty(rows, count), x.new_empty(rows, count, dtype=torch.int64)
+    values = x.new_empty(rows, count)
+    indices = x.new_empty(rows, count, dtype=torch.int64)
     sizes = {"WIDTH": width, "COUNT": count, "BLOCK": power_of_two(width)}
     launching.launch(_select, (rows,), values, indices, x.contiguous(), **sizes, num_warps=1)
     return values, indices

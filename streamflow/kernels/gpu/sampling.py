@@ -1,4 +1,6 @@
-"""Temperature, top-k, top-p and the draw in one kernel, for as many logits as fit in a processor's registers."""
+"""Temperature, top-k, top-p and the draw in one kernel, for as many logits as fit in a processor's
+registers.
+"""
 
 from types import NotImplementedType
 
@@ -38,22 +40,33 @@ def _draw(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     scores = tl.load(logits + row * WIDTH + columns, inside, float("-inf")).to(tl.float32)
-    ids = columns if token_ids is None else tl.load(token_ids + row * WIDTH + columns, inside, 0).to(tl.int32)
-    temperature, top_p = tl.load(shaping + 2 * row), tl.load(shaping + 2 * row + 1)
-    top_k, key = tl.load(counts + 2 * row), tl.load(counts + 2 * row + 1) + draw.to(tl.int64) * STRIDE
+    ids = (
+        columns
+        if token_ids is None
+        else tl.load(token_ids + row * WIDTH + columns, inside, 0).to(tl.int32)
+    )
+    temperature = tl.load(shaping + 2 * row)
+    top_p = tl.load(shaping + 2 * row + 1)
+    top_k = tl.load(counts + 2 * row)
+    key = tl.load(counts + 2 * row + 1) + draw.to(tl.int64) * STRIDE
     best = tl.max(tl.where(scores != scores, float("inf"), scores))
 
     if temperature >= COLDEST:
         scores = (scores - best) / temperature
-        depths = tl.abs(scores).to(tl.int32, bitcast=True)  # floats that are not negative sort as their bits do
+        # Floats that are not negative sort as their bits do.
+        depths = tl.abs(scores).to(tl.int32, bitcast=True)
         if top_k < WIDTH:
-            scores = tl.where(depths <= _least_kept(depths, 1.0, top_k.to(tl.float32)), scores, float("-inf"))
+            scores = tl.where(
+                depths <= _least_kept(depths, 1.0, top_k.to(tl.float32)), scores, float("-inf")
+            )
         if top_p < 1:
             shares = tl.exp(scores)
-            enough = tl.maximum(top_p * tl.sum(shares), 1.0)  # the best token's share is 1, and it always stays
+            # The best token's share is 1, and it always stays.
+            enough = tl.maximum(top_p * tl.sum(shares), 1.0)
             scores = tl.where(depths <= _least_kept(depths, shares, enough), scores, float("-inf"))
         bits = (key + ids.to(tl.int64) * 0x9E3779B9).to(tl.uint32)
         bits = (bits ^ (bits >> 16)) * 0x21F0AAAD
@@ -71,7 +84,8 @@ def draw_tokens(
         if candidates is None or candidates > _WIDEST:
             return NotImplemented
         logits, ids = logits.topk(candidates, sorted=False)
-    (rows, width), out = logits.shape, logits.new_empty(len(logits), dtype=torch.int64)
+    (rows, width) = logits.shape
+    out = logits.new_empty(len(logits), dtype=torch.int64)
     arguments = out, logits.contiguous(), ids, shaping, counts, draw
     constants = {
         "COLDEST": COLDEST,
@@ -80,5 +94,11 @@ def draw_tokens(
         "WIDTH": width,
         "BLOCK": power_of_two(width),
     }
-    launching.launch(_draw, (rows,), *arguments, **constants, num_warps=min(max(power_of_two(width) // 512, 1), 8))
+    launching.launch(
+        _draw,
+        (rows,),
+        *arguments,
+        **constants,
+        num_warps=min(max(power_of_two(width) // 512, 1), 8),
+    )
     return out

@@ -1,4 +1,7 @@
-"""English as it is said. These rules cover only what espeak-ng gets wrong: it reads plain numbers well."""
+"""English as it is said.
+
+These rules cover only what espeak-ng gets wrong: it reads plain numbers well.
+"""
 
 from . import codes, dates, formulas, numbers, quantities, words
 

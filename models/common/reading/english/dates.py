@@ -4,8 +4,12 @@ import re
 
 from .rules import DASH, END, START, Match, any_of, in_pairs, ordinal, rules, table, text_after
 
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
-_DECADES = "hundreds tens twenties thirties forties fifties sixties seventies eighties nineties".split()  # noqa: SIM905
+_MONTHS = (
+    "January February March April May June July August September October November December".split()
+)  # noqa: SIM905
+_DECADES = (
+    "hundreds tens twenties thirties forties fifties sixties seventies eighties nineties".split()
+)  # noqa: SIM905
 _DAYS = table(
     """Mon=Monday; Tue=Tuesday; Tues=Tuesday; Wed=Wednesday; Thu=Thursday; Thur=Thursday; Thurs=Thursday; Fri=Friday;
     Sat=Saturday; Sun=Sunday"""
@@ -78,7 +82,9 @@ def _time(match: Match) -> str:
 
 def _time_with_seconds(match: Match) -> str:
     counts = zip(map(int, match.groups()), ("hour", "minute", "second"), strict=True)
-    hours, minutes, seconds = (f"{count} {unit}{'' if count == 1 else 's'}" for count, unit in counts)
+    hours, minutes, seconds = (
+        f"{count} {unit}{'' if count == 1 else 's'}" for count, unit in counts
+    )
     return f"{hours} {minutes} and {seconds}"
 
 
@@ -90,21 +96,42 @@ def _decade(match: Match) -> str:
 
 
 RULES = rules(
-    (r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d(?::\d\d)?)(?:\.\d+)?(Z?)", lambda m: f" at {m[1]}{' UTC' if m[2] else ''}"),
-    (rf"{START}(\d{{4}})([-/.])(0?[1-9]|1[0-2])\2({_DAY}){END}", lambda m: _date(_MONTHS[int(m[3]) - 1], m[4], m[1])),
+    (
+        r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d(?::\d\d)?)(?:\.\d+)?(Z?)",
+        lambda m: f" at {m[1]}{' UTC' if m[2] else ''}",
+    ),
+    (
+        rf"{START}(\d{{4}})([-/.])(0?[1-9]|1[0-2])\2({_DAY}){END}",
+        lambda m: _date(_MONTHS[int(m[3]) - 1], m[4], m[1]),
+    ),
     (rf"{START}({_DAY})([-/.])({_DAY})\2([12]\d{{3}}|(?<!\.)\d\d){END}", _numeric_date),
-    (rf"{START}(0?[1-9]|1[0-2])/((?:19|20)\d\d){END}", lambda m: f"{_MONTHS[int(m[1]) - 1]} {m[2]}"),
+    (
+        rf"{START}(0?[1-9]|1[0-2])/((?:19|20)\d\d){END}",
+        lambda m: f"{_MONTHS[int(m[1]) - 1]} {m[2]}",
+    ),
     (
         rf"\b((?i:on|by|due|until|since|before|after|{_ANY_DAY},?) )(0?[1-9]|1[0-2])/({_DAY}){END}(?! (?:of|cup|inch))",
         lambda m: f"{m[1]}{_MONTHS[int(m[2]) - 1]} {m[3]}",
     ),
-    (rf"\b({_ANY_MONTH})[-/]({_DAY})[-/](\d{{4}}|\d\d){END}", lambda m: _date(_month(m[1]), m[2], m[3])),
-    (rf"{START}({_DAY})[-/]({_ANY_MONTH})[-/](\d{{4}}|\d\d){END}", lambda m: _date(_month(m[2]), m[1], m[3])),
-    (rf"{START}(\d{{4}})[-/]({_ANY_MONTH})[-/]({_DAY}){END}", lambda m: _date(_month(m[2]), m[3], m[1])),
+    (
+        rf"\b({_ANY_MONTH})[-/]({_DAY})[-/](\d{{4}}|\d\d){END}",
+        lambda m: _date(_month(m[1]), m[2], m[3]),
+    ),
+    (
+        rf"{START}({_DAY})[-/]({_ANY_MONTH})[-/](\d{{4}}|\d\d){END}",
+        lambda m: _date(_month(m[2]), m[1], m[3]),
+    ),
+    (
+        rf"{START}(\d{{4}})[-/]({_ANY_MONTH})[-/]({_DAY}){END}",
+        lambda m: _date(_month(m[2]), m[3], m[1]),
+    ),
     (rf"\b({_ANY_DAY}) ?{DASH} ?({_ANY_DAY})", lambda m: f"{_day(m[1])} to {_day(m[2])}"),
     (rf"\bM{DASH}F(?=,? \d)", "Monday to Friday"),
     (rf"\b({any_of(_SHORT_MONTHS)})-({_DAY}){END}", r"\1 \2"),
-    (rf"\b({_ANY_MONTH})\.? ?{DASH} ?({_ANY_MONTH})", lambda m: f"{_month(m[1])} to {_month(m[2])}"),
+    (
+        rf"\b({_ANY_MONTH})\.? ?{DASH} ?({_ANY_MONTH})",
+        lambda m: f"{_month(m[1])} to {_month(m[2])}",
+    ),
     (
         rf"\b{any_of(_DAYS)}\b\.?(?=,? (?:\d|{_ANY_MONTH}|(?:and|to|through|or) {_ANY_DAY})"
         rf"|[,/] ?{_ANY_DAY})(?<![Tt]he Sun)",
@@ -114,7 +141,10 @@ RULES = rules(
         r"\b(?:Mon|Tues?|Thu|Thurs|Fri)\b(?:\.(?= [a-z]))?(?! [A-Z])|(?<=day[,/ ]) ?(?:Wed|Sat|Sun)\b",
         lambda m: f" {_day(m[0].strip())}",
     ),
-    (r"\b((?:on|to|through|until|and|every|next) )(Wed|Sat|Sun)\b(?! [A-Z])", lambda m: m[1] + _day(m[2])),
+    (
+        r"\b((?:on|to|through|until|and|every|next) )(Wed|Sat|Sun)\b(?! [A-Z])",
+        lambda m: m[1] + _day(m[2]),
+    ),
     (rf"(?<=\w){DASH}(?={_ANY_MONTH} \d)| {DASH} (?={_ANY_MONTH} \d)(?<=\d . )", " to "),
     (
         rf"(?P<the>\b[Tt]he )?{START}(?P<first>{_DAY}){_TH}(?:{DASH}(?P<last>{_DAY}){_TH})?"
@@ -122,7 +152,10 @@ RULES = rules(
         rf"(?! {_DAY}{_TH}{END})",
         _day_then_month,
     ),
-    (rf"\b(?P<month>{_ANY_MONTH}) ?(?P<first>{_DAY}){_TH}(?:{DASH}(?P<last>{_DAY}){_TH})?{END}", _month_then_day),
+    (
+        rf"\b(?P<month>{_ANY_MONTH}) ?(?P<first>{_DAY}){_TH}(?:{DASH}(?P<last>{_DAY}){_TH})?{END}",
+        _month_then_day,
+    ),
     (
         rf"\b({_ANY_MONTH})(,? (?:\d\d?(?:st|nd|rd|th),? )?)([12]\d{{3}}){END}",
         lambda m: _month(m[1]) + m[2] + in_pairs(m[3]),
@@ -135,9 +168,15 @@ RULES = rules(
     (rf"{START}(\d\d?) ?{DASH} ?(?={_CLOCK} ?{_HALF})", r"\1 to "),
     (rf"{START}(\d\d?)\.([0-5]\d)(?= ?{_HALF})", r"\1:\2"),
     (r"(?<=\d) ?([apAP])(?:\. ?[mM]\b\.?|[mM]\b)", _half_of_day),
-    (r"(?<=[AP]-M) +((?i:[ecmp][sd]?t|gmt|utc))\b(?<!met)(?<!Met)", lambda m: " " + "-".join(m[1].upper())),
+    (
+        r"(?<=[AP]-M) +((?i:[ecmp][sd]?t|gmt|utc))\b(?<!met)(?<!Met)",
+        lambda m: " " + "-".join(m[1].upper()),
+    ),
     (r"(?<=:\d\d)(?=[A-Z]{2,4}\b)", " "),
-    (rf"{START}(\d\d?:[0-5]\d):([0-5]\d)( [AP]-M)", lambda m: f"{m[1]} and {int(m[2])} seconds{m[3]}"),
+    (
+        rf"{START}(\d\d?:[0-5]\d):([0-5]\d)( [AP]-M)",
+        lambda m: f"{m[1]} and {int(m[2])} seconds{m[3]}",
+    ),
     (rf"{START}(\d\d?):([0-5]\d):([0-5]\d){END}", _time_with_seconds),
     (rf"{START}([01]?\d|2[0-4]):([0-5]\d){END}( [AP]-M)?", _time),
     (rf"(?<=0s){DASH}(?='?\d+0s\b)", " to "),

@@ -12,7 +12,8 @@ _COMMANDS = table(
 )
 
 RULES = rules(
-    # Two prices differ from a formula in that the second sign has a space before it or a digit after it.
+    # Two prices differ from a formula in that the second sign has a space before it or a digit
+    # after it.
     (r"(?<![\w$])\$\$?([^\s$](?:[^$]{0,120}[^\s$-])?)\$\$?(?!\w)", r"\1"),
     (r"\$\$|\$(?=\\)|(?<=\})\$", " "),  # its partner is in another clause
     (r"\^\{([^{}]{1,20})\}", r"^\1"),

@@ -23,7 +23,13 @@ _OPERATORS = {"-": "minus", "\u2013": "minus", "\u2212": "minus", "/": "divided 
 _RAISED = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079\u207b"
 _LOWERED = str.maketrans(_RAISED, "0123456789-")
 _PARTS = {2: ("half", "halves"), 4: ("quarter", "quarters")}
-_SAID_AS_A_PAIR = {"24/7": "24 7", "50/50": "50 50", "20/20": "20 20", "9/11": "9 11", "24/7/365": "24 7 3 65"}
+_SAID_AS_A_PAIR = {
+    "24/7": "24 7",
+    "50/50": "50 50",
+    "20/20": "20 20",
+    "9/11": "9 11",
+    "24/7/365": "24 7 3 65",
+}
 
 _YEAR = r"(?:1[0-9]|20)\d\d"
 _BEFORE_A_YEAR = re.compile(
@@ -32,7 +38,9 @@ _BEFORE_A_YEAR = re.compile(
     re.I,
 )
 # Where a number stands alone, in brackets, after a name or beside another year.
-_PLACE_OF_A_YEAR = re.compile(r"(?:^|[(.] ?|, |\b[A-Z][\w']+ |\b(?:between|around|a|an) |\d (?:and|to|or) )$")
+_PLACE_OF_A_YEAR = re.compile(
+    r"(?:^|[(.] ?|, |\b[A-Z][\w']+ |\b(?:between|around|a|an) |\d (?:and|to|or) )$"
+)
 _BEFORE_A_COUNT = re.compile(
     r"(?:\b(?:about|approximately|nearly|almost|over|under|than|only|total of|number|page|plus|minus|times|equals"
     r"|divided by|costs?|scored?|sold|add|has|have|had|are|were|counted|exactly|(?:total|sum|answer|result) (?:is|was)"
@@ -65,7 +73,11 @@ def _is_year(match: Match, digits: str) -> bool:
     ):
         return False
     if _BEFORE_A_YEAR.search(before) and not _BEFORE_A_COUNT.search(before):
-        return int(digits) >= 1700 or before.endswith(("In ", "ince ")) or not re.match(rf" {PLURAL}", after)
+        return (
+            int(digits) >= 1700
+            or before.endswith(("In ", "ince "))
+            or not re.match(rf" {PLURAL}", after)
+        )
     if int(digits) < 1900:
         is_count = _BEFORE_A_COUNT.search(before) or re.match(rf"(?: [a-z]+)?? {PLURAL}", after)
         return bool(not is_count and int(digits) >= 1100 and _PLACE_OF_A_YEAR.search(before))
@@ -90,12 +102,20 @@ def _fraction(match: Match) -> str:
     if not whole and match[0] in _SAID_AS_A_PAIR:
         return _SAID_AS_A_PAIR[match[0]]
     is_rating = re.search(
-        r"(?i)\b(?:rat(?:ed|ing)|scored?|stars?|page|step|got|gave it|give it)\b\D*$", text_before(match)
+        r"(?i)\b(?:rat(?:ed|ing)|scored?|stars?|page|step|got|gave it|give it)\b\D*$",
+        text_before(match),
     )
-    if not whole and top <= bottom and (is_rating or top == bottom or (bottom in (10, 100) and top > 1)):
+    if (
+        not whole
+        and top <= bottom
+        and (is_rating or top == bottom or (bottom in (10, 100) and top > 1))
+    ):
         return f"{top} out of {bottom}"
     if bottom < 2 or (
-        not whole and not match["ending"] and (bottom > 64 or top > bottom > 16) and bottom not in (100, 1000)
+        not whole
+        and not match["ending"]
+        and (bottom > 64 or top > bottom > 16)
+        and bottom not in (100, 1000)
     ):
         said = f"{_count(str(top))} over {_count(str(bottom))}"
     else:
@@ -125,8 +145,14 @@ ARITHMETIC = rules(
         _equation,
     ),
     (rf"(?<==) ?-?{_TERM}(?: ?[-+*/\u00d7\u00f7\u2013\u2212^] ?{_TERM}){{1,12}}(?!\w)", _equation),
-    (r"(?:(?<=^)|(?<=[\s(\[=:~]))(?<!\d )[-\u2212\u2013](?=[$\u20ac\u00a3]?\.?\d)|\u2212", " minus "),
-    (rf"{START}({NUMBER})[eE]([-+]?\d{{1,3}}){END}", lambda m: f"{m[1]} times 10{_power(m[2].lstrip('+'))}"),
+    (
+        r"(?:(?<=^)|(?<=[\s(\[=:~]))(?<!\d )[-\u2212\u2013](?=[$\u20ac\u00a3]?\.?\d)|\u2212",
+        " minus ",
+    ),
+    (
+        rf"{START}({NUMBER})[eE]([-+]?\d{{1,3}}){END}",
+        lambda m: f"{m[1]} times 10{_power(m[2].lstrip('+'))}",
+    ),
     (rf"(?<=\d)[{_RAISED}]+", lambda m: _power(m[0].translate(_LOWERED))),
     (r"(?<=\d)\^(-?\d+)", lambda m: _power(m[1])),
     (r"(?<![\w.])(\d[\d.,]*) ?x ?(?=\d)(?<!\b0x)", r"\1 by "),
@@ -144,7 +170,10 @@ RULES = rules(
     (rf"[{_RAISED}]+", lambda m: _power(m[0].translate(_LOWERED))),
     (r"(?<=[\w)]) ?\^ ?\(?(-?\d+|[a-z]\b)\)?", lambda m: _power(m[1])),
     (rf"{START}({_YEAR})/(\d\d){END}", _range),
-    (rf"{START}(?<![A-Za-z]-)({NUMBER})(?:{DASH}| [-\u2013] )({NUMBER})(?![\d/]|[.,:-]\d|-\w{{1,2}}-)", _range),
+    (
+        rf"{START}(?<![A-Za-z]-)({NUMBER})(?:{DASH}| [-\u2013] )({NUMBER})(?![\d/]|[.,:-]\d|-\w{{1,2}}-)",
+        _range,
+    ),
     (rf"{START}(\d+):(\d+){END}", r"\1 to \2"),
     (
         rf"{START}(\d{{1,3}}(?:,\d{{3}}){{1,3}}|\d{{1,12}})(?i:st|nd|rd|th)\b",

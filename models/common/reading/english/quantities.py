@@ -13,21 +13,35 @@ _CURRENCIES = table(
     CAD=Canadian dollar; AUD=Australian dollar; INR=rupee; CNY=yuan,yuan; Rs=rupee; Rs.=rupee"""
 )
 _COINS = {"dollar": "cent", "euro": "cent", "pound": "penny,pence"}
-_SCALES = table("k=thousand; m=million; mm=million; mn=million; b=billion; bn=billion; t=trillion; tn=trillion")
+_SCALES = table(
+    "k=thousand; m=million; mm=million; mn=million; b=billion; bn=billion; t=trillion; tn=trillion"
+)
 
-_PREFIXES = table("p=pico; n=nano; \u00b5=micro; \u03bc=micro; u=micro; m=milli; k=kilo; M=mega; G=giga; T=tera")
+_PREFIXES = table(
+    "p=pico; n=nano; \u00b5=micro; \u03bc=micro; u=micro; m=milli; k=kilo; M=mega; G=giga; T=tera"
+)
 _METRIC = table(
     """m=meter; g=gram; s=second; L=liter; l=liter; W=watt; Wh=watt hour; V=volt; A=amp; Ah=amp hour; J=joule;
     Hz=hertz,hertz; Pa=pascal; N=newton; F=farad; \u03a9=ohm; mol=mole; eV=electron volt; Sv=sievert; cal=calorie"""
 )
-_UNITS = {prefix + unit: _PREFIXES[prefix] + name for prefix in _PREFIXES for unit, name in _METRIC.items()}
+_UNITS = {
+    prefix + unit: _PREFIXES[prefix] + name
+    for prefix in _PREFIXES
+    for unit, name in _METRIC.items()
+}
 _UNITS = {unit: name.replace(",", f",{_PREFIXES[unit[0]]}") for unit, name in _UNITS.items()}
 for _not_a_unit in ("pm", "us", "um", "pl", "pg", "ps", "Ms", "Gs", "Ts", "ks"):
     del _UNITS[_not_a_unit]
 for _prefix, _name in table("k=kilo; K=kilo; M=mega; G=giga; T=tera; P=peta").items():
-    _UNITS |= {f"{_prefix}B": f"{_name}byte", f"{_prefix}iB": f"{_name[:2]}bibyte", f"{_prefix}b": f"{_name}bit"}
+    _UNITS |= {
+        f"{_prefix}B": f"{_name}byte",
+        f"{_prefix}iB": f"{_name[:2]}bibyte",
+        f"{_prefix}b": f"{_name}bit",
+    }
     _UNITS[f"{_prefix}bit"] = f"{_name}bit"
-    _UNITS[f"{_prefix}bps"] = _UNITS[f"{_prefix.lower()}bps"] = f"{_name}bit per second,{_name}bits per second"
+    _UNITS[f"{_prefix}bps"] = _UNITS[f"{_prefix.lower()}bps"] = (
+        f"{_name}bit per second,{_name}bits per second"
+    )
 _UNITS |= _METRIC
 _UNITS |= table(
     """cm=centimeter; dL=deciliter; dl=deciliter; cl=centiliter; hPa=hectopascal; mcg=microgram; dB=decibel; ha=hectare;
@@ -56,7 +70,21 @@ _POWER = r"(?:\^?[23]|[\u00b2\u00b3])"
 _CURRENCY = rf"(?<![A-Za-z]){any_of(_CURRENCIES)}"
 _SCALE = rf"(?: ?(?P<word>(?i:thousand|[mb]illion|trillion))\b| ?(?P<letter>(?i:{any_of(_SCALES)}))\b(?!['-]))?"
 # These need no number before them to be known for units.
-_UNMISTAKABLE = ["km", "cm", "kg", "mg", "kWh", "MWh", "GWh", "kW", "GHz", "MHz", "kHz", "\u00b5m", "\u03bcm"]
+_UNMISTAKABLE = [
+    "km",
+    "cm",
+    "kg",
+    "mg",
+    "kWh",
+    "MWh",
+    "GWh",
+    "kW",
+    "GHz",
+    "MHz",
+    "kHz",
+    "\u00b5m",
+    "\u03bcm",
+]
 _DIVISOR = rf"(?:sq\.? ?)?{any_of(_PER)}{_POWER}?(?!\w)"
 
 
@@ -70,7 +98,9 @@ def _money(match: Match) -> str:
     amount = match["amount"]
     scale = match["word"] or _SCALES.get((match["letter"] or "").lower())
     # In "a $5 bill" the sum is an adjective.
-    is_adjective = re.search(r"(?:\ba|^A)n? $", text_before(match)) and re.match(r" [a-z]", text_after(match))
+    is_adjective = re.search(r"(?:\ba|^A)n? $", text_before(match)) and re.match(
+        r" [a-z]", text_after(match)
+    )
     if is_adjective and (scale or "." not in amount):
         return f"{amount} {scale or ''} {_inflected(name, '1')}"
     if scale:
@@ -108,7 +138,9 @@ def _measure(match: Match) -> str:
     if (
         is_plain
         and unit == "in"
-        and not (re.match(r"\.? ?(?:[x\u00d7] |long|wide|tall|high|deep|thick)", following) or not gap)
+        and not (
+            re.match(r"\.? ?(?:[x\u00d7] |long|wide|tall|high|deep|thick)", following) or not gap
+        )
     ):
         return match[0]
     # Seat 12A and the 5 Ws are no measures.
@@ -121,7 +153,12 @@ def _measure(match: Match) -> str:
         return match[0]
     if is_plain and unit == "F":
         return f"{amount} Fahrenheit"
-    if is_plain and unit == "m" and not gap and re.match(r" (?:people|users|views|copies|dollars|viewers)", following):
+    if (
+        is_plain
+        and unit == "m"
+        and not gap
+        and re.match(r" (?:people|users|views|copies|dollars|viewers)", following)
+    ):
         return f"{amount} million"
     name = _inflected(_UNITS[unit], "1" if gap == "-" else amount)
     exponent = {"sq": 2, "cu": 3}[shape] if shape else _POWERS.get(power)
@@ -141,7 +178,9 @@ def _inverse_unit(match: Match) -> str:
 
 
 def _product_of_units(match: Match) -> str:
-    return f"{match[1]} {_inflected(_UNITS[match[2]], '1')} {_inflected(_UNITS[match[3]], match[1])}"
+    return (
+        f"{match[1]} {_inflected(_UNITS[match[2]], '1')} {_inflected(_UNITS[match[3]], match[1])}"
+    )
 
 
 def _scaled(match: Match) -> str:
@@ -166,7 +205,10 @@ RULES = rules(
     (r"\u2109", "\u00b0F"),
     (r"(?<![\d,])\d\d?(?:,\d\d){1,4},\d{3}\b", lambda m: m[0].replace(",", "")),  # Indian grouping
     (rf"[ \u00b7\u22c5]({any_of(_UNITS)})(?:\u207b|\^-)([123\u00b9\u00b2\u00b3])", _inverse_unit),
-    (rf"(?<![\w.,])({NUMBER}) ?({any_of(_UNITS)})[\u00b7\u22c5]({any_of(_UNITS)})\b", _product_of_units),
+    (
+        rf"(?<![\w.,])({NUMBER}) ?({any_of(_UNITS)})[\u00b7\u22c5]({any_of(_UNITS)})\b",
+        _product_of_units,
+    ),
     (r"(?<=/m[2\u00b2])[\u00b7\u22c5]?K\b", " kelvin"),
     (rf"(?<=\d) K\b(?![-&]| {PLURAL})", " kelvin"),
     (r"(\d ?ft\.? \d\d?) in\b", r"\1in"),

@@ -50,7 +50,8 @@ _RULERS = (
 _RULERS_TITLE = re.compile(
     r"\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Sultan|Pharaoh|Prince|Duke)(?: [A-Z]\w+)? $"
 )
-# How English words begin and end. Capitals that do otherwise are initials, which espeak-ng may try to pronounce.
+# How English words begin and end. Capitals that do otherwise are initials, which espeak-ng may try
+# to pronounce.
 _WORD_LIKE = re.compile(
     r"""(?: [B-DF-HJ-NP-TV-Z] | [BCFGKPS]L | [BCDFGKPTW]R | [CGKPRSTWZ]H | S[CKMNPQTVW] | [DGKT]W | [GK]N | PS | TS
           | S[CHPT]R | THR | SPL | SCH | CHR | CZ )?
@@ -79,7 +80,9 @@ _SAID_AS_WORDS = (
 def _roman_value(numeral: str) -> int:
     values = [_ROMAN_VALUES[letter] for letter in numeral]
     following = [*values[1:], 0]
-    return sum(-value if value < later else value for value, later in zip(values, following, strict=True))
+    return sum(
+        -value if value < later else value for value, later in zip(values, following, strict=True)
+    )
 
 
 def _roman(match: Match) -> str:
@@ -96,11 +99,18 @@ def _roman(match: Match) -> str:
         return f"{name} {value}"
     if re.match(r" (?i:century|dynasty|corps|olympiad|congress)\b", following):
         return f"{name} {ordinal(value)}"
-    is_ruler = re.fullmatch(_RULERS, name) and (len(numeral) > 1 or not re.match(r"\. [A-Z]", following))
+    is_ruler = re.fullmatch(_RULERS, name) and (
+        len(numeral) > 1 or not re.match(r"\. [A-Z]", following)
+    )
     has_title = name.istitle() and _RULERS_TITLE.search(text_before(match))
     if is_ruler or has_title or (name.istitle() and numeral in ("II", "III")):
         return f"{name} the {ordinal(value)}"
-    if len(numeral) > 1 and value < 40 and numeral not in ("XX", "XXX") and (numeral != "IV" or name.istitle()):
+    if (
+        len(numeral) > 1
+        and value < 40
+        and numeral not in ("XX", "XXX")
+        and (numeral != "IV" or name.istitle())
+    ):
         return f"{name} {value}" if name not in ("An", "The") else match[0]
     return match[0]
 
@@ -142,7 +152,10 @@ NAMES = rules(
 )
 
 RULES = rules(
-    (rf"\b((?i:{any_of(_TITLES)}))\.(?= [A-Z])(?<!\bms\.)(?<!\bft\.)(?<!\brep\.)", lambda m: _TITLES[m[1].title()]),
+    (
+        rf"\b((?i:{any_of(_TITLES)}))\.(?= [A-Z])(?<!\bms\.)(?<!\bft\.)(?<!\brep\.)",
+        lambda m: _TITLES[m[1].title()],
+    ),
     (r"\b([Ss]t|[Mm]t)(?= [A-Z][a-z])", lambda m: _TITLES[m[1].title()]),
     (rf"\b({any_of(_SHORT_FORMS)})\.(?!\w)", _short_form),
     (r"\bvs\b", "versus"),

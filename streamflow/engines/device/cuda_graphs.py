@@ -1,0 +1,221 @@
+"""Runs an engine's steps: eagerly, or by replaying a graph that was captured for their shapes."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...kernels.choice import Compare, Kernels, using
+from ...kernels.compilation import note_compilation
+from .streams import CudaStream, open_stream
+from .tp_group import TPGroup
+
+Outputs = Mapping[Any, Tensor]
+
+_SIGHTINGS_BEFORE_CAPTURE = 3
+_MAX_LATE_CAPTURES = 64
+_MAX_LATE_INPUT_BYTES = 8 << 20
+_MAX_SHAPES_COUNTED = 4096
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The fast paths that an engine takes. The last two need a GPU."""
+
+    kernels: Kernels = Kernels()  # noqa: RUF009
+    graphs: bool = True
+    overlap: bool = True
+    compare_replays: Compare | None = None
+
+
+class Step(NamedTuple):
+    work: Callable[[], Outputs]
+    variant: Hashable | None
+    """Whatever decides what it launches, besides the shapes of its inputs. None runs it eagerly."""
+    before_replay: Callable[[], None] = lambda: None
+
+
+class _Graph(NamedTuple):
+    inputs: list[Tensor]
+    replay: Callable[[], None]
+    outputs: Outputs
+
+
+class GraphRunner:
+    """Shapes are captured while `warming_up`.
+
+    Another is captured if it recurs, which makes that one step slow.
+    """
+
+    def __init__(self, tp_group: TPGroup, paths: FastPaths) -> None:
+        self.tp_group = tp_group
+        self.stream = tp_group.stream
+        self.paths = paths
+        self.warming_up = False
+        self.profiling = False
+        """Makes a rehearsal allocate all that a capture would, but capture nothing."""
+        self.replays = 0
+        self.eager_steps = 0
+        self.capture_error: str | None = None
+        """Why this engine's steps cannot be captured."""
+        self._graphs: dict[Hashable, _Graph | None] = {}
+        self._sightings: Counter[Hashable] = Counter()
+        self._late_captures = 0
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    @classmethod
+    def on(cls, device: torch.device) -> "GraphRunner":
+        """For an engine that is made without a `Setup`.
+
+        In a worker, it joins the stream of the node being built.
+        """
+        stream = (
+            CudaStream.entered
+            if CudaStream.entered and CudaStream.entered.device == device
+            else open_stream(device)
+        )
+        return cls(TPGroup(stream), FastPaths(Kernels.best(device)))
+
+    @property
+    def captures(self) -> bool:
+        return self.paths.graphs and self.stream.asynchronous and not self.capture_error
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def reset_counts(self) -> None:
+        self.replays = 0
+        self.eager_steps = 0
+
+    def run(self, inputs: list[Tensor], prepared: Step) -> Outputs:
+        """The step reads its tensors from the list `inputs`, in which a capture puts its own
+        buffers.
+        """
+        step = using(self.paths.kernels)(prepared.work)
+        variant = prepared.variant
+        graph = None
+        if variant is not None and self.captures:
+            if self.profiling:
+                return self._run_in_buffers(inputs, step)[0]
+            key = (
+                variant,
+                self.paths.kernels,
+                tuple((tensor.shape, tensor.dtype) for tensor in inputs),
+            )
+            if key not in self._graphs and self._worth_capturing(key, inputs):
+                self._graphs[key] = self._capture(inputs, step)
+            graph = self._graphs.get(key)
+        if graph is None:
+            self.eager_steps += 1
+            return step()
+
+        def replay() -> Outputs:
+            for buffer, tensor in zip(graph.inputs, inputs, strict=True):
+                buffer.copy_(tensor)
+            prepared.before_replay()
+            graph.replay()
+            return {name: tensor.clone() for name, tensor in graph.outputs.items()}
+
+        self.replays += 1
+        compare = self.paths.compare_replays
+        return compare("graph replay", replay, step) if compare else replay()
+
+    def _worth_capturing(self, key: Hashable, inputs: list[Tensor]) -> bool:
+        if self.warming_up:
+            return True
+        if len(self._sightings) == _MAX_SHAPES_COUNTED:
+            self._sightings.clear()
+        self._sightings[key] += 1
+        if self._sightings[key] == 1:
+            note_compilation()  # any library may build something for a shape that it has not met
+        if (
+            self._late_captures == _MAX_LATE_CAPTURES
+            or sum(t.nbytes for t in inputs) > _MAX_LATE_INPUT_BYTES
+        ):
+            return False
+        self._late_captures += (recurs := self._sightings[key] == _SIGHTINGS_BEFORE_CAPTURE)
+        return recurs
+
+    def _capture(self, inputs: list[Tensor], step: Callable[[], Outputs]) -> _Graph | None:
+        """The step is run more than once, which is harmless: all that it writes is the same KV
+        entries.
+        """
+        assert isinstance(self.stream, CudaStream)
+        given = list(inputs)
+        try:
+            with self.tp_group.lockstep():
+                # Kernels are compiled and workspaces made in this run. A fault here is the jobs'
+                # own, and is raised.
+                outputs = self._run_in_buffers(inputs, step)[1]
+
+            def work() -> None:
+                for name, tensor in step().items():
+                    outputs[name].copy_(tensor)
+
+            try:
+                for buffer, tensor in zip(inputs, given, strict=True):
+                    buffer.copy_(tensor)
+                with self.tp_group.lockstep():
+                    with self.stream.refusing_syncs():
+                        step()
+                    # A capture cannot take back what those runs left in the allocator's cache.
+                    if self.warming_up:
+                        torch.cuda.empty_cache()
+                    return _Graph(list(inputs), self.stream.capture(work), outputs)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self.capture_error = f"{type(error).__name__}: {error}"
+                log.warning(
+                    "A step cannot be captured as a CUDA graph, so it runs eagerly.", exc_info=True
+                )
+        except torch.OutOfMemoryError:
+            log.warning(
+                "There is no memory to capture a step as a CUDA graph, so that shape runs eagerly."
+            )
+        finally:
+            inputs[:] = given
+        return None
+
+    def _run_in_buffers(
+        self, inputs: list[Tensor], step: Callable[[], Outputs]
+    ) -> tuple[Outputs, Outputs]:
+        """Puts the graphs' buffers in `inputs`, and runs the step.
+
+        Returns its outputs, and a buffer for each.
+        """
+        note_compilation()
+        inputs[:] = [
+            self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(inputs)
+        ]
+        outputs = step()
+        return outputs, {
+            name: self._buffer(("out", name), tensor) for name, tensor in outputs.items()
+        }
+
+    def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
+        """All the graphs share these: inputs are copied in just before a replay, and outputs out
+        just after.
+        """
+        if name not in self._buffers or len(self._buffers[name]) < like.nbytes:
+            size = max(1 << (like.nbytes - 1).bit_length(), 16)
+            self._buffers[name] = torch.empty(size, dtype=torch.uint8, device=self.stream.device)
+        return self._buffers[name][: like.nbytes].view(like.dtype).view(like.shape)
+
+
+def batch_buckets(largest: int) -> list[int]:
+    """Powers of two up to 16, then multiples of 8 up to 64, then of 32."""
+    return [
+        size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, largest, 32)) if size < largest
+    ] + [largest]

@@ -1,0 +1,1 @@
+"""Audio, images and video: decoding, filtering and encoding."""

@@ -1,0 +1,75 @@
+"""The Silero model, which gives the probability of speech in each frame of audio."""
+
+import functools
+import importlib.metadata
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .audio_decoder import Samples
+
+RATE = 16000
+FRAME_MS = 32
+
+_FRAME = 512
+_CONTEXT = 64
+_FRAMES_AT_ONCE = 512
+_LEVEL_FRAMES = 16
+_TARGET_PEAK = 0.2
+_MAX_GAIN = 30
+
+
+@functools.cache
+def load_model() -> Any:
+    import onnxruntime
+
+    # Importing the package would change the number of threads that torch uses.
+    path = importlib.metadata.distribution("silero-vad").locate_file(
+        "silero_vad/data/silero_vad_16k_sequence.onnx"
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+class Silero:
+    """Measures one stream at `RATE`, however that is split.
+
+    It misses faint speech unless it is to `amplify` that.
+    """
+
+    def __init__(self, amplify: bool) -> None:
+        self._amplify = amplify
+        self._samples = np.zeros(_CONTEXT, np.float32)
+        self._peaks = np.zeros(_LEVEL_FRAMES - 1, np.float32)
+        self._state = [np.zeros((1, 1, 128), np.float32)] * 2
+
+    def measure(self, samples: Samples) -> list[float]:
+        samples = np.concatenate([self._samples, samples])
+        probabilities: list[float] = []
+        while count := min((len(samples) - _CONTEXT) // _FRAME, _FRAMES_AT_ONCE):
+            frames = sliding_window_view(samples, _CONTEXT + _FRAME)[: count * _FRAME : _FRAME]
+            if self._amplify:
+                frames = self._amplified(frames)
+            inputs = {
+                "input": np.ascontiguousarray(frames),
+                "h": self._state[0],
+                "c": self._state[1],
+            }
+            measured, *self._state = load_model().run(None, inputs)
+            probabilities += measured.ravel().tolist()
+            samples = samples[count * _FRAME :]
+        self._samples = samples
+        return probabilities
+
+    def _amplified(self, frames: Samples) -> Samples:
+        """Each frame's gain follows the peak of the half second that ends with it."""
+        peaks = np.concatenate([self._peaks, np.abs(frames).max(1)])
+        self._peaks = peaks[1 - _LEVEL_FRAMES :]
+        levels = sliding_window_view(peaks, _LEVEL_FRAMES).max(1)
+        gains = _TARGET_PEAK / levels.clip(_TARGET_PEAK / _MAX_GAIN, _TARGET_PEAK)
+        amplified: Samples = frames * gains[:, None]
+        return amplified

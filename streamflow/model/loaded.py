@@ -1,0 +1,40 @@
+"""A node once it is built: what the runtime needs to know of it besides its ops."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..engines import Engine
+from ..engines.device.cuda_graphs import FastPaths
+from ..engines.device.streams import DeviceStream
+from .component import Component, Setup
+
+
+@dataclass(frozen=True)
+class LoadedNode:
+    component: Component
+    setup: Setup
+
+    @classmethod
+    def build(cls, component_class: Callable[[Setup], Component], setup: Setup) -> Self:
+        return cls(component_class(setup), setup)
+
+    @property
+    def engines(self) -> list[Engine[Any]]:
+        """Those that it made. An engine that several nodes share belongs to the first."""
+        return self.setup._engines
+
+    @property
+    def stream(self) -> DeviceStream:
+        """Its partition's."""
+        return self.setup._stream
+
+    @property
+    def rank(self) -> int:
+        """This process's, in the node's tensor-parallel group."""
+        return self.setup._tp_group.shard.rank
+
+    @property
+    def fast_paths(self) -> FastPaths:
+        """Those that its settings ask for."""
+        return self.setup._paths

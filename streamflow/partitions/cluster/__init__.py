@@ -1,0 +1,1 @@
+"""Starts, watches and restarts workers, on this machine or on Ray."""

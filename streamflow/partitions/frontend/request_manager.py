@@ -1,0 +1,250 @@
+"""Every request, from its arrival to its end. It runs in the front process and does no I/O."""
+
+import functools
+import logging
+import secrets
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ...errors import (
+    BUSY,
+    RequestError,
+    StreamflowError,
+    UnavailableError,
+    error_from_json,
+    suggest,
+)
+from ...media.audio import Audio
+from ...model import AudioKind, Model, Task
+from ...model.validation import require_portable, validate_request
+from ..protocol import FRONT, Message, RequestFailed, Send, StepReport, WaitExceeded, WorkReport
+from ..telemetry.metrics import Metrics
+from ..telemetry.trace import TraceBuffer
+from .admission import Pacing
+from .output_log import OutputLog
+from .pacer import Pacer
+from .recovery import Recovery
+from .request_state import RequestState, StepCallback
+from .routing import Router
+from .session import Session, request_id
+from .walks import NoReplica, WalkRunner
+
+log = logging.getLogger(__name__)
+
+
+class RequestManager:
+    """Owns the requests in flight. Once one's session has ended, `advance` frees all that it holds.
+
+    `WalkRunner` runs a request's Walks, `Pacer` admits and times its audio, and `Recovery` replays
+    it if a worker is lost.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        tasks: Collection[str],
+        router: Router,
+        send: Send,
+        notify: Callable[[], None] = lambda: None,
+        pacing: Pacing = Pacing(),  # noqa: B008
+        metrics: Metrics | None = None,
+        trace: TraceBuffer | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """`notify` asks for a call of `advance`, which must also be called as time passes."""
+        self._model = model
+        self._tasks = tasks
+        self._router = router
+        self._send = send
+        self._notify = notify
+        self._metrics = metrics or Metrics()
+        self._clock = clock
+
+        self.facts: dict[str, Any] = {}
+        """What the loaded components have reported."""
+        self.requests: set[RequestState] = set()
+        self._changed: set[RequestState] = set()
+        self._walks = WalkRunner(model, router, self.facts, self._route, self._emit, trace)
+        self._pacer = Pacer(pacing, send, self._metrics, clock)
+        self.admission = self._pacer.admission
+        self.recovery = Recovery(router, self._walks, self._metrics, clock)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._walks.busy or self._changed or self._walks.between_walks)
+
+    def open(
+        self,
+        task_name: str,
+        params: Mapping[str, Any],
+        inputs: Collection[str],
+        on_step: StepCallback | None = None,
+        live: bool = True,
+    ) -> Session:
+        """Starts a request that will be sent these inputs. If `live`, its audio has deadlines."""
+        if task_name not in self._tasks:
+            advice = suggest(task_name, self._tasks)
+            raise RequestError(f"No task {task_name!r} is served here. {advice}", "task")
+        task = self._model.tasks[task_name]
+        request = _new_request(task_name, task, params, on_step)
+        on_change = functools.partial(self._note_change, request)
+        session = request.session = Session(task, inputs, self.facts, on_change)
+        self.requests.add(request)
+
+        self._walks.begin(request)
+        makes_audio = any(isinstance(kind, AudioKind) for kind in task.outputs.values())
+        if live and makes_audio and not session.ended:
+            self._start_if_admitted(request)
+        else:
+            self._start_walk(request)
+        self._notify()
+        if session.error:
+            raise session.error
+        return session
+
+    def handle(self, message: Message) -> None:
+        match message:
+            case RequestFailed(number, error):
+                if request := self._request_of(number):
+                    request.session.end(error_from_json(error))
+            case StepReport(number, node, began, seconds):
+                request = self._request_of(number)
+                if request and request.on_step:
+                    request.on_step(node, began, seconds)
+            case WaitExceeded(number):
+                request = self._request_of(number)
+                # Once a reply has begun, a refusal would only cut it short.
+                if request and not request.session.has_answered:
+                    request.session.cancel(self.admission.refuse(self._clock()))
+            case WorkReport(worker, seconds):
+                self.admission.record_work(worker, seconds, self._clock())
+            case _:
+                self._walks.handle(message)
+
+    def advance(self) -> None:
+        self._take_client_changes()
+        self._walks.advance()
+        self._start_next_walks()
+        for request in self._pacer.review_queue():
+            self._start_walk(request)
+        self._pacer.release_buffered()
+        for request in self.recovery.resume():
+            self._start_walk(request)
+
+    def held(self) -> dict[str, int]:
+        """What requests hold here. All zero when none is in flight."""
+        return self._walks.held() | {
+            "requests": len(self.requests),
+            "streams": len(self.admission.playing) + len(self.admission.waiting),
+            "routes": self._router.load.total(),
+        }
+
+    def fail_all(self, error: StreamflowError) -> None:
+        for request in self.requests:
+            request.session.end(error)
+
+    def _request_of(self, attempt_number: int) -> RequestState | None:
+        attempt = self._walks.attempts.get(attempt_number)
+        return attempt.request if attempt else None
+
+    def _route(self, place: str, message: Message) -> None:
+        if place == FRONT:
+            self.handle(message)
+        else:
+            self._send(place, message)
+
+    def _note_change(self, request: RequestState) -> None:
+        """Its client has sent, read or cancelled, or it has ended."""
+        self._changed.add(request)
+        self._notify()
+
+    def _take_client_changes(self) -> None:
+        while self._changed:
+            request = self._changed.pop()
+            if request not in self.requests:
+                continue
+            for sink in request.attempt.sinks:
+                sink.wake()
+            if request.session.ended:
+                self._close(request)
+
+    def _start_if_admitted(self, request: RequestState) -> None:
+        try:
+            if self._pacer.admit(request):
+                self._start_walk(request)
+        except UnavailableError as refusal:
+            request.session.end(refusal)
+
+    def _start_walk(self, request: RequestState) -> None:
+        try:
+            self._walks.start_next(request.attempt)
+        except NoReplica as missing:
+            self.recovery.no_replica(request.attempt, missing.role)
+
+    def _start_next_walks(self) -> None:
+        while self._walks.between_walks:
+            attempt = self._walks.between_walks.pop(0)
+            if attempt.number in self._walks.attempts:
+                self._walks.choose_next(attempt, attempt.results)
+                self._start_walk(attempt.request)
+
+    def _emit(self, request: RequestState, name: str, item: Any) -> None:
+        session = request.session
+        value = session.task.outputs[name].present(item)
+        output_log = request.output_log
+        if output_log and not output_log.is_new(name, value):
+            if output_log.diverged:
+                session.end(request.replay_failure())
+            return
+        if request.playback and isinstance(value, Audio):
+            self._pacer.add_audio(request, request.playback, value.seconds)
+        session.emit(name, value)
+
+    def _close(self, request: RequestState) -> None:
+        self.requests.remove(request)
+        self.recovery.remove(request)
+        self._pacer.remove(request)
+        self._walks.release(request.attempt)
+        # It refers back to the request, and would keep the inputs until a garbage collection.
+        del request.attempt
+        self._record_outcome(request)
+
+    def _record_outcome(self, request: RequestState) -> None:
+        outcome = _outcome(request.session)
+        self._metrics.requests.labels(request.task, outcome).inc()
+        if outcome == "refused":
+            self._metrics.refusals.labels("capacity").inc()
+        playback = request.playback
+        if outcome == "done" and playback and playback.seconds:
+            elapsed = playback.last_audio_at - playback.arrived
+            self._metrics.real_time_factor.observe(elapsed / playback.seconds)
+
+        error = request.session.error
+        # The message of any other error may quote the request.
+        if outcome == "failed" and isinstance(error, UnavailableError):
+            log.warning("%s: %s failed: %s", request.log_id, request.task, error)
+        else:
+            log.info("%s: %s %s", request.log_id, request.task, outcome)
+
+
+def _new_request(
+    task_name: str, task: Task, params: Mapping[str, Any], on_step: StepCallback | None
+) -> RequestState:
+    checked = validate_request(task.params, params)
+    # Again, since a string of digits may now have become an integer.
+    require_portable(checked.model_dump())
+    is_reproducible = checked.seed is not None or checked.temperature == 0
+    if checked.seed is None:
+        checked = checked.model_copy(update={"seed": secrets.randbits(63)})
+    log_id = request_id.get() or f"req_{secrets.token_hex(12)}"
+    output_log = OutputLog() if is_reproducible else None
+    return RequestState(log_id, task_name, checked, on_step, output_log)
+
+
+def _outcome(session: Session) -> str:
+    if session.error is None:
+        return "cancelled" if session.cancelled else "done"
+    if isinstance(session.error, RequestError):
+        return "invalid"
+    return "refused" if session.error.code == BUSY else "failed"

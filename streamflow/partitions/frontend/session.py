@@ -1,0 +1,144 @@
+"""One request, as the code that serves a client sees it."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from ...chunk_policies.chunker import END
+from ...errors import RequestError, StreamflowError, suggest
+from ...model import Task
+from ..dataflow.edges import StoredStream
+
+_MAX_UNREAD_OUTPUTS = 4
+
+request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+"""Whoever serves a client sets it, and the requests that it opens are logged under it."""
+
+
+class Session:
+    """Inputs go in, and `async for` gives `(name, value)` outputs.
+
+    Whoever opens one must see it end, or cancel it.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        inputs: Collection[str],
+        facts: Mapping[str, Any],
+        on_change: Callable[[], None],
+    ) -> None:
+        for name in inputs:
+            if name not in task.inputs:
+                raise RequestError(
+                    f"The task has no input {name!r}. {suggest(name, task.inputs)}", name
+                )
+        if len(set(inputs)) < len(inputs):
+            raise RequestError(
+                "An input is named more than once. Give each either whole or as a stream."
+            )
+        self.task = task
+        self.inputs = {name: StoredStream() for name in inputs}
+        self.ended = False
+        self.cancelled = False
+        self.has_answered = False
+        """Whether any output has been let through."""
+        self.error: StreamflowError | None = None
+        self._intakes = {name: task.inputs[name].intake(name, facts) for name in inputs}
+        self._outputs: deque[tuple[str, Any]] = deque()
+        self._readable = asyncio.Event()
+        self._on_change = on_change
+        self._withheld: list[tuple[str, Any]] | None = None
+
+    async def send(self, name: str, value: Any) -> None:
+        with self._blaming(name):
+            accept = self._intakes[name].accept
+            # Decoding and resampling take long enough to delay other requests' audio.
+            items = (
+                accept(value) if isinstance(value, str) else await asyncio.to_thread(accept, value)
+            )
+        self.inputs[name].extend(items)
+        self._on_change()
+
+    async def end_input(self, name: str) -> None:
+        with self._blaming(name):
+            self.inputs[name].extend([*self._intakes.pop(name).finish(), END])
+        self._on_change()
+
+    def cancel(self, error: StreamflowError | None = None) -> None:
+        """Stop every stage, and drop what is unread.
+
+        With `error`, the reader gets that instead of a quiet end.
+        """
+        self._outputs.clear()
+        self._withheld = None
+        self.cancelled |= not self.ended
+        self.end(error)
+
+    def end(self, error: StreamflowError | None = None) -> None:
+        if not self.ended:
+            self.release()
+            self.ended = True
+            self.error = error
+            self._readable.set()
+            self._on_change()
+
+    @property
+    def full(self) -> bool:
+        return len(self._outputs) >= _MAX_UNREAD_OUTPUTS
+
+    @property
+    def has_open_input(self) -> bool:
+        return bool(self._intakes)
+
+    def emit(self, name: str, value: Any) -> None:
+        if self._withheld is not None:
+            self._withheld.append((name, value))
+        elif not self.ended:
+            self.has_answered = True
+            self._outputs.append((name, value))
+            self._readable.set()
+
+    def withhold(self) -> None:
+        """Outputs wait from now until `release`."""
+        self._withheld = self._withheld or []
+
+    def release(self) -> None:
+        withheld = self._withheld or []
+        self._withheld = None
+        for output in withheld:
+            self.emit(*output)
+
+    def poll(self) -> tuple[str, Any] | None:
+        if not self._outputs:
+            return None
+        if self.full:
+            self._on_change()
+        return self._outputs.popleft()
+
+    def __aiter__(self) -> "Session":
+        return self
+
+    async def __anext__(self) -> tuple[str, Any]:
+        while (output := self.poll()) is None:
+            if self.ended:
+                raise self.error or StopAsyncIteration
+            self._readable.clear()
+            await self._readable.wait()
+        return output
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        if name not in self._intakes:
+            raise RequestError(
+                f"The input {name!r} is not open: it has ended, or was not named at the start.",
+                name,
+            )
+        try:
+            yield
+        except RequestError as error:
+            error.param = error.param or name
+            raise

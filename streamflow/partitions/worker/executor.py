@@ -1,0 +1,253 @@
+"""Runs a worker's ops, and steps the engines that their jobs go to. It does no I/O."""
+
+import functools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...chunk_policies.chunker import Chunker
+from ...engines import Engine, Job, derive_seed, offloading
+from ...engines.device.streams import DeviceStream
+from ...graph import Walk
+from ...graph.streams import KeptOutput, Operation, Sink, Stage
+from ...graph.walk import Edge
+from ...model import AudioKind, Call, Model, Params
+from ...model.loaded import LoadedNode
+from ..dataflow.actors import Actor, Routine
+from ..dataflow.ops import run_op
+from ..dataflow.runs import Run
+from ..dataflow.runtime import Dataflow
+from ..protocol import (
+    FRONT,
+    WORK_REPORT_SECONDS,
+    Message,
+    PlaybackUpdate,
+    Send,
+    StartWalk,
+    StepReport,
+    WaitExceeded,
+    WorkReport,
+)
+from ..telemetry.step_stats import StepStats
+from ..telemetry.trace import TraceBuffer
+from .deadline_scheduler import DeadlineScheduler
+
+_STEP_SECONDS_SHARED = 0.1
+_STEP_SECONDS_ALONE = 0.3  # a long step then delays only a request that has yet to arrive
+
+
+class Executor(Dataflow):
+    """Owns the jobs that ops have yielded. Each is in its engine's queue until it is answered.
+
+    The worker's loop alternates `advance`, which runs ops up to their next job, and `step`.
+    """
+
+    def __init__(
+        self,
+        place: str,
+        model: Model,
+        nodes: Mapping[str, LoadedNode],
+        send: Send,
+        *,
+        transfer_stream: DeviceStream | None = None,
+        stats: StepStats | None = None,
+        trace: TraceBuffer | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        super().__init__(place, model, send, trace, transfer_stream)
+        self._nodes = nodes
+        self._device_streams = list(dict.fromkeys(node.stream for node in nodes.values()))
+        self._stats = stats or StepStats({}, {})
+        self._clock = clock
+        self._scheduler = DeadlineScheduler(clock)
+        self._actor_of: dict[Job, Actor] = {}
+        self._last_step_made_audio = False
+        self._unreported_seconds = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._actor_of)
+
+    @property
+    def has_work(self) -> bool:
+        """For this thread or the device. Waiting for offloaded work does not count."""
+        if self._ready or self._actor_of:
+            return True
+        return any(later.on_device for later in self._awaiting.values())
+
+    @property
+    def can_proceed(self) -> bool:
+        """If it has work and cannot proceed, it is waiting for the device."""
+        return bool(self._ready) or any(job.engine.has_room for job in self._actor_of)
+
+    @property
+    def device_busy_since(self) -> float:
+        """The earliest of any device stream, so that the others' progress cannot hide a hang."""
+        return min((stream.busy_since for stream in self._device_streams), default=math.inf)
+
+    def handle(self, message: Message) -> None:
+        if type(message) is PlaybackUpdate:
+            self._scheduler.update_playback(message.request, message.slack, message.may_grow)
+        else:
+            super().handle(message)
+
+    def advance(self) -> None:
+        for stream in self._device_streams:
+            stream.poll()
+        offloading.poll()
+        self._stats.poll()
+        super().advance()
+
+    def step(self) -> None:
+        """Runs one batch, on the engine that has the most urgent job."""
+        jobs = [job for job in self._actor_of if job.engine.has_room]
+        if not jobs:
+            return
+        engine, due_by = self._scheduler.choose(jobs)
+
+        started = self._clock()
+        wall_time = time.time()
+        seconds = _STEP_SECONDS_ALONE if len(self._runs) == 1 else _STEP_SECONDS_SHARED
+        finished = engine.step(due_by, seconds)
+
+        self._update_scheduler(engine, jobs, started)
+        self._report_step(engine, jobs, wall_time)
+        for job, result in finished:
+            if actor := self._actor_of.pop(job, None):
+                self._answer(actor, job, result)
+
+    def account(self, seconds: float) -> None:
+        """Counts a turn of the worker's loop as time spent on audio, if it was."""
+        if self._scheduler.has_playbacks and (self._last_step_made_audio or not self._actor_of):
+            self._unreported_seconds += seconds
+        if self._unreported_seconds >= WORK_REPORT_SECONDS:
+            self._send(FRONT, WorkReport(self._place, self._unreported_seconds))
+            self._unreported_seconds = 0.0
+
+    def held(self) -> dict[str, int]:
+        held = super().held()
+        for engine in self._scheduler.engines:
+            engine.runner.stream.drain()
+            for name, count in engine.held().items():
+                held[name] = held.get(name, 0) + count
+        return held
+
+    def _update_scheduler(self, engine: Engine[Any], jobs: list[Job], started: float) -> None:
+        scheduler = self._scheduler
+        served = engine.last_requests
+        self._last_step_made_audio = any(map(scheduler.is_played, served))
+        scheduler.record_step(engine, started, self._last_step_made_audio)
+        if self._last_step_made_audio:
+            for request in scheduler.record_wait(jobs, served, self._clock() - started):
+                self._send(FRONT, WaitExceeded(request))
+
+    def _report_step(self, engine: Engine[Any], jobs: list[Job], began: float) -> None:
+        served = set(engine.last_requests)
+        # Several nodes may share an engine.
+        runs_by_node: defaultdict[str, dict[int, Run]] = defaultdict(dict)
+        for job in jobs:
+            if job.engine is engine and job.request in served:
+                actor = self._actor_of[job]
+                assert actor.stage.node
+                runs_by_node[actor.stage.node.name][job.request] = self._runs[actor.run]
+
+        log_ids = []
+        for node, runs in runs_by_node.items():
+            for run in runs.values():
+                log_ids.append(run.log_id)
+                if run.reports_steps:
+                    self._send(FRONT, StepReport(run.request, node, began, time.time() - began))
+        first_node = next(iter(runs_by_node))
+        self._stats.add(first_node, engine.last_event, began, len(engine.last_requests), log_ids)
+
+    def _submit(self, actor: Actor, awaited: object) -> None:
+        jobs = awaited if isinstance(awaited, list) and awaited else [awaited]
+        actor.results = [None] * len(jobs) if jobs is awaited else None
+        request = self._runs[actor.run].request
+        for index, job in enumerate(jobs):
+            if not isinstance(job, Job):
+                raise TypeError(
+                    "an op may yield only an engine's job, a list of them or a Later, "
+                    f"not {job!r:.80}"
+                )
+            job.request = request
+            job.depth = actor.depth
+            job.pending_stop = actor.pending_stop
+            job.engine.submit(job)
+            self._scheduler.add(job, is_first=not actor.has_submitted)
+            actor.jobs[job] = index
+            self._actor_of[job] = actor
+        actor.has_submitted = True
+
+    def _answer(self, actor: Actor, job: Job, result: Any) -> None:
+        """An op that yielded a list is resumed when all are done, with the first error if any."""
+        index = actor.jobs.pop(job)
+        if actor.results is not None:
+            actor.results[index] = result
+            if actor.jobs:
+                return
+            errors = (each for each in actor.results if isinstance(each, Exception))
+            result = next(errors, actor.results)
+            actor.results = None
+        self._resume(actor, result)
+
+    def _start_run(self, start: StartWalk) -> None:
+        if start.is_played:
+            self._scheduler.expect_audio(start.request, start.max_wait)
+        super()._start_run(start)
+
+    def _device_stream_of(self, stage: Stage) -> DeviceStream:
+        if stage.node is None or isinstance(stage, KeptOutput):
+            return self._transfer_stream
+        return self._nodes[stage.node.name].stream
+
+    def _make_chunker(self, edge: Edge, request: int) -> Chunker | None:
+        policy = edge.stream.policy
+        if callable(policy):
+            assert edge.reader.node
+            policy = policy(self._nodes[edge.reader.node.name].component)
+        if not policy:
+            return None
+        may_grow = functools.partial(self._scheduler.may_grow, request)
+        return Chunker(policy, edge.stream.unpacking, may_grow)
+
+    def _watch_edges(
+        self, run: Run, start: StartWalk, walk: Walk, actors: dict[Stage, Actor]
+    ) -> None:
+        # A tensor from another device stream must be waited for before it is used.
+        for index, receiver in run.receivers.items():
+            edge = walk.edges[index]
+            target = actors[edge.reader].device_stream
+            writer = actors.get(edge.writer)
+            source = writer.device_stream if writer else self._transfer_stream
+            if target.asynchronous and source is not target:
+                receiver.on_arrival.append(functools.partial(target.receive, source=source))
+
+        outputs = self._model.tasks[start.task].outputs
+        for index, sender in run.senders.items():
+            reader = walk.edges[index].reader
+            if isinstance(reader, Sink) and isinstance(outputs.get(reader.name), AudioKind):
+                sender.on_write = functools.partial(self._scheduler.record_audio, start.request)
+
+        super()._watch_edges(run, start, walk, actors)
+
+    def _make_routine(self, actor: Actor, start: StartWalk, params: Params) -> Routine:
+        stage = actor.stage
+        if not isinstance(stage, Operation):
+            return super()._make_routine(actor, start, params)
+        assert stage.node
+        method = getattr(self._nodes[stage.node.name].component, stage.method)
+        hands_over = any(sender.hands_over for port in actor.ports for sender in port)
+        call = Call(params, derive_seed(params.seed, stage.node.name), hands_over)
+        return run_op(actor, method, call)
+
+    def _stop(self, actor: Actor) -> None:
+        for job in actor.jobs:
+            del self._actor_of[job]
+        super()._stop(actor)
+
+    def _release(self, request: int) -> None:
+        self._scheduler.forget(request)
+        super()._release(request)

@@ -1,0 +1,76 @@
+"""Keeps a CPU worker's threads within the cores that other programs leave it.
+
+OpenMP threads spin at every barrier. If one of them shares its core, all the others wait out each
+of its time slices, and a step takes several times as long as it would with one thread fewer.
+"""
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_STATISTICS = Path("/proc/stat")
+_SAMPLE_SECONDS = 0.15
+_SHARED_ABOVE = 0.4  # of a core. A busy program that shares one with a thread of ours gets half
+_CALM_SECONDS = 1
+
+
+class Usage(NamedTuple):
+    """Running totals, in seconds."""
+
+    wall: float
+    own: float
+    everyone: float
+    """On the cores that this process may use, with what a virtual machine's host has taken from
+    them.
+    """
+
+
+def read_usage() -> Usage:
+    names = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    ticks = 0
+    for name, *fields in map(str.split, _STATISTICS.read_text().splitlines()):
+        if name in names:
+            user, nice, system, _, _, interrupts, soft_interrupts, stolen = map(int, fields[:8])
+            ticks += user + nice + system + interrupts + soft_interrupts + stolen
+    return Usage(time.monotonic(), time.process_time(), ticks / os.sysconf("SC_CLK_TCK"))
+
+
+class ThreadGovernor:
+    """It gives up threads at once, and takes them back after a second of calm."""
+
+    def __init__(self, max_threads: int, cores: int, usage: Usage) -> None:
+        self.threads = max_threads
+        self._max_threads = max_threads
+        self._cores = cores
+        self._last = usage
+        self._crowded_at = usage.wall
+
+    @classmethod
+    def for_this_process(cls) -> "ThreadGovernor | None":
+        """None if there is nothing to give up, or the system does not tell what others use."""
+        if torch.get_num_threads() == 1 or not _STATISTICS.exists():
+            return None
+        return cls(torch.get_num_threads(), len(os.sched_getaffinity(0)), read_usage())
+
+    def adjust(self) -> None:
+        """Call it between steps."""
+        if time.monotonic() - self._last.wall >= _SAMPLE_SECONDS:
+            self.note(read_usage())
+            if self.threads != torch.get_num_threads():
+                torch.set_num_threads(self.threads)
+
+    def note(self, usage: Usage) -> None:
+        last = self._last
+        self._last = usage
+        others = (usage.everyone - last.everyone - (usage.own - last.own)) / (
+            usage.wall - last.wall
+        )
+        free_cores = int(self._cores - others + _SHARED_ABOVE)
+        fitting = min(max(free_cores, 1), self._max_threads)
+        if fitting <= self.threads:
+            self._crowded_at = usage.wall
+        if fitting <= self.threads or usage.wall - self._crowded_at >= _CALM_SECONDS:
+            self.threads = fitting

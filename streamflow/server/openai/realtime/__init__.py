@@ -1,0 +1,3 @@
+"""OpenAI's Realtime protocol, over whichever of the tasks speak, transcribe, chat and converse are
+served.
+"""

@@ -1,0 +1,296 @@
+"""A session's settings: OpenAI's `session` object, checked against what the model can do."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ....errors import RequestError
+from ....model.validation import (
+    dotted,
+    fields_read_by,
+    first_problem,
+    require_portable,
+    require_small,
+)
+from ...http import VoiceName
+from ...served import Served
+from ..tools import tool_params
+from ..transcripts import hint_params
+
+_BETA_FIELDS = (
+    "modalities",
+    "voice",
+    "turn_detection",
+    "input_audio_format",
+    "output_audio_format",
+)
+_MEDIA_KEYS = ("audio", "image_url")
+_REPLACED_WHOLE = ("tool_choice", "truncation")
+_SILENCE_BY_EAGERNESS = {
+    "low": (800, 8000),
+    "medium": (500, 4000),
+    "auto": (500, 4000),
+    "high": (300, 2000),
+}
+_WHERE_SET = {
+    "voice": "audio.output.voice",
+    "max_tokens": "max_output_tokens",
+    **{name: f"audio.input.transcription.{name}" for name in ("language", "languages", "prompt")},
+}
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def checked(
+    schema: type[Schema],
+    fields: Mapping[str, Any],
+    under: str = "",
+    media_keys: Collection[str] = _MEDIA_KEYS,
+) -> Schema:
+    """An error's `param` is the whole path."""
+    fields = fields_read_by(schema, fields)
+    require_small(fields, media_keys)
+    require_portable(fields)
+    try:
+        return schema.model_validate(
+            {name: value for name, value in fields.items() if value is not None}
+        )
+    except ValidationError as error:
+        path, sentence = first_problem(schema, error)
+        where = dotted((under, *path)).strip(".")
+        raise RequestError(f"{where}: {sentence}", where, "invalid_value") from None
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Format(_Part):
+    type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
+    rate: Literal[24000, 8000] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.type.removeprefix("audio/")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": self.type} | ({"rate": 24000} if self.name == "pcm" else {})
+
+
+class Transcription(_Part):
+    model: str = "default"
+    language: str | None = None
+    languages: list[str] = []
+    prompt: str | None = None
+    keywords: list[str] = []
+    delay: Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
+
+
+class NoiseReduction(_Part):
+    type: Literal["near_field", "far_field"] = "near_field"
+    strength: float | None = Field(None, ge=0, le=1)
+
+    @property
+    def decibels(self) -> float:
+        return (
+            max(24 * self.strength, 0.01)
+            if self.strength is not None
+            else 12
+            if self.type == "far_field"
+            else 6
+        )
+
+
+class TurnDetection(_Part):
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    create_response: bool = True
+    interrupt_response: bool = True
+    threshold: float = Field(0.5, ge=0, le=1)
+    prefix_padding_ms: int = Field(300, ge=0, le=10_000)
+    silence_duration_ms: int = Field(500, ge=0, le=30_000)
+    idle_timeout_ms: int | None = Field(None, ge=100)
+    eagerness: Literal["low", "medium", "high", "auto"] = "auto"
+
+    @property
+    def silences(self) -> tuple[int, int]:
+        """What ends a turn that sounds finished, and one that does not."""
+        semantic = self.type == "semantic_vad"
+        return (
+            _SILENCE_BY_EAGERNESS[self.eagerness] if semantic else (self.silence_duration_ms,) * 2
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        timings = {"threshold", "prefix_padding_ms", "silence_duration_ms", "idle_timeout_ms"}
+        return self.model_dump(exclude=timings if self.type == "semantic_vad" else {"eagerness"})
+
+
+class _Input(_Part):
+    format: Format = Format()
+    transcription: Transcription | None = None
+    noise_reduction: NoiseReduction | None = None
+    turn_detection: TurnDetection | None = None
+
+
+class _Output(_Part):
+    format: Format = Format()
+    voice: VoiceName = None
+    speed: float = Field(1.0, ge=0.25, le=1.5)
+
+
+class _Audio(_Part):
+    input: _Input = _Input()
+    output: _Output = _Output()
+
+
+class _TokenLimits(_Part):
+    post_instructions: int | None = Field(None, ge=1)
+
+
+class Retention(_Part):
+    type: Literal["retention_ratio"] = "retention_ratio"
+    retention_ratio: float = Field(0.5, ge=0, le=1)
+    token_limits: _TokenLimits = _TokenLimits()
+
+
+class _Reasoning(_Part):
+    effort: Literal["none", "minimal"] = "minimal"
+
+
+class Settings(_Part):
+    """Unknown fields are ignored."""
+
+    type: Literal["realtime", "transcription"] = "realtime"
+    model: str = ""
+    instructions: str = Field("", max_length=200_000)
+    output_modalities: list[Literal["text", "audio"]] = []
+    max_output_tokens: int | Literal["inf"] = "inf"
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    include: list[Literal["item.input_audio_transcription.logprobs"]] = []
+    truncation: Literal["auto", "disabled"] | Retention = "auto"
+    reasoning: _Reasoning | None = None
+    audio: _Audio = _Audio()
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    temperature: float | None = Field(None, ge=0, le=2)
+
+    @classmethod
+    def initial(cls, served: Served, model: str, transcribing: bool) -> Self:
+        replies = bool({"converse", "chat", "speak"} & set(served.tasks))
+        kind = "realtime" if replies and not transcribing else "transcription"
+        return cls().updated(
+            served, {"type": kind, "model": model, "audio": {"input": {"turn_detection": {}}}}
+        )
+
+    def updated(self, served: Served, changes: Mapping[str, Any], under: str = "session") -> Self:
+        """An absent field is kept, and a null one is cleared."""
+        for name in filter(changes.get, _BETA_FIELDS):
+            raise RequestError(
+                f"`{name}` belongs to the beta protocol; this server speaks GA.", f"{under}.{name}"
+            )
+        if changes.get("prompt"):
+            raise RequestError(
+                "A stored `prompt` is not supported; send `instructions`.", f"{under}.prompt"
+            )
+        fields = _merged(self.model_dump(exclude_none=True), changes)
+        if not fields.get("output_modalities"):
+            fields["output_modalities"] = [
+                "audio" if {"converse", "speak"} & set(served.tasks) else "text"
+            ]
+        settings = checked(type(self), fields, under, media_keys=())
+        try:
+            settings._check(served)
+        except RequestError as error:
+            where = (
+                f"{under}.{_WHERE_SET.get(error.param or '', error.param)}"
+                if error.param
+                else under
+            )
+            raise RequestError(str(error), where, "invalid_value") from None
+        return settings
+
+    @property
+    def aloud(self) -> bool:
+        return "audio" in self.output_modalities
+
+    @property
+    def task(self) -> str:
+        return "converse" if self.aloud else "chat"
+
+    @property
+    def retention(self) -> Retention:
+        return self.truncation if isinstance(self.truncation, Retention) else Retention()
+
+    @property
+    def transcription(self) -> Transcription | None:
+        return self.audio.input.transcription or (
+            Transcription() if self.type == "transcription" else None
+        )
+
+    @property
+    def voice_params(self) -> dict[str, Any]:
+        return {
+            "seed": self.seed,
+            "temperature": self.temperature,
+            "voice": self.audio.output.voice,
+        }
+
+    def reply_params(self, served: Served) -> dict[str, Any]:
+        params = self.voice_params | tool_params(served, self.tools, self.tool_choice)
+        params["max_tokens"] = None if self.max_output_tokens == "inf" else self.max_output_tokens
+        return params if self.aloud else params | {"voice": None}
+
+    def to_json(self, session_id: str) -> dict[str, Any]:
+        heard = self.audio.input
+        spoken = self.audio.output
+        audio_input = {
+            "format": heard.format.to_json(),
+            "transcription": self.transcription
+            and self.transcription.model_dump(exclude_none=True),
+            "noise_reduction": heard.noise_reduction
+            and heard.noise_reduction.model_dump(exclude_none=True),
+            "turn_detection": heard.turn_detection and heard.turn_detection.to_json(),
+        }
+        if self.type == "transcription":
+            head = {"id": session_id, "object": "realtime.transcription_session", "type": self.type}
+            return head | {"include": self.include, "audio": {"input": audio_input}}
+        audio = {
+            "input": audio_input,
+            "output": spoken.model_dump() | {"format": spoken.format.to_json()},
+        }
+        return {"id": session_id, "object": "realtime.session", **self.model_dump(), "audio": audio}
+
+    def _check(self, served: Served) -> None:
+        for side, each in (
+            ("input", self.audio.input.format),
+            ("output", self.audio.output.format),
+        ):
+            if each.name == "pcm" and each.rate == 8000:
+                raise RequestError("PCM is at 24000 Hz.", f"audio.{side}.format.rate")
+        if self.transcription:
+            served.task("transcribe", "audio.input.transcription")
+            hint_params(served, self.transcription)
+        if self.type == "transcription":
+            return
+        if self.task not in served.tasks and self.aloud and "speak" in served.tasks:
+            served.check(
+                "speak", self.voice_params | tool_params(served, self.tools, self.tool_choice)
+            )
+        else:
+            served.task(self.task, "output_modalities")
+            served.check(self.task, self.reply_params(served))
+
+
+def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(old)
+    for name, new in changes.items():
+        if new is None:
+            merged.pop(name, None)
+        elif isinstance(new, dict):
+            before = old.get(name) if name not in _REPLACED_WHOLE else None
+            same_kind = isinstance(before, dict) and new.get("type") in (None, before.get("type"))
+            merged[name] = _merged(before if same_kind and before else {}, new)
+        else:
+            merged[name] = new
+    return merged

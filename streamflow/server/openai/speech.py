@@ -1,0 +1,120 @@
+"""OpenAI's POST /v1/audio/speech, for any model with a task `speak` from `text` to `audio`."""
+
+import asyncio
+import contextlib
+import math
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, Field
+
+from ...errors import RequestError
+from ...media.audio_encoder import FORMATS_WITH_A_LENGTH, MEDIA_TYPES, AudioWriter
+from ...model.validation import validate_request
+from ..http import Body, StreamedResponse, VoiceName, read_object, sse_event, to_base64
+from ..served import Served
+
+router = APIRouter()
+
+_MAX_BODY_BYTES = 1 << 20
+_USAGE_UNITS_PER_SECOND = 20
+_HELD_IN_MEMORY_BYTES = 8 << 20
+_BYTES_PER_PIECE = 1 << 18
+
+
+class _Body(BaseModel):
+    """Unknown fields, `model` among them, are ignored.
+
+    The task checks the values of those that it is passed.
+    """
+
+    input: str
+    voice: VoiceName = None
+    response_format: Literal["mp3", "opus", "aac", "flac", "wav", "pcm"] = "mp3"
+    stream_format: Literal["audio", "sse"] = "audio"
+    instructions: str = ""
+    speed: float = Field(1, ge=0.25, le=4)
+    stream: bool | None = None
+    seed: Any = None
+    temperature: Any = None
+
+
+@router.post("/v1/audio/speech")
+async def speech(request: Request) -> StreamedResponse:
+    body: _Body = validate_request(_Body, await read_object(request, _MAX_BODY_BYTES))
+    if body.stream is False and body.stream_format == "sse":
+        raise RequestError("Events are always streamed; leave `stream` out.", "stream")
+    served: Served = request.app.state.served
+    writer = AudioWriter(body.response_format, served.rate_of("speak"), body.speed)
+    pieces = _speak(served, body, writer)
+    if patience := _patience(body, request.headers):
+        pieces = _with_length(pieces, writer, patience)
+    media_type = (
+        "text/event-stream" if body.stream_format == "sse" else MEDIA_TYPES[body.response_format]
+    )
+    return StreamedResponse(pieces, media_type, {"text": "input"})
+
+
+def _patience(body: _Body, headers: Mapping[str, str]) -> float:
+    """For how many seconds the file may be held back, so that its header can give its length."""
+    if body.response_format not in FORMATS_WITH_A_LENGTH or body.stream_format == "sse":
+        return 0
+    if body.stream is not None:
+        return 0 if body.stream else math.inf
+    # OpenAI's Python SDK reads the whole reply before it returns, unless it says that it is
+    # streaming.
+    if (
+        headers.get("x-stainless-lang") != "python"
+        or headers.get("x-stainless-raw-response") == "stream"
+    ):
+        return 0
+    try:
+        return float(headers["x-stainless-read-timeout"]) / 2
+    except (KeyError, ValueError):
+        return math.inf
+
+
+async def _with_length(pieces: Body, writer: AudioWriter, patience: float) -> Body:
+    """If patience runs out it streams after all, since the client would otherwise give up."""
+    deadline = time.monotonic() + patience
+    async with contextlib.aclosing(pieces):
+        with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY_BYTES) as held:
+            finished = True
+            async for piece in pieces:
+                held.write(piece)
+                if time.monotonic() > deadline:
+                    finished = False
+                    break
+            held.seek(0)
+            start = held.read(_BYTES_PER_PIECE)
+            yield writer.sealed(start) if finished else start
+            while piece := held.read(_BYTES_PER_PIECE):
+                yield piece
+                await asyncio.sleep(0)
+        async for piece in pieces:
+            yield piece
+
+
+async def _speak(served: Served, body: _Body, writer: AudioWriter) -> Body:
+    def framed(audio: bytes) -> bytes:
+        as_event = audio and body.stream_format == "sse"
+        return (
+            sse_event({"type": "speech.audio.delta", "audio": to_base64(audio)})
+            if as_event
+            else audio
+        )
+
+    params = body.model_dump(include={"voice", "instructions", "seed", "temperature"})
+    async with served.request("speak", params, {"text": body.input}) as session:
+        async for name, audio in session:
+            if name == "audio" and (encoded := await writer.write(audio)):
+                yield framed(encoded)
+    yield framed(writer.close())
+    if body.stream_format == "sse":
+        read = len(body.input)
+        spoken = round(writer.seconds * _USAGE_UNITS_PER_SECOND)
+        usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
+        yield sse_event({"type": "speech.audio.done", "usage": usage})
