@@ -12,22 +12,24 @@ from ..errors import RequestError, StreamflowError
 from ..kernels import attention
 from ..kernels.sampling import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
+from .batch_scheduler import BatchScheduler, ExtendJob
 from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets
 from .device.later import Later, value_of
 from .device.staging import Staging
 from .kv.cache import KVCache, KVContext
-from .prefill import PrefillBudget
+from .prefill_budget import PrefillBudget
 from .sampling import Sampling
-from .scheduler import ExtendJob, Scheduler
-from .token_step import BatchLayout, BatchMetadata, Size, TokenStep, stage_batch
+from .token_step import BatchLayout, BatchMetadata, GraphSize, TokenStep, stage_batch
 
 _GREEDY = Sampling()
-# More padding than these leave, or a graph for a larger step, would cost the device more than it
-# saves the host.
+# The numbers of prompt rows for which graphs are captured. Wider gaps would add padding that costs
+# the device more than the graph saves the host, and so would a graph for a larger step.
 _PROMPT_ROWS = (32, 64, 128, *range(256, 2049, 256))
 
 
 class Extended(NamedTuple):
+    """The result of `AutoregressiveEngine.extend`."""
+
     context: KVContext
     outputs: dict[str, Tensor]
     sampled: Later[list[int]]
@@ -41,7 +43,7 @@ class Extended(NamedTuple):
 
     @property
     def tokens(self) -> list[int]:
-        """The same, for a step that samples several."""
+        """The sampled ids, for a step that samples several. It waits as `token` does."""
         return self.sampled.value
 
 
@@ -66,7 +68,7 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         self.cache = cache
         cache.store.tp_group = self.runner.tp_group
         self._backends_by_name: dict[str, list[attention.Backend]] = {}
-        self._scheduler = Scheduler(cache, max_batch, PrefillBudget(prefill_tokens))
+        self._scheduler = BatchScheduler(cache, max_batch, PrefillBudget(prefill_tokens))
         self._row_outputs = row_outputs
 
     def extend(
@@ -95,31 +97,36 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             engine's pages.
         cross: the context for `step.cross_attend`.
         """
-        lengths = set(map(len, rows.values() if keys is None else (*rows.values(), keys)))
+        lengths = set(map(len, rows.values()))
+        if keys is not None:
+            lengths.add(len(keys))
         if len(lengths) != 1 or 0 in lengths:
             raise ValueError(
                 "Row inputs and keys must have one length, above zero; "
                 f"they have {sorted(lengths)}."
             )
-        cache = self.cache
         count = lengths.pop()
         start = context.length if context else 0
-        crossed = cross.length if cross else 0
-        if (
-            start + count + crossed + -crossed % cache.page_size
-            > cache.page_count * cache.page_size
-        ):
+        cross_length = cross.length if cross else 0
+
+        cache = self.cache
+        capacity = cache.page_count * cache.page_size
+        needed = start + count + cross_length
+        cross_padding = -cross_length % cache.page_size
+        if needed + cross_padding > capacity:
             raise RequestError(
-                f"The request needs {start + count + crossed} tokens of KV cache, and the whole "
-                "cache has "
-                f"{cache.page_count * cache.page_size}."
+                f"The request needs {needed} tokens of KV cache, "
+                f"and the whole cache has {capacity}."
             )
+
         sequence = cache.claim(context, in_place=keep)
         sequence.claimed = start + count
-        # These rows' entries depend on more than the keys before them, or are not wanted again.
-        keys = keys if causal and keep and cross is None else None
-        keys = list(map(value_of, keys)) if keys is not None and count > 1 else keys
-        read = cache.claim(cross, in_place=True) if cross else None
+        if not causal or not keep or cross is not None:
+            # These rows' entries depend on more than the keys before them, or are not wanted again.
+            keys = None
+        elif keys is not None and count > 1:
+            keys = list(map(value_of, keys))
+        cross_sequence = cache.claim(cross, in_place=True) if cross else None
         samplers = [sampling] if isinstance(sampling, Sampling) else sampling
         return ExtendJob(
             self,
@@ -131,8 +138,8 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             keys,
             causal,
             keep,
-            read,
-            crossed,
+            cross_sequence,
+            cross_length,
             samplers,
         )
 
@@ -150,38 +157,40 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         with self.runner.stream.visit():
             self.cache.grow(factor)
 
-    def _choose(self, candidates: list[ExtendJob], most: int, seconds: float) -> list[ExtendJob]:
+    def _choose(
+        self, candidates: list[ExtendJob], max_jobs: int, seconds: float
+    ) -> list[ExtendJob]:
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
-        batch = self._scheduler.choose(candidates, most, seconds)
-        return sorted(
-            batch,
-            key=lambda job: attention.shape_class(
-                job.next_rows, job.sequence.length + job.next_rows
-            ),
-        )
+        batch = self._scheduler.choose(candidates, max_jobs, seconds)
+        return sorted(batch, key=_attention_shape)
 
     def _shrink(self, job: ExtendJob) -> bool:
-        divisible = job.causal and job.next_rows > 1
-        job.next_rows //= 1 + divisible
-        return divisible
+        if not job.causal or job.next_rows <= 1:
+            return False
+        job.next_rows //= 2
+        return True
 
     def _run(self, batch: list[ExtendJob]) -> list[Any]:
-        def launch(size: Size | None) -> Outputs:
+        def launch(size: GraphSize | None) -> Outputs:
             staging = Staging(self.runner.stream)
-            return self._launch(stage_batch(batch, size, self.cache, staging), staging)
+            metadata = stage_batch(batch, size, self.cache, staging)
+            return self._launch(metadata, staging)
 
         started = time.monotonic()
-        outputs = self._run_best_size(self._sizes(batch, self._backends()[0]) or [None], launch)
-        # Where a step returns once it is queued, only the rows are limited.
+        sizes: Sequence[GraphSize | None] = self._sizes_that_fit(batch, self._backends()[0])
+        outputs = self._run_best_size(sizes or [None], launch)
+
+        # A step that returns once it is queued cannot be timed, so there only the rows are limited.
         if not self.runner.stream.asynchronous:
-            cost = sum(job.next_rows * job.as_prompt.row_cost for job in batch if job.count > 1)
-            self._scheduler.prefill.note_step(
-                0 if self.runner.warming_up else cost, time.monotonic() - started
-            )
-        shares = self._share_out(batch, outputs)
-        sampled = self._send_to_host(outputs.get("token"), len(batch))
-        return [self._commit(*each) for each in zip(batch, shares, sampled, strict=True)]
+            cost = 0.0
+            if not self.runner.warming_up:
+                cost = sum(job.next_rows * job.as_prompt.row_cost for job in batch if job.count > 1)
+            self._scheduler.prefill.record_step(cost, time.monotonic() - started)
+
+        job_outputs = self._split_outputs(batch, outputs)
+        sampled = self._fetch_tokens(outputs.get("token"), len(batch))
+        return [self._commit(*each) for each in zip(batch, job_outputs, sampled, strict=True)]
 
     def _prepare(self, metadata: BatchMetadata, staging: Staging) -> Step:
         layout = BatchLayout(metadata, self.cache, self._backends(), staging)
@@ -192,81 +201,88 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         )
 
     def _backends(self) -> list[attention.Backend]:
-        if (name := self.runner.paths.kernels.attention) not in self._backends_by_name:
-            self._backends_by_name[name] = [
-                attention.backend(name, self.cache.device) for _ in ("own", "cross")
-            ]
+        """The backends for self-attention and for cross-attention."""
+        name = self.runner.paths.kernels.attention
+        if name not in self._backends_by_name:
+            device = self.cache.device
+            self._backends_by_name[name] = [attention.backend(name, device) for _ in range(2)]
         return self._backends_by_name[name]
 
-    def _sizes(self, batch: list[ExtendJob], backend: attention.Backend) -> list[Size]:
-        """Those of the graphs that can take the batch, smallest first."""
+    def _sizes_that_fit(
+        self, batch: list[ExtendJob], backend: attention.Backend
+    ) -> list[GraphSize]:
+        """The sizes of the graphs that can take the batch, smallest first."""
         if not self.runner.captures:
             return []
-        most = self._scheduler.max_batch
+        max_batch = self._scheduler.max_batch
         rows = sum(job.next_rows for job in batch)
         if rows == len(batch):
-            return [Size(count, count) for count in batch_buckets(most) if count >= rows]
+            return [GraphSize(count, count) for count in batch_buckets(max_batch) if count >= rows]
         if not backend.captures_prompts:
             return []
-        # Every request has at least a row, and there is always a blank one to take those that are
-        # left over.
-        return [
-            Size(most + 1, most + 1 + count)
-            for count in self._prompt_rows()
-            if count >= rows - len(batch)
-        ]
+
+        # Every request has at least one row. There is always a blank one, to take the spare rows.
+        requests = max_batch + 1
+        extra_rows = rows - len(batch)
+        counts = [count for count in self._prompt_rows() if count >= extra_rows]
+        return [GraphSize(requests, requests + count) for count in counts]
 
     def _prompt_rows(self) -> list[int]:
         return sorted({min(count, self._scheduler.prefill.tokens) for count in _PROMPT_ROWS})
 
-    def _share_out(self, batch: list[ExtendJob], outputs: Outputs) -> list[dict[str, Tensor]]:
+    def _split_outputs(self, batch: list[ExtendJob], outputs: Outputs) -> list[dict[str, Tensor]]:
+        """Gives each job its own part of the step's outputs."""
         counts = [job.next_rows for job in batch]
-        parts = {
-            name: out[: sum(counts)].split(counts) if name in self._row_outputs else out.unbind()
-            for name, out in outputs.items()
-        }
-        shares = [
-            {name: part[index] for name, part in parts.items()} for index in range(len(batch))
-        ]
-        for job, share in zip(batch, shares, strict=True):
-            if job.row_outputs and job.done + job.next_rows == job.count:
-                share |= {
-                    name: torch.cat([c[name] for c in (*job.row_outputs, share)])
-                    for name in self._row_outputs
-                }
-        return shares
+        parts = {}
+        for name, output in outputs.items():
+            if name in self._row_outputs:
+                parts[name] = output[: sum(counts)].split(counts)
+            else:
+                parts[name] = output.unbind()
 
-    def _send_to_host(self, tokens: Tensor | None, requests: int) -> list[Later[list[int]]]:
+        job_outputs = []
+        for index, job in enumerate(batch):
+            own = {name: part[index] for name, part in parts.items()}
+            # The last chunk of a prompt brings the rows of the earlier chunks with it.
+            if job.row_outputs and job.done + job.next_rows == job.count:
+                for name in self._row_outputs:
+                    own[name] = torch.cat([chunk[name] for chunk in (*job.row_outputs, own)])
+            job_outputs.append(own)
+        return job_outputs
+
+    def _fetch_tokens(self, tokens: Tensor | None, requests: int) -> list[Later[list[int]]]:
+        """Starts to copy the sampled ids to the host, and returns a `Later` for each request."""
         if tokens is None:
             return [Later(list)] * requests
         tokens = tokens.reshape(len(tokens), -1)
         rows = self.fetch(tokens).map(Tensor.tolist)
         # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take
         # down the device.
-        valid = tokens.flatten().clamp(min=0) if not rows.ready else None
+        safe_ids = tokens.flatten().clamp(min=0) if not rows.ready else None
 
-        def checked(index: int) -> list[int]:
-            if NO_TOKEN in (ids := rows.value[index]):
+        def read_ids(index: int) -> list[int]:
+            ids = rows.value[index]
+            if NO_TOKEN in ids:
                 raise StreamflowError("The model's logits are not finite.")
             return ids
 
         return [
-            Later(partial(checked, index), rows._event, valid, index * tokens.shape[1])
+            Later(partial(read_ids, index), rows._event, safe_ids, index * tokens.shape[1])
             for index in range(requests)
         ]
 
     def _commit(self, job: ExtendJob, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
         done = job.done
         rows = job.next_rows
-        self.cache.commit(
-            job.sequence,
-            rows,
-            None if job.keys is None else job.keys[done : done + rows],
-            job.pending_stop,
-        )
+        keys = None if job.keys is None else job.keys[done : done + rows]
+        self.cache.commit(job.sequence, rows, keys, job.pending_stop)
         if done + rows < job.count:
             job.row_outputs.append({name: outputs[name] for name in self._row_outputs})
             return UNFINISHED
         if not job.keep:
             self.cache.shorten(job.sequence, job.start)
         return Extended(KVContext(job.sequence, job.sequence.length), outputs, sampled)
+
+
+def _attention_shape(job: ExtendJob) -> tuple[int, int]:
+    return attention.shape_class(job.next_rows, job.sequence.length + job.next_rows)

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..errors import UnavailableError
 from .device.cuda_graphs import GraphRunner, Outputs, Step
 from .device.later import PASSED, Later, StreamEvent
-from .device.staging import Received, Staging
+from .device.staging import ReceivedStaging, Staging
 
 _STEPS_BEFORE_REGROWING = 256
 
@@ -32,9 +32,7 @@ class Job:
     urgent: bool = False
     """Whether it gets a place in a batch before older jobs."""
     pending_stop: Later[Any] | None = None
-    """For a job in a turn that its loop began early, the stop signal that would show the turn to be
-    one too many.
-    """
+    """If the job is in a speculative turn of a loop, the stop signal that would undo that turn."""
 
     def __init__(self, engine: "Engine[Any]") -> None:
         self.engine = engine
@@ -42,8 +40,9 @@ class Job:
     def run_alone(self) -> Any:
         """Step an otherwise idle engine until this job is done: for warming up, and for tests."""
         self.engine.submit(self)
-        while not (finished := self.engine.step()):
-            pass
+        finished = self.engine.step()
+        while not finished:
+            finished = self.engine.step()
         self.engine.runner.stream.drain()
         ((_, result),) = finished
         if isinstance(result, Exception):
@@ -52,7 +51,9 @@ class Job:
 
 
 JobT = TypeVar("JobT", bound=Job)
+SizeT = TypeVar("SizeT")
 UNFINISHED: Any = object()
+"""The result of a job that needs another step."""
 
 
 class SchedulingError(Exception):
@@ -63,28 +64,29 @@ class SchedulingError(Exception):
 
 
 class Engine(ABC, Generic[JobT]):
-    """Runs `forward`, a pure function of tensors that never reads a value back to the host, on
-    batches of jobs.
+    """Owns the jobs that wait for `forward`, and runs them in batches.
 
-    On a GPU a step returns once it is queued, with tensors that the device has yet to fill.
+    `forward` is a pure function of tensors that never reads a value back to the host. On a GPU a
+    step returns once it is queued, with tensors that the device has yet to fill.
     """
 
     def __init__(self, forward: Callable[..., Any], runner: GraphRunner | None = None) -> None:
         self.forward = forward
         self.waiting: dict[JobT, None] = {}
         self.runner = runner or GraphRunner.on(torch.device("cpu"))
-        self.runner.tp_group.register(self._follow)
+        self.runner.tp_group.register(self._repeat_launch)
         self.last_requests: list[int] = []
-        """Those of the jobs in the latest step."""
-        self._last_steps = deque([PASSED, PASSED], 2)
-        self._most_jobs = sys.maxsize
+        """The requests whose jobs were in the latest step."""
+        self._last_steps = deque([PASSED, PASSED], maxlen=2)
+        # Running out of memory lowers the limit on a batch for a number of steps.
+        self._max_jobs = sys.maxsize
         self._steps_left_shrunk = 0
 
     @property
     def has_room(self) -> bool:
-        """One step may wait behind the one that is running.
+        """Whether a step can be queued now.
 
-        A longer queue would only split batches.
+        One step may wait behind the one that is running. A longer queue would only split batches.
         """
         return self._last_steps[0].passed
 
@@ -104,7 +106,9 @@ class Engine(ABC, Generic[JobT]):
         Unlike `Tensor.to`, it does not wait for the steps that are queued.
         """
         stream = self.runner.stream
-        return tensor if tensor.device.type == stream.device.type else stream.upload([tensor])[0]
+        if tensor.device.type == stream.device.type:
+            return tensor
+        return stream.upload([tensor])[0]
 
     @property
     def last_event(self) -> StreamEvent:
@@ -118,19 +122,22 @@ class Engine(ABC, Generic[JobT]):
         stream = self.runner.stream
         self._steps_left_shrunk -= 1
         if not self._steps_left_shrunk:
-            self._most_jobs = sys.maxsize
+            self._max_jobs = sys.maxsize
+
         candidates = [job for job in self.waiting if job.due <= due_by]
         with stream.visit():
             try:
-                results = self._run_isolating_faults(
-                    self._choose(candidates, self._most_jobs, seconds)
-                )
+                batch = self._choose(candidates, self._max_jobs, seconds)
+                results = self._run_isolating_faults(batch)
             except SchedulingError as error:
-                short_of_memory = isinstance(error.__cause__, torch.OutOfMemoryError)
-                results = [(error.job, _out_of_memory() if short_of_memory else error.__cause__)]
+                if isinstance(error.__cause__, torch.OutOfMemoryError):
+                    results = [(error.job, _out_of_memory_error())]
+                else:
+                    results = [(error.job, error.__cause__)]
             self._last_steps.append(stream.record_event())
         if not self.runner.paths.overlap:
             stream.drain()
+
         self.last_requests = [job.request for job, _ in results]
         finished = [pair for pair in results if pair[1] is not UNFINISHED]
         for job, _ in finished:
@@ -142,65 +149,75 @@ class Engine(ABC, Generic[JobT]):
         return {"jobs": len(self.waiting)}
 
     def _run_isolating_faults(self, batch: list[JobT]) -> list[tuple[JobT, Any]]:
+        """Runs the batch, or if that fails its halves, so that a fault reaches only its own job."""
         try:
             return list(zip(batch, self._run(batch), strict=True))
         except torch.OutOfMemoryError:
             # The rest is done outside this block, whose traceback holds the step's tensors.
-            short_of_memory = True
+            out_of_memory = True
         except Exception as error:
             if len(batch) == 1:
                 return [(batch[0], error)]
-            short_of_memory = False
+            out_of_memory = False
+
         if len(batch) == 1:
-            return (
-                self._run_isolating_faults(batch)
-                if self._shrink(batch[0])
-                else [(batch[0], _out_of_memory())]
-            )
+            if self._shrink(batch[0]):
+                return self._run_isolating_faults(batch)
+            return [(batch[0], _out_of_memory_error())]
         half = len(batch) // 2
-        if short_of_memory:
-            self._most_jobs = min(self._most_jobs, half)
+        if out_of_memory:
+            self._max_jobs = min(self._max_jobs, half)
             self._steps_left_shrunk = _STEPS_BEFORE_REGROWING
         return self._run_isolating_faults(batch[:half]) + self._run_isolating_faults(batch[half:])
 
-    def _run_best_size(self, sizes: Sequence[Any], launch: Callable[[Any], Outputs]) -> Outputs:
-        """That is the first.
+    def _run_best_size(self, sizes: Sequence[SizeT], launch: Callable[[SizeT], Outputs]) -> Outputs:
+        """Launches the step at the first of `sizes`, which is the smallest.
 
-        A rehearsal runs them all, largest first, and a profile only the largest that fits.
+        A warm-up launches them all, largest first. Profiling launches only the largest that fits.
         """
-        for size in reversed(sizes[1:] if self.runner.warming_up else ()):
-            with contextlib.suppress(torch.OutOfMemoryError):
-                outputs = launch(size)
-                if self.runner.profiling:
-                    return outputs
+        if self.runner.warming_up:
+            for size in reversed(sizes[1:]):
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    outputs = launch(size)
+                    if self.runner.profiling:
+                        return outputs
         return launch(sizes[0])
 
     def _launch(self, metadata: Any, staging: Staging) -> Outputs:
-        """`metadata` is plain data: what, besides the staged tensors, the step depends on."""
+        """Uploads the inputs, and launches the step on every rank.
+
+        `metadata` is plain data: whatever the step depends on besides the staged tensors.
+        """
         runner = self.runner
-        staged = len(staging)
+        staged_count = len(staging)
         step = self._prepare(metadata, staging)
         inputs = staging.upload()
         runner.tp_group.call_on_other_ranks(
-            self._follow, metadata, staged, runner.warming_up, runner.profiling, tensors=inputs
+            self._repeat_launch,
+            metadata,
+            staged_count,
+            runner.warming_up,
+            runner.profiling,
+            tensors=inputs,
         )
         with runner.tp_group.lockstep():
             return runner.run(inputs, step)
 
-    def _follow(
-        self, metadata: Any, staged: int, warming_up: bool, profiling: bool, *inputs: Tensor
+    def _repeat_launch(
+        self, metadata: Any, staged_count: int, warming_up: bool, profiling: bool, *inputs: Tensor
     ) -> None:
+        """Does on another rank what `_launch` did on rank 0."""
         self.runner.warming_up = warming_up
         self.runner.profiling = profiling
-        self._launch(metadata, Received(self.runner.stream, inputs, staged))
+        self._launch(metadata, ReceivedStaging(self.runner.stream, inputs, staged_count))
 
     @abstractmethod
     def _prepare(self, metadata: Any, staging: Staging) -> Step:
-        """It may stage more."""
+        """Builds the step from the staged inputs. It may stage more."""
 
     @abstractmethod
-    def _choose(self, candidates: list[JobT], most: int, seconds: float) -> list[JobT]:
-        """The next batch: at least one of them."""
+    def _choose(self, candidates: list[JobT], max_jobs: int, seconds: float) -> list[JobT]:
+        """Picks the next batch, which has at least one of the candidates."""
 
     @abstractmethod
     def _run(self, batch: list[JobT]) -> list[Any]:
@@ -214,7 +231,7 @@ class Engine(ABC, Generic[JobT]):
         return False
 
 
-def _out_of_memory() -> UnavailableError:
+def _out_of_memory_error() -> UnavailableError:
     return UnavailableError(
         "The device is out of memory, even for this request alone. A lower `kv_memory` frees some."
     )

@@ -1,6 +1,4 @@
-"""Lets an op wait for work on the host, such as tokenising or a network call, while its worker goes
-on stepping.
-"""
+"""Lets an op wait for CPU work or a network call, while its worker goes on stepping."""
 
 import asyncio
 import concurrent.futures
@@ -22,12 +20,16 @@ _THREADS = 4  # enough that one request's long call is not in the way of another
 
 
 class _Completion(StreamEvent):
-    """Passes at the first `poll` after its work is done."""
+    """An event that passes at the first `poll` after its future is done."""
 
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "future")
+
+    def __init__(self, future: Future[Any]) -> None:
+        super().__init__(passed=False)
+        self.future = future
 
     def wait(self) -> None:
-        concurrent.futures.wait([self.event])
+        concurrent.futures.wait([self.future])
 
 
 _unfinished: weakref.WeakSet[_Completion] = weakref.WeakSet()
@@ -46,22 +48,26 @@ def offload(function: Callable[..., Any], *arguments: Any) -> Later[Any]:
         future = asyncio.run_coroutine_threadsafe(function(*arguments), _event_loop())
     else:
         future = _thread_pool().submit(torch.inference_mode()(function), *arguments)
-    completion = _Completion(event=future)
+    completion = _Completion(future)
     _unfinished.add(completion)
     weakref.finalize(completion, future.cancel)
-    future.add_done_callback(functools.partial(_ring, _doorbell()[1]))
+    _, write_end = _wakeup_pipe()
+    future.add_done_callback(functools.partial(_wake_worker, write_end))
     return Later(future.result, completion)
 
 
 def descriptor() -> int:
-    """Readable when `poll` may have news."""
-    return _doorbell()[0]
+    """A file descriptor that is readable when `poll` may find finished work."""
+    read_end, _ = _wakeup_pipe()
+    return read_end
 
 
 def poll() -> None:
     """Make the results of finished work ready. Only the thread that runs ops may call it."""
-    for completion in list(_unfinished) if _unfinished else ():
-        if completion.event.done():
+    if not _unfinished:
+        return
+    for completion in list(_unfinished):
+        if completion.future.done():
             completion.passed = True
             _unfinished.discard(completion)
 
@@ -72,13 +78,13 @@ def acknowledge() -> None:
         os.read(descriptor(), 1 << 16)
 
 
-def _ring(bell: int, future: Future[Any]) -> None:
+def _wake_worker(write_end: int, future: Future[Any]) -> None:
     with contextlib.suppress(BlockingIOError):  # it is full, and so readable already
-        os.write(bell, b"\0")
+        os.write(write_end, b"\0")
 
 
 @functools.cache
-def _doorbell() -> tuple[int, int]:
+def _wakeup_pipe() -> tuple[int, int]:
     ends = os.pipe()
     for end in ends:
         os.set_blocking(end, False)
@@ -87,9 +93,9 @@ def _doorbell() -> tuple[int, int]:
 
 @functools.cache
 def _thread_pool() -> ThreadPoolExecutor:
-    """Its threads use one core each.
+    """Starts a pool whose threads use one core each.
 
-    Otherwise each would start an OpenMP pool of its own, to fight the steps' pool.
+    Otherwise each would start an OpenMP pool of its own, to compete with the steps' pool.
     """
     pool = ThreadPoolExecutor(_THREADS, "streamflow-offload")
     all_started = threading.Barrier(_THREADS)

@@ -1,7 +1,7 @@
 """One step of an autoregressive engine: its layout on the host, and what `forward` sees of it."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import torch
@@ -11,15 +11,18 @@ from torch.nn import functional as F
 from ..kernels import attention
 from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, integers
 from ..kernels.rowwise import store_entries
-from .device.staging import Staging
+from .batch_scheduler import ExtendJob
+from .device.staging import Piece, Staging
 from .kv.cache import KVCache
-from .sampling import Path, Sampler, stage_sampling
-from .scheduler import ExtendJob
+from .sampling import Sampler, SamplerVariant, stage_sampling
 
 _Span = tuple[int, int, Sequence[int], bool]
+"""The fields of a `Span`: a request's rows, its length with them, its pages, and whether causal."""
 
 
-class Size(NamedTuple):
+class GraphSize(NamedTuple):
+    """The size to which a batch is padded, so that a CUDA graph can run it."""
+
     requests: int
     rows: int
 
@@ -28,23 +31,30 @@ class BatchMetadata(TypedDict):
     """Plain data which, with the staged tensors, is all that a rank needs to launch a step."""
 
     spans: list[_Span]
-    crossed: list[_Span]
+    cross_spans: list[_Span]
     fixed: bool
-    samplers: list[Path]
+    """Whether the batch is padded to a `GraphSize`."""
+    samplers: list[SamplerVariant]
     inputs: list[str]
 
 
 def stage_batch(
-    batch: Sequence[ExtendJob], size: Size | None, cache: KVCache, staging: Staging
+    batch: Sequence[ExtendJob], size: GraphSize | None, cache: KVCache, staging: Staging
 ) -> BatchMetadata:
-    """To fill a `size`, blank requests are added, which read and write no request's entries."""
+    """Stages a batch's inputs.
+
+    To fill a `size`, blank requests are added, which read and write no real request's entries.
+    """
+    fixed = size is not None
     counts = [job.next_rows for job in batch]
-    blanks = [1] * (size.requests - len(batch)) if size else []
+    blanks = [1] * (size.requests - len(batch)) if size else []  # the rows of each
     if size and blanks:
         blanks[-1] += size.rows - sum(counts) - len(blanks)
-    spans = list[_Span]()
-    slots = list[int]()
-    positions = list[int]()
+    blank_rows = sum(blanks)
+
+    spans: list[_Span] = []
+    slots: list[int] = []
+    positions: list[int] = []
     page_size = cache.page_size
     for job, count in zip(batch, counts, strict=True):
         start = job.sequence.length
@@ -53,34 +63,70 @@ def stage_batch(
         for entry in range(start, start + count):
             slots.append(pages[entry // page_size] * page_size + entry % page_size)
             positions.append(entry)
+
     causal = all(job.causal for job in batch if job.next_rows > 1)
     spans += [(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
-    crossed: list[_Span] = [
+    slots += [cache.store.spare_slot] * blank_rows
+    positions += [0] * blank_rows
+    last_rows = [end - 1 for end in itertools.accumulate(counts + blanks)]
+    staging.add(integers(slots + positions).view(2, -1))
+    staging.add(integers(last_rows))
+
+    # A blank request has the settings of the last real one.
+    padded_batch = [*batch, *[batch[-1]] * len(blanks)]
+    lengths = [span[1] for span in spans]
+    by_sampler = zip(*(job.sampling for job in padded_batch), strict=True)
+    samplers = [stage_sampling(settings, lengths, staging, fixed) for settings in by_sampler]
+    row_names = _stage_row_inputs(batch, blank_rows, staging)
+    for name in batch[0].once:
+        values = [job.once[name] for job in padded_batch]
+        staging.add_joined([each[None] if isinstance(each, Tensor) else [each] for each in values])
+
+    return BatchMetadata(
+        spans=spans,
+        cross_spans=_cross_spans(batch, blanks),
+        fixed=fixed,
+        samplers=samplers,
+        inputs=[*row_names, *batch[0].once],
+    )
+
+
+def _cross_spans(batch: Sequence[ExtendJob], blanks: list[int]) -> list[_Span]:
+    spans: list[_Span] = [
         (job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross
     ]
-    crossed += [(rows, 1, [BLANK_PAGE], False) for rows in blanks if crossed]
+    if spans:
+        spans += [(rows, 1, [BLANK_PAGE], False) for rows in blanks]
+    return spans
 
-    staging.add(
-        integers(
-            slots + [cache.store.spare_slot] * sum(blanks) + positions + [0] * sum(blanks)
-        ).view(2, -1)
-    )
-    staging.add(integers([end - 1 for end in itertools.accumulate(counts + blanks)]))
-    requests = [*batch, *[batch[-1]] * len(blanks)]
-    lengths = [span[1] for span in spans]
-    settings = zip(*(job.sampling for job in requests), strict=True)
-    samplers = [stage_sampling(each, lengths, staging, size is not None) for each in settings]
+
+def _stage_row_inputs(
+    batch: Sequence[ExtendJob], blank_rows: int, staging: Staging
+) -> Iterable[str]:
+    """Stages each row input that any job has, and returns their names."""
     examples = {name: values for job in batch for name, values in job.rows.items()}
     for name, example in examples.items():
-        pieces = [_taken(job, name, example) for job in batch]
-        staging.add_joined([*pieces, _repeated(pieces[-1], sum(blanks))] if blanks else pieces)
-    for name in batch[0].once:
-        values = [job.once[name] for job in requests]
-        staging.add_joined([v[None] if isinstance(v, Tensor) else [v] for v in values])
-    inputs = [*examples, *batch[0].once]
-    return BatchMetadata(
-        spans=spans, crossed=crossed, fixed=size is not None, samplers=samplers, inputs=inputs
-    )
+        pieces = [_next_rows_of(job, name, example) for job in batch]
+        if blank_rows:
+            pieces.append(_repeat_last_row(pieces[-1], blank_rows))
+        staging.add_joined(pieces)
+    return examples.keys()
+
+
+def _next_rows_of(job: ExtendJob, name: str, example: Any) -> Piece:
+    """The rows of an input that this step takes. If the job lacks the input, they are zeros."""
+    if name not in job.rows:
+        return example.new_zeros(job.next_rows, *example.shape[1:])
+    if job.next_rows == job.count:
+        return job.rows[name]
+    return job.rows[name][job.done : job.done + job.next_rows]
+
+
+def _repeat_last_row(piece: Piece, rows: int) -> Piece:
+    """Padding repeats a real row, since a zero may not be a valid input."""
+    if isinstance(piece, Tensor):
+        return piece[-1:].expand(rows, *piece.shape[1:])
+    return [piece[-1]] * rows
 
 
 class BatchLayout:
@@ -91,18 +137,24 @@ class BatchLayout:
     ) -> None:
         staged = map(staging.reader, range(len(staging)))
         self.cache = cache
-        self.places = next(staged)
+        self.slots_and_positions = next(staged)
         self.last_rows = next(staged)
-        self.samplers = [Sampler(path, staged) for path in metadata["samplers"]]
+        self.samplers = [Sampler(variant, staged) for variant in metadata["samplers"]]
         self.inputs = dict(zip(metadata["inputs"], staged, strict=True))
-        spans = [list(map(Span._make, each)) for each in (metadata["spans"], metadata["crossed"])]
-        self.plans = [
-            (backend.plan(each, cache.page_size, staging.add, metadata["fixed"]), each)
-            for backend, each in zip(backends, spans, strict=True)
-            if each
-        ]
-        variant = *self.inputs, *(plan.variant for plan, _ in self.plans), *metadata["samplers"]
-        self.variant: Hashable | None = variant if metadata["fixed"] else None
+
+        # A plan for self-attention, then one for cross-attention if the batch has any.
+        self.plans: list[tuple[Plan, list[Span]]] = []
+        span_lists = (metadata["spans"], metadata["cross_spans"])
+        for backend, plain_spans in zip(backends, span_lists, strict=True):
+            if plain_spans:
+                spans = list(map(Span._make, plain_spans))
+                plan = backend.plan(spans, cache.page_size, staging.add, metadata["fixed"])
+                self.plans.append((plan, spans))
+
+        self.variant: Hashable | None = None
+        if metadata["fixed"]:
+            plan_variants = [plan.variant for plan, _ in self.plans]
+            self.variant = (*self.inputs, *plan_variants, *metadata["samplers"])
 
     def before_replay(self) -> None:
         for plan, _ in self.plans:
@@ -112,29 +164,8 @@ class BatchLayout:
         return {name: read() for name, read in self.inputs.items()}
 
 
-def _taken(job: ExtendJob, name: str, example: Any) -> Any:
-    if name in job.rows:
-        return (
-            job.rows[name]
-            if job.next_rows == job.count
-            else job.rows[name][job.done : job.done + job.next_rows]
-        )
-    return example.new_zeros(job.next_rows, *example.shape[1:])
-
-
-def _repeated(piece: Any, rows: int) -> Any:
-    """A real row, since a zero may be no valid input."""
-    return (
-        piece[-1:].expand(rows, *piece.shape[1:])
-        if isinstance(piece, Tensor)
-        else [piece[-1]] * rows
-    )
-
-
 class TokenStep:
-    """What `forward` needs to treat the rows of several requests, laid end to end, as separate
-    sequences.
-    """
+    """What `forward` needs to treat its rows, laid end to end, as each request's own sequence."""
 
     positions: Tensor
     """[rows]: each row's index in its context.
@@ -148,18 +179,15 @@ class TokenStep:
         self._cache = layout.cache
         self._store = layout.cache.store
         self._samplers = layout.samplers
-        self._slots, self.positions = layout.places().unbind()
+        self._slots, self.positions = layout.slots_and_positions().unbind()
         self.last_rows = layout.last_rows()
-        self._attends = [self._begin(*each) for each in layout.plans]
+        self._attends = [self._begin(plan, spans) for plan, spans in layout.plans]
 
     @property
     def owners(self) -> Tensor:
-        """[rows]: the index of each row's request, with which to spread a `once` input over its
-        rows.
-        """
-        return torch.searchsorted(
-            self.last_rows, torch.arange(len(self.positions), device=self.positions.device)
-        )
+        """[rows]: the index of each row's request. It spreads a `once` input over the rows."""
+        rows = torch.arange(len(self.positions), device=self.positions.device)
+        return torch.searchsorted(self.last_rows, rows)
 
     def attend(
         self,
@@ -170,10 +198,10 @@ class TokenStep:
         window: int | None = None,
         scale: float | None = None,
     ) -> Tensor:
-        """Store this layer's keys and values, then attend. [rows, heads, size] each -> [rows, heads
-        * size].
+        """Stores this layer's keys and values, then attends.
 
-        With `window`, a row sees only that many entries, itself included.
+        Each tensor is [rows, heads, size], and the result is [rows, heads * size]. With `window`, a
+        row sees only that many entries, itself included.
         """
         store_entries(self._store.layer_slots[layer], self._slots, key, value)
         return self._attends[0](query, self._store.layer_pages[layer], window, scale)
@@ -185,15 +213,15 @@ class TokenStep:
     def record(self, values: Tensor) -> None:
         """Keep [rows, record_width] beside the rows' entries, for `KVContext.records`."""
         shape = self._cache.shape
-        own = self._store.heads
+        own_heads = self._store.heads
         layers = self._store.layer_slots[shape.layers :]
-        padded = F.pad(
-            values, (0, len(layers) * 2 * shape.heads * shape.head_size - shape.record_width)
-        )
-        parts = padded.view(-1, len(layers), 2, shape.heads, shape.head_size).narrow(
-            3, own.start, len(own)
-        )
-        for slots, part in zip(layers, parts.unbind(1), strict=True):
+
+        # The values are stored as if they were the keys and values of further layers.
+        stored_width = len(layers) * 2 * shape.heads * shape.head_size
+        padded = F.pad(values, (0, stored_width - shape.record_width))
+        entries = padded.view(-1, len(layers), 2, shape.heads, shape.head_size)
+        own_entries = entries.narrow(3, own_heads.start, len(own_heads))
+        for slots, part in zip(layers, own_entries.unbind(1), strict=True):
             store_entries(slots, self._slots, *part.unbind(1))
 
     def sample(self, logits: Tensor, draw: int = 0, sampler: int = 0) -> Tensor:

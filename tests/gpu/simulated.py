@@ -28,7 +28,7 @@ def plant_faults(worker):
     if worker == "talker":
         DeviceArena.read = lambda *arguments: _halved(read(*arguments))
     if worker == "thinker":
-        Later._place_on = lambda later, stream: (
+        Later._location_on = lambda later, stream: (
             None if later.ready else (torch.ones(1, dtype=torch.int64), 0)
         )
 

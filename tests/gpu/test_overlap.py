@@ -223,12 +223,12 @@ def test_a_page_that_is_preempted_before_its_turn_is_confirmed_is_published_only
     stops,
 ):
     engine = engine_with(tokens=8)
-    mark = StreamEvent(event=object())
+    event = StreamEvent(passed=False)
     job = engine.extend(None, {"ids": [1, 2, 3, 4]}, keys=[1, 2, 3, 4])
-    job.pending_stop = Later(lambda: stops, mark)
+    job.pending_stop = Later(lambda: stops, event)
     context = job.run_alone().context
     engine.extend(None, {"ids": [7] * 8}).run_alone()
-    mark.passed = True
+    event.passed = True
     engine.extend(context, {"ids": [5]}, keys=[5]).run_alone()
     again = engine.extend(None, {"ids": [1, 2, 3, 4, 6]}, keys=[1, 2, 3, 4, 6]).run_alone()
     assert (engine.cache.preemptions > 0, again.context.reused) == (True, 0 if stops else 4)

@@ -12,7 +12,7 @@ import torch
 
 from streamflow import Pipeline, StreamflowError
 from streamflow.engines import KVContext, KVShape
-from streamflow.engines.prefill import PrefillBudget, Prompt
+from streamflow.engines.prefill_budget import PrefillBudget, Prompt
 from streamflow.graph import Items, Loop, Node, Turn, Walk, op
 from streamflow.model import Component, EngineSettings, Kind, Model, Task
 from streamflow.partitions.worker.threads import ThreadGovernor, Usage
@@ -160,7 +160,7 @@ def test_threads_go_at_once_and_come_back_after_a_calm_second():
     counts = []
     for others in (0.3, 0.5, 1, 2.1, 0.1, 0.1, 0.1, 0.1, 0.1):
         usage = Usage(usage.wall + 0.25, usage.own + 0.4, usage.everyone + 0.4 + others * 0.25)
-        governor.note(usage)
+        governor.record_usage(usage)
         counts.append(governor.threads)
     assert counts == [4, 3, 3, 2, 2, 2, 2, 4, 4]
 
@@ -192,8 +192,8 @@ def test_a_steps_prompt_rows_keep_to_the_budget_and_the_time_and_the_oldest_alwa
     rng = random.Random(0)
     for _ in range(500):
         budget = PrefillBudget(rng.choice([1, 8, 256, 1024]))
-        budget.note_step(0, 0.01)
-        budget.note_step(100, 0.1)
+        budget.record_step(0, 0.01)
+        budget.record_step(100, 0.1)
         sizes = [rng.choice([2, 30, 300, 6800]) for _ in range(rng.randint(1, 6))]
         prompts = [Prompt(size, rng.choice([0, 6000]), divisible=True) for size in sizes]
         rows = budget.share(prompts, 0.1)

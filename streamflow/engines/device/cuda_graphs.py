@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...kernels.choice import Compare, Kernels, using
 from ...kernels.compilation import note_compilation
-from .streams import CudaStream, open_stream
+from .streams import CudaStream, DeviceStream, open_stream
 from .tp_group import TPGroup
 
 Outputs = Mapping[Any, Tensor]
 
-_SIGHTINGS_BEFORE_CAPTURE = 3
+_TIMES_SEEN_BEFORE_CAPTURE = 3
 _MAX_LATE_CAPTURES = 64
 _MAX_LATE_INPUT_BYTES = 8 << 20
 _MAX_SHAPES_COUNTED = 4096
@@ -35,9 +35,11 @@ class FastPaths:
 
 
 class Step(NamedTuple):
+    """A forward pass that is ready to launch."""
+
     work: Callable[[], Outputs]
     variant: Hashable | None
-    """Whatever decides what it launches, besides the shapes of its inputs. None runs it eagerly."""
+    """What decides its kernels, besides the shapes of its inputs. With None it runs eagerly."""
     before_replay: Callable[[], None] = lambda: None
 
 
@@ -48,9 +50,10 @@ class _Graph(NamedTuple):
 
 
 class GraphRunner:
-    """Shapes are captured while `warming_up`.
+    """Owns one engine's CUDA graphs, and the buffers that they share.
 
-    Another is captured if it recurs, which makes that one step slow.
+    Every shape that is seen while `warming_up` is captured. Later, a shape is captured only if it
+    recurs, which makes that one step slow.
     """
 
     def __init__(self, tp_group: TPGroup, paths: FastPaths) -> None:
@@ -59,27 +62,25 @@ class GraphRunner:
         self.paths = paths
         self.warming_up = False
         self.profiling = False
-        """Makes a rehearsal allocate all that a capture would, but capture nothing."""
+        """Makes a warm-up step allocate all that a capture would, but capture nothing."""
         self.replays = 0
         self.eager_steps = 0
         self.capture_error: str | None = None
         """Why this engine's steps cannot be captured."""
         self._graphs: dict[Hashable, _Graph | None] = {}
-        self._sightings: Counter[Hashable] = Counter()
+        self._times_seen: Counter[Hashable] = Counter()
         self._late_captures = 0
         self._buffers: dict[Hashable, Tensor] = {}
 
     @classmethod
     def on(cls, device: torch.device) -> "GraphRunner":
-        """For an engine that is made without a `Setup`.
+        """Makes a runner for an engine that is built without a `Setup`.
 
         In a worker, it joins the stream of the node being built.
         """
-        stream = (
-            CudaStream.entered
-            if CudaStream.entered and CudaStream.entered.device == device
-            else open_stream(device)
-        )
+        stream: DeviceStream | None = CudaStream.entered
+        if stream is None or stream.device != device:
+            stream = open_stream(device)
         return cls(TPGroup(stream), FastPaths(Kernels.best(device)))
 
     @property
@@ -99,8 +100,9 @@ class GraphRunner:
         self.eager_steps = 0
 
     def run(self, inputs: list[Tensor], prepared: Step) -> Outputs:
-        """The step reads its tensors from the list `inputs`, in which a capture puts its own
-        buffers.
+        """Runs the step, which must read its tensors from the list `inputs`.
+
+        A capture puts its own buffers in that list.
         """
         step = using(self.paths.kernels)(prepared.work)
         variant = prepared.variant
@@ -108,11 +110,8 @@ class GraphRunner:
         if variant is not None and self.captures:
             if self.profiling:
                 return self._run_in_buffers(inputs, step)[0]
-            key = (
-                variant,
-                self.paths.kernels,
-                tuple((tensor.shape, tensor.dtype) for tensor in inputs),
-            )
+            shapes = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
+            key = (variant, self.paths.kernels, shapes)
             if key not in self._graphs and self._worth_capturing(key, inputs):
                 self._graphs[key] = self._capture(inputs, step)
             graph = self._graphs.get(key)
@@ -134,22 +133,25 @@ class GraphRunner:
     def _worth_capturing(self, key: Hashable, inputs: list[Tensor]) -> bool:
         if self.warming_up:
             return True
-        if len(self._sightings) == _MAX_SHAPES_COUNTED:
-            self._sightings.clear()
-        self._sightings[key] += 1
-        if self._sightings[key] == 1:
+        if len(self._times_seen) == _MAX_SHAPES_COUNTED:
+            self._times_seen.clear()
+        self._times_seen[key] += 1
+        if self._times_seen[key] == 1:
             note_compilation()  # any library may build something for a shape that it has not met
-        if (
-            self._late_captures == _MAX_LATE_CAPTURES
-            or sum(t.nbytes for t in inputs) > _MAX_LATE_INPUT_BYTES
-        ):
+
+        if self._late_captures == _MAX_LATE_CAPTURES:
             return False
-        self._late_captures += (recurs := self._sightings[key] == _SIGHTINGS_BEFORE_CAPTURE)
-        return recurs
+        if sum(tensor.nbytes for tensor in inputs) > _MAX_LATE_INPUT_BYTES:
+            return False
+        if self._times_seen[key] != _TIMES_SEEN_BEFORE_CAPTURE:
+            return False
+        self._late_captures += 1
+        return True
 
     def _capture(self, inputs: list[Tensor], step: Callable[[], Outputs]) -> _Graph | None:
-        """The step is run more than once, which is harmless: all that it writes is the same KV
-        entries.
+        """Returns None if the step cannot be captured.
+
+        The step is run more than once, which is harmless: it only writes the same KV entries again.
         """
         assert isinstance(self.stream, CudaStream)
         given = list(inputs)
@@ -196,17 +198,15 @@ class GraphRunner:
         Returns its outputs, and a buffer for each.
         """
         note_compilation()
-        inputs[:] = [
-            self._buffer(number, tensor).copy_(tensor) for number, tensor in enumerate(inputs)
-        ]
+        inputs[:] = [self._buffer(index, each).copy_(each) for index, each in enumerate(inputs)]
         outputs = step()
-        return outputs, {
-            name: self._buffer(("out", name), tensor) for name, tensor in outputs.items()
-        }
+        buffers = {name: self._buffer(("out", name), each) for name, each in outputs.items()}
+        return outputs, buffers
 
     def _buffer(self, name: Hashable, like: Tensor) -> Tensor:
-        """All the graphs share these: inputs are copied in just before a replay, and outputs out
-        just after.
+        """Returns a view, shaped as `like`, of a buffer that all the graphs share.
+
+        Sharing is safe: inputs are copied in just before a replay, and outputs out just after.
         """
         if name not in self._buffers or len(self._buffers[name]) < like.nbytes:
             size = max(1 << (like.nbytes - 1).bit_length(), 16)
@@ -215,7 +215,7 @@ class GraphRunner:
 
 
 def batch_buckets(largest: int) -> list[int]:
-    """Powers of two up to 16, then multiples of 8 up to 64, then of 32."""
-    return [
-        size for size in (1, 2, 4, 8, *range(16, 64, 8), *range(64, largest, 32)) if size < largest
-    ] + [largest]
+    """The batch sizes to capture: powers of two to 16, multiples of 8 to 64, then of 32."""
+    sizes = (1, 2, 4, 8, *range(16, 64, 8), *range(64, largest, 32))
+    smaller = [size for size in sizes if size < largest]
+    return [*smaller, largest]

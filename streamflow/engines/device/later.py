@@ -1,7 +1,7 @@
 """Values that the device is still computing."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -10,24 +10,30 @@ U = TypeVar("U")
 _UNREAD: Any = object()
 
 
-class StreamEvent:
-    """A point in a stream's work.
+class PolledStream(Protocol):
+    """What an event knows of the `DeviceStream` that recorded it."""
 
-    `passed` changes only when the stream is polled, so all see it change at one moment.
+    def poll(self) -> None: ...
+
+
+class StreamEvent:
+    """A point in a stream's work, or with no stream, the end of offloaded work.
+
+    `passed` changes only at a poll, so that every op sees it change at the same moment.
     """
 
-    __slots__ = ("event", "passed", "stream")
+    __slots__ = ("passed", "stream")
 
-    def __init__(self, stream: Any = None, event: Any = None) -> None:
+    def __init__(self, stream: PolledStream | None = None, *, passed: bool) -> None:
         self.stream = stream
-        self.event = event
-        self.passed = event is None
+        self.passed = passed
 
     def wait(self) -> None:
-        self.event.synchronize()
+        """Blocks until the work before the event is done. It does not set `passed`."""
+        raise NotImplementedError
 
 
-PASSED = StreamEvent()
+PASSED = StreamEvent(passed=True)
 
 
 class Later(Generic[T]):
@@ -41,13 +47,14 @@ class Later(Generic[T]):
     def __init__(
         self,
         read: Callable[[], T],
-        mark: StreamEvent = PASSED,
+        event: StreamEvent = PASSED,
         source: Tensor | None = None,
         offset: int = 0,
     ) -> None:
         self._read = read
-        self._event = mark
+        self._event = event
         self._value = _UNREAD
+        # For sampled ids: the device tensor that holds them, and the index of the first.
         self._source = source
         self._offset = offset
 
@@ -62,7 +69,7 @@ class Later(Generic[T]):
 
     @property
     def value(self) -> T:
-        """Unless it is `ready`, this stops the whole worker until it is."""
+        """Until the value is `ready`, reading it blocks the whole worker."""
         if self._value is _UNREAD:
             if not self._event.passed:
                 self._event.wait()
@@ -82,19 +89,18 @@ class Later(Generic[T]):
         """
         return Later(lambda: self.value[index], self._event, self._source, self._offset + index)
 
-    def _place_on(self, stream: Any) -> tuple[Tensor, int] | None:
-        """Where the stream's steps can find it, for as long as the host cannot."""
-        usable = (
-            self._source is not None and not self._event.passed and self._event.stream is stream
-        )
-        return (self._source, self._offset) if usable and self._source is not None else None
+    def _location_on(self, stream: PolledStream) -> tuple[Tensor, int] | None:
+        """Where the stream's steps can read an id that the host cannot yet: a tensor and index."""
+        if self._source is None or self._event.passed or self._event.stream is not stream:
+            return None
+        return self._source, self._offset
 
 
 def value_of(item: Any) -> Any:
     return item.value if type(item) is Later else item
 
 
-def is_pending(item: Any) -> bool:
+def is_pending(item: object) -> bool:
     return type(item) is Later and not item._event.passed
 
 

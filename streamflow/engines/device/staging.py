@@ -10,19 +10,26 @@ from torch import Tensor
 from .later import Later
 from .streams import DeviceStream
 
+Piece = Tensor | Sequence[Any]
+"""Some rows of an input. A list of ids may have `Later`s among them."""
+_Run = Tensor | list[Any]
+
 
 class Staging:
-    """Each input is added while the step is planned, and is read, through what `add` returns, while
-    it runs.
+    """Collects one step's inputs while the step is planned, and uploads them together.
+
+    Adding an input returns a function, through which the step reads that input while it runs.
     """
 
     def __init__(self, stream: DeviceStream) -> None:
         self.tensors: list[Tensor] = []
         """Set by `upload`. Whoever captures the step puts its own buffers here."""
         self._stream = stream
-        self._host: list[Tensor] = []
-        # pieces, each on the device or an index into `_host`.
+        self._host_tensors: list[Tensor] = []
+        # The pieces of each input: tensors on the device, or indices into `_host_tensors`.
         self._inputs: list[list[Tensor | int]] = []
+        # Ids that only the device has yet. Each entry is the input to write them to, the tensor
+        # that holds them, and the place in `_host_tensors` of their target and source indices.
         self._patches: list[tuple[int, Tensor, int]] = []
 
     def __len__(self) -> int:
@@ -33,97 +40,81 @@ class Staging:
         return lambda: tensors[number]
 
     def add(self, host: Tensor) -> Callable[[], Tensor]:
-        return self._input([self._from_host(host)])
+        return self._add_input([self._queue_upload(host)])
 
-    def add_joined(self, pieces: Sequence[Any]) -> Callable[[], Tensor]:
-        """Lists and tensors, joined along their first axis.
-
-        A list of ids may have `Later`s among them.
-        """
-        runs: list[Any] = []
-        pending: dict[int, Later[int]] = {}
-        rows = 0
-        if all(type(piece) is list for piece in pieces):
-            pieces = [list(itertools.chain.from_iterable(pieces))]
-        for piece in pieces:
-            if isinstance(piece, Tensor):
-                runs.append(piece)
-            else:
-                if not (runs and isinstance(runs[-1], list)):
-                    runs.append([])
-                pending |= {
-                    rows + index: item for index, item in enumerate(piece) if type(item) is Later
-                }
-                runs[-1] += (
-                    [0 if type(item) is Later else item for item in piece] if pending else piece
-                )
-            rows += len(piece)
+    def add_joined(self, pieces: Sequence[Piece]) -> Callable[[], Tensor]:
+        """Adds one input that is the pieces joined along their first axis."""
+        runs, pending = _merge_lists(pieces)
         tensors = [torch.tensor(run) if isinstance(run, list) else run for run in runs]
         on_device = [
             run is tensor and tensor.device.type == self._stream.device.type
             for run, tensor in zip(runs, tensors, strict=True)
         ]
         if not any(on_device):
-            return self.add_ids(torch.cat(tensors) if len(tensors) > 1 else tensors[0], pending)
-        self._patch(pending)
-        return self._input(
-            [
-                t if there else self._from_host(t)
-                for t, there in zip(tensors, on_device, strict=True)
-            ]
-        )
+            joined = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+            return self.add_ids(joined, pending)
+
+        self._add_patches(pending)
+        parts: list[Tensor | int] = [
+            tensor if is_on_device else self._queue_upload(tensor)
+            for tensor, is_on_device in zip(tensors, on_device, strict=True)
+        ]
+        return self._add_input(parts)
 
     def add_ids(self, host: Tensor, pending: dict[int, Later[int]]) -> Callable[[], Tensor]:
-        """`host`, with the ids in `pending` at those of its flat indices."""
+        """Adds `host`, with each id of `pending` written at its flat index."""
         known = {
             index: later.value
             for index, later in pending.items()
-            if not later._place_on(self._stream)
+            if not later._location_on(self._stream)
         }
         if known:
             host.view(-1).numpy()[list(known)] = list(known.values())
-        self._patch({index: later for index, later in pending.items() if index not in known})
+        self._add_patches({index: later for index, later in pending.items() if index not in known})
         return self.add(host)
 
     def upload(self) -> list[Tensor]:
-        uploaded = self._stream.upload(self._host)
+        uploaded = self._stream.upload(self._host_tensors)
         for pieces in self._inputs:
             parts = [uploaded[piece] if isinstance(piece, int) else piece for piece in pieces]
-            # A copy even of one piece, since a step may write to its inputs.
-            self.tensors.append(
-                parts[0] if isinstance(pieces[0], int) and len(parts) == 1 else torch.cat(parts)
-            )
+            if isinstance(pieces[0], int) and len(parts) == 1:
+                self.tensors.append(parts[0])
+            else:
+                # Even a single device tensor is copied, since a step may write to its inputs.
+                self.tensors.append(torch.cat(parts))
         for number, source, indices in self._patches:
             targets, offsets = uploaded[indices]
             self.tensors[number].view(-1).index_copy_(0, targets, source.index_select(0, offsets))
         return self.tensors
 
-    def _patch(self, pending: dict[int, Later[int]]) -> None:
-        by_step: dict[Tensor, list[tuple[int, int]]] = {}
+    def _add_patches(self, pending: dict[int, Later[int]]) -> None:
+        """Has `upload` copy these ids, on the device, into the input that is added next."""
+        by_source: dict[Tensor, list[tuple[int, int]]] = {}
         for index, later in pending.items():
-            source, offset = later._place_on(self._stream) or (
-                self._stream.upload([torch.tensor([later.value])])[0],
-                0,
-            )
-            by_step.setdefault(source, []).append((index, offset))
-        for source, pairs in by_step.items():
-            self._patches.append(
-                (len(self._inputs), source, self._from_host(torch.tensor(pairs).T.contiguous()))
-            )
+            location = later._location_on(self._stream)
+            if location is None:
+                (uploaded,) = self._stream.upload([torch.tensor([later.value])])
+                location = (uploaded, 0)
+            source, offset = location
+            by_source.setdefault(source, []).append((index, offset))
 
-    def _from_host(self, tensor: Tensor) -> int:
-        self._host.append(tensor)
-        return len(self._host) - 1
+        for source, pairs in by_source.items():
+            indices = self._queue_upload(torch.tensor(pairs).T.contiguous())
+            self._patches.append((len(self._inputs), source, indices))
 
-    def _input(self, pieces: list[Tensor | int]) -> Callable[[], Tensor]:
+    def _queue_upload(self, tensor: Tensor) -> int:
+        self._host_tensors.append(tensor)
+        return len(self._host_tensors) - 1
+
+    def _add_input(self, pieces: list[Tensor | int]) -> Callable[[], Tensor]:
         self._inputs.append(pieces)
         return self.reader(len(self) - 1)
 
 
-class Received(Staging):
-    """A step's inputs as rank 0 staged them.
+class ReceivedStaging(Staging):
+    """A step's inputs as rank 0 staged them, on another rank.
 
-    The first `added` count as added, and adding another only finds it.
+    The first `added` are taken as already added. Adding one more only returns its reader.
     """
 
     def __init__(self, stream: DeviceStream, tensors: Sequence[Tensor], added: int) -> None:
@@ -133,3 +124,26 @@ class Received(Staging):
 
     def upload(self) -> list[Tensor]:
         return self.tensors
+
+
+def _merge_lists(pieces: Sequence[Any]) -> tuple[list[_Run], dict[int, Later[int]]]:
+    """Joins neighbouring lists, with 0 in place of each `Later`. Also returns those, by row."""
+    if all(type(piece) is list for piece in pieces):
+        pieces = [list(itertools.chain.from_iterable(pieces))]
+
+    runs: list[Any] = []
+    pending: dict[int, Later[int]] = {}
+    rows = 0
+    for piece in pieces:
+        if isinstance(piece, Tensor):
+            runs.append(piece)
+        else:
+            if not (runs and isinstance(runs[-1], list)):
+                runs.append([])
+            pending |= {row: item for row, item in enumerate(piece, rows) if type(item) is Later}
+            if pending:
+                runs[-1] += [0 if type(item) is Later else item for item in piece]
+            else:
+                runs[-1] += piece
+        rows += len(piece)
+    return runs, pending

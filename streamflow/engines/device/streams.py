@@ -8,7 +8,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,30 +19,33 @@ _ALIGNMENT = 16
 
 
 class DeviceStream:
+    """Orders a partition's work on a device. This base class is for devices that have no queue."""
+
     asynchronous = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.busy_since = math.inf
-        """By `time.monotonic`, when the work before the next mark was seen to have its turn.
+        """When the device was seen to start on the work before the oldest pending event.
 
-        Infinite if idle.
+        It is a time of `time.monotonic`, and infinite while the stream is idle.
         """
 
     def enter(self) -> None:
         """Send the tensor operations that follow to this stream."""
 
     def visit(self) -> contextlib.AbstractContextManager[None]:
-        """The same for a block, which is ordered after what the caller has queued and before what
-        it will.
+        """Sends a block's tensor operations to this stream.
+
+        They run after what the caller has queued, and before what it queues next.
         """
         return contextlib.nullcontext()
 
-    def receive(self, items: Any, source: "DeviceStream") -> None:
+    def receive(self, items: object, source: "DeviceStream") -> None:
         """Make the tensors in `items`, which `source` may still be writing, safe to use here."""
 
     def share(self, tensor: Tensor) -> Tensor:
-        """The same for the result of a `visit`, and the stream that paid it."""
+        """Makes a tensor that was made during a `visit` safe to use on the caller's stream."""
         return tensor
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -55,7 +58,7 @@ class DeviceStream:
         return PASSED
 
     def poll(self) -> None:
-        """Note which marks have been passed."""
+        """Sets `passed` on the events that the device has reached."""
 
     def drain(self) -> None:
         """Wait for all that is queued."""
@@ -66,9 +69,22 @@ class DeviceStream:
         return 0
 
 
+class _CudaEvent(StreamEvent):
+    __slots__ = ("torch_event",)
+
+    def __init__(self, stream: DeviceStream, torch_event: torch.cuda.Event) -> None:
+        self.stream = stream
+        self.passed = False
+        self.torch_event = torch_event
+
+    def wait(self) -> None:
+        self.torch_event.synchronize()
+
+
 class CudaStream(DeviceStream):
-    """A stream, a second one for uploads, and the memory pool of its graphs, which never run at the
-    same time.
+    """Owns a CUDA stream, a second one for uploads, and a memory pool for its graphs.
+
+    The graphs can share the pool because they never run at the same time.
     """
 
     asynchronous = True
@@ -80,7 +96,7 @@ class CudaStream(DeviceStream):
         _configure_libraries()
         self.torch_stream = torch.cuda.Stream(device, priority=-1 if urgent else 0)
         self._uploads = torch.cuda.Stream(device, priority=-1)
-        self._marks: deque[StreamEvent] = deque()
+        self._events: deque[_CudaEvent] = deque()
         self._pool = torch.cuda.graph_pool_handle()
         # Destroying a graph, even one whose capture failed, frees the cuBLAS workspace of its
         # stream, into which the others still replay (pytorch issue 193402). So all are kept.
@@ -93,61 +109,63 @@ class CudaStream(DeviceStream):
 
     @contextlib.contextmanager
     def visit(self) -> Iterator[None]:
-        if (before := CudaStream.entered) is self:
+        previous = CudaStream.entered
+        if previous is self:
             yield
             return
-        stream = torch.cuda.current_stream(self.device)
-        self.torch_stream.wait_stream(stream)
+        callers_stream = torch.cuda.current_stream(self.device)
+        self.torch_stream.wait_stream(callers_stream)
         self.enter()
         try:
             yield
         finally:
-            stream.wait_stream(self.torch_stream)
-            torch.cuda.set_stream(stream)
-            CudaStream.entered = before
+            callers_stream.wait_stream(self.torch_stream)
+            torch.cuda.set_stream(callers_stream)
+            CudaStream.entered = previous
 
-    def receive(self, items: Any, source: DeviceStream) -> None:
-        if tensors := [
-            tensor for tensor in _tensors_in(items) if tensor.device.type == self.device.type
-        ]:
-            assert isinstance(source, CudaStream)
-            self.torch_stream.wait_stream(source.torch_stream)
-            for tensor in tensors:
-                # Or once dropped, its memory could be reused while we read it.
-                tensor.record_stream(self.torch_stream)
+    def receive(self, items: object, source: DeviceStream) -> None:
+        tensors = [each for each in _tensors_in(items) if each.device.type == self.device.type]
+        if not tensors:
+            return
+        assert isinstance(source, CudaStream)
+        self.torch_stream.wait_stream(source.torch_stream)
+        for tensor in tensors:
+            # Otherwise, once it is dropped, its memory could be reused while this stream reads it.
+            tensor.record_stream(self.torch_stream)
 
     def share(self, tensor: Tensor) -> Tensor:
         tensor.record_stream(torch.cuda.current_stream(self.device))
         return tensor
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """In one copy, which runs beside the step that the stream is busy with."""
+        """Uploads them in one copy, which runs beside the step that the stream is busy with."""
         if not tensors:
             return []
         starts = [0]
         for tensor in tensors:
-            starts.append(starts[-1] + tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
+            padding = -tensor.nbytes % _ALIGNMENT
+            starts.append(starts[-1] + tensor.nbytes + padding)
 
-        def parts(packed: Tensor) -> list[Tensor]:
-            places = zip(tensors, starts, strict=False)
+        def views_of(packed: Tensor) -> list[Tensor]:
             return [
-                packed[start : start + t.nbytes].view(t.dtype).view(t.shape) for t, start in places
+                packed[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+                for tensor, start in zip(tensors, starts, strict=False)
             ]
 
         host = self._pinned((starts[-1],), torch.uint8)
-        for part, tensor in zip(parts(host), tensors, strict=True):
-            part.copy_(tensor)
+        for view, tensor in zip(views_of(host), tensors, strict=True):
+            view.copy_(tensor)
+
         with self.visit():
             torch.cuda.set_stream(self._uploads)
             try:
-                packed = torch.empty_like(host, device=self.device, pin_memory=False).copy_(
-                    host, non_blocking=True
-                )
+                packed = torch.empty_like(host, device=self.device, pin_memory=False)
+                packed.copy_(host, non_blocking=True)
             finally:
                 torch.cuda.set_stream(self.torch_stream)
             self.torch_stream.wait_stream(self._uploads)
             packed.record_stream(self.torch_stream)
-        return parts(packed)
+        return views_of(packed)
 
     def fetch(self, tensor: Tensor) -> Later[Tensor]:
         with self.visit():
@@ -155,33 +173,31 @@ class CudaStream(DeviceStream):
             return Later(lambda: host, self.record_event())
 
     def record_event(self) -> StreamEvent:
-        if not self._marks:
+        if not self._events:
             self.busy_since = time.monotonic()
-        self._marks.append(mark := StreamEvent(self, self.torch_stream.record_event()))
-        return mark
+        event = _CudaEvent(self, self.torch_stream.record_event())
+        self._events.append(event)
+        return event
 
     def poll(self) -> None:
-        while self._marks and self._marks[0].event.query():
-            self._marks.popleft().passed = True
-            self.busy_since = time.monotonic() if self._marks else math.inf
+        while self._events and self._events[0].torch_event.query():
+            self._events.popleft().passed = True
+            self.busy_since = time.monotonic() if self._events else math.inf
 
     def drain(self) -> None:
         self.torch_stream.synchronize()
         self.poll()
 
     def peak_memory(self, work: Callable[[], object]) -> int:
+        device = self.device
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats(self.device)
+        torch.cuda.reset_peak_memory_stats(device)
         work()
         torch.cuda.empty_cache()
         # What is reserved includes the allocator's waste, but misses tensors that fitted in gaps
         # between the weights.
-        reserved = torch.cuda.max_memory_reserved(self.device) - torch.cuda.memory_reserved(
-            self.device
-        )
-        allocated = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(
-            self.device
-        )
+        reserved = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+        allocated = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         return max(reserved, allocated)
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
@@ -190,7 +206,7 @@ class CudaStream(DeviceStream):
         It must have been run before, under `refusing_syncs`.
         """
         graph = torch.cuda.CUDAGraph()
-        collecting = gc.isenabled()
+        gc_was_enabled = gc.isenabled()
         self._graphs.append(graph)
         work = torch.inference_mode(torch.is_inference_mode_enabled())(work)
         gc.disable()  # freeing a graph or pinned memory would spoil the capture
@@ -203,15 +219,15 @@ class CudaStream(DeviceStream):
                 finally:
                     graph.capture_end()
         finally:
-            if collecting:
+            if gc_was_enabled:
                 gc.enable()
         return graph.replay
 
     @contextlib.contextmanager
     def refusing_syncs(self) -> Iterator[None]:
-        """Waiting for the device raises here, and does no harm.
+        """Makes any wait for the device raise, which does no harm here.
 
-        In a capture, it would leave the stream unusable.
+        In a capture, such a wait would leave the stream unusable.
         """
         with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
             torch.cuda.set_sync_debug_mode("error")
@@ -239,11 +255,12 @@ def _configure_libraries() -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
+def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
             if not isinstance(part, int | float | str):
                 yield from _tensors_in(part)
     elif dataclasses.is_dataclass(value):

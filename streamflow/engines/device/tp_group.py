@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup, Store
 
 from ...kernels import collectives
 from ...kernels.collectives import Shard
@@ -36,11 +37,11 @@ class TPGroup:
         self,
         stream: DeviceStream,
         shard: Shard = Shard(),  # noqa: B008
-        process_group: Any = None,
-        store: Any = None,
+        process_group: ProcessGroup | None = None,
+        store: Store | None = None,
         send: SendCall = lambda method, arguments, tensors: None,
     ) -> None:
-        """`process_group` and `store` are torch's. `send` reaches each rank's `repeat_call`."""
+        """`send` delivers a call to `repeat_call` on each of the other ranks."""
         self.stream = stream
         self.shard = shard
         self._group = process_group
@@ -87,13 +88,13 @@ class TPGroup:
 
     @contextlib.contextmanager
     def _lockstep(self) -> Iterator[None]:
-        before = collectives.group
+        previous_group = collectives.group
         collectives.group = self._group
-        begun = collectives.count
+        count_at_start = collectives.count
         try:
             yield
         except Exception as error:
-            if not self._all_failed_after(collectives.count - begun):
+            if not self._all_failed_after(collectives.count - count_at_start):
                 # Going on would pair one rank's collective with another of its peer's, and give
                 # wrong numbers.
                 log.error("The ranks are out of step, so this one ends.", exc_info=error)
@@ -101,12 +102,14 @@ class TPGroup:
             self._shared_fault = error if self.shard.rank else None
             raise
         finally:
-            collectives.group = before
+            collectives.group = previous_group
 
-    def _all_failed_after(self, begun: int) -> bool:
+    def _all_failed_after(self, collectives_begun: int) -> bool:
+        """Whether every rank has failed too, after beginning the same number of collectives."""
+        assert self._store is not None
         self._faults += 1
         keys = [f"fault {self._faults} of rank {rank}" for rank in range(self.shard.size)]
-        self._store.set(keys[self.shard.rank], str(begun))
+        self._store.set(keys[self.shard.rank], str(collectives_begun))
         try:
             self._store.wait(keys, _AGREEMENT_TIME)
         except RuntimeError:

@@ -14,7 +14,7 @@ from ...errors import StreamflowError
 from ..device.later import Later, ends_loop, value_of
 from ..device.streams import DeviceStream
 from ..device.tp_group import TPGroup
-from .pages import PageTable
+from .page_allocator import PageTable
 from .store import KVShape, KVStore
 
 
@@ -38,12 +38,14 @@ class KVSequence:
     It stops at the first that has no key.
     """
     digests: list[bytes] = field(default_factory=list)
+    """The prefix cache's digest for each of the leading full pages."""
     reused: int = 0
     request: int = 0
 
     def __del__(self) -> None:
         if self.cache is not None:
-            # The collector may run mid-update, so touch no table here.
+            # The garbage collector may run while the page table is being updated, so the pages
+            # are only queued here. `KVCache.collect` frees them.
             self.cache.abandoned.append(self.pages)
 
 
@@ -64,12 +66,11 @@ class KVContext:
 
         It takes pages when a step first reads it.
         """
-        sequence = KVSequence()
-        sequence.gathered = entries
+        length = entries.shape[1]
+        sequence = KVSequence(gathered=entries, length=length, claimed=length)
         sequence.keys = list(keys)
         sequence.reused = reused
-        sequence.length = sequence.claimed = entries.shape[1]
-        return cls(sequence, sequence.length)
+        return cls(sequence, length)
 
     def to_tensor(self, first_layer: int = 0) -> Tensor:
         """[layers, length, 2, heads, head_size]"""
@@ -80,10 +81,12 @@ class KVContext:
         return sequence.cache.gather(sequence, self.length, first_layer)
 
     def records(self, shape: KVShape) -> Tensor:
-        """What `step.record` was given for each entry, in whichever request computed it: [length,
-        record_width].
+        """[length, record_width]: what `step.record` was given for each entry.
+
+        That holds for an entry that another request computed, too.
         """
-        return self.to_tensor(shape.layers).transpose(0, 1).flatten(1)[:, : shape.record_width]
+        by_entry = self.to_tensor(shape.layers).transpose(0, 1).flatten(1)
+        return by_entry[:, : shape.record_width]
 
     @property
     def keys(self) -> list[Any]:
@@ -97,8 +100,16 @@ class KVContext:
         return min(self._sequence.reused, self.length)
 
 
+_Unconfirmed = tuple[Later[Any], KVSequence, int, Sequence[Any]]
+"""A speculative step's stop signal and sequence, and the start and the keys of its entries."""
+
+
 class KVCache:
-    """A pool of pages. Engines that read each other's contexts share one."""
+    """Owns a pool of pages, and gives them to sequences.
+
+    A page that is shared or published is never written: a sequence copies it first. Engines that
+    read each other's contexts share one cache.
+    """
 
     def __init__(
         self,
@@ -119,19 +130,19 @@ class KVCache:
         self.resident: weakref.WeakSet[KVSequence] = weakref.WeakSet()
         self.abandoned: list[Sequence[int]] = []
         self.preemptions = 0
-        self._unconfirmed: list[Any] = []
+        self._unconfirmed: list[_Unconfirmed] = []
         self.page_count = self.pages_for(tokens)
         self.table = PageTable(self.page_count)
-        self.store = KVStore(
-            shape, self.page_count, page_size, dtype, _tp_group or TPGroup(DeviceStream(device))
-        )
+        tp_group = _tp_group or TPGroup(DeviceStream(device))
+        self.store = KVStore(shape, self.page_count, page_size, dtype, tp_group)
 
     def grow(self, factor: float) -> None:
-        """Only while no context exists."""
+        """Multiplies the number of pages. No context may exist."""
         self.collect()
         assert not self.table.held
+        grown = int(self.page_count * factor)
         try:
-            self.store.resize(grown := int(self.page_count * factor))
+            self.store.resize(grown)
             self.page_count = grown
         except torch.OutOfMemoryError:  # another program has taken the memory
             self.store.resize(self.page_count)
@@ -141,10 +152,10 @@ class KVCache:
         return -(-tokens // self.page_size)
 
     def collect(self) -> None:
-        """Publish what loops have confirmed, and free the pages of contexts that nothing refers to
-        any more.
-        """
-        self._unconfirmed = [each for each in self._unconfirmed if not self._settle(*each)]
+        """Publishes confirmed speculative entries, and frees the pages of dropped contexts."""
+        self._unconfirmed = [
+            each for each in self._unconfirmed if not self._publish_if_confirmed(*each)
+        ]
         while self.abandoned:
             self.table.release(self.abandoned.pop())
 
@@ -178,15 +189,16 @@ class KVCache:
         Returns the number of entries gained.
         """
         size = self.page_size
-        gained = 0
-        if (
-            sequence.gathered is not None
-            or not sequence.length == len(sequence.digests) * size == len(sequence.pages) * size
-        ):
+        only_full_pages = sequence.length == len(sequence.pages) * size
+        all_have_digests = len(sequence.digests) == len(sequence.pages)
+        if sequence.gathered is not None or not only_full_pages or not all_have_digests:
             return 0
+
+        gained = 0
         while gained + size <= len(keys):
             digest = _digest(sequence.digests, keys[gained : gained + size])
-            if (page := self.table.find(digest)) is None:
+            page = self.table.find(digest)
+            if page is None:
                 break
             self.table.share([page])
             self.resident.add(sequence)
@@ -200,15 +212,15 @@ class KVCache:
 
     def has_room(self, sequence: KVSequence, length: int) -> bool:
         """Whether `reserve` has nothing to do, as for most tokens."""
-        return length <= len(sequence.pages) * self.page_size and not self._must_copy_tail(
-            sequence, length
-        )
+        fits = length <= len(sequence.pages) * self.page_size
+        return fits and not self._must_copy_tail(sequence, length)
 
     def pages_needed(self, sequence: KVSequence, length: int) -> int:
         """How many more pages `reserve` would take."""
-        return max(self.pages_for(length) - len(sequence.pages), 0) + self._must_copy_tail(
-            sequence, length
-        )
+        needed = max(self.pages_for(length) - len(sequence.pages), 0)
+        if self._must_copy_tail(sequence, length):
+            needed += 1
+        return needed
 
     def reserve(self, sequence: KVSequence, length: int) -> None:
         """Make the sequence resident, with writable room up to `length`."""
@@ -219,9 +231,10 @@ class KVCache:
             sequence.pages[index] = self.table.allocate()
             self.store.copy_page(shared, sequence.pages[index])
             self.table.release([shared])
-        if fresh := [
-            self.table.allocate() for _ in range(self.pages_for(length) - len(sequence.pages))
-        ]:
+
+        missing = self.pages_for(length) - len(sequence.pages)
+        if missing > 0:
+            fresh = [self.table.allocate() for _ in range(missing)]
             sequence.pages.extend(fresh)
             if self.zeroes_pages:
                 self.store.zero(fresh)
@@ -238,9 +251,8 @@ class KVCache:
         if sequence.length and sequence.gathered is None:
             slots = self.slots(sequence, 0, sequence.length)
             layers = range(self.shape.stored_layers)
-            sequence.gathered = torch.cat(
-                [self.store.read(slots, layer, layer + 1).cpu() for layer in layers]
-            )
+            on_host = [self.store.read(slots, layer, layer + 1).cpu() for layer in layers]
+            sequence.gathered = torch.cat(on_host)
         self.table.release(sequence.pages)
         sequence.pages = array("q")
         self.resident.discard(sequence)
@@ -268,7 +280,8 @@ class KVCache:
         kept = self.pages_for(length)
         self.table.release(sequence.pages[kept:])
         del sequence.pages[kept:]
-        sequence.length = sequence.claimed = length
+        sequence.length = length
+        sequence.claimed = length
 
     def slots(self, sequence: KVSequence, start: int, stop: int) -> list[int]:
         size = self.page_size
@@ -276,7 +289,8 @@ class KVCache:
 
     def gather(self, sequence: KVSequence, length: int, first_layer: int = 0) -> Tensor:
         stream = self.store.tp_group.stream
-        with stream.visit():  # on the caller's stream, it could read pages that this one has reused
+        # On the caller's stream, the read could run after the cache's stream has reused the pages.
+        with stream.visit():
             entries = self.store.read(self.slots(sequence, 0, length), first_layer)
         return stream.share(entries)
 
@@ -286,21 +300,18 @@ class KVCache:
             given = (len(foreign.gathered), *foreign.gathered.shape[2:])
         else:
             assert foreign.cache is not None
-            given = (
-                foreign.cache.shape.stored_layers,
-                2,
-                foreign.cache.shape.heads,
-                foreign.cache.shape.head_size,
-            )
+            shape = foreign.cache.shape
+            given = (shape.stored_layers, 2, shape.heads, shape.head_size)
         if given != wanted:
             raise ValueError(
-                f"This context has (layers, 2, heads, head size) of {given}, and the engine's "
-                f"have {wanted}."
+                f"This context has (layers, 2, heads, head size) of {given}, "
+                f"and the engine's have {wanted}."
             )
 
-    def _settle(
+    def _publish_if_confirmed(
         self, stop: Later[Any], sequence: KVSequence, start: int, keys: Sequence[Any]
     ) -> bool:
+        """Returns whether the stop signal has arrived, whichever way it went."""
         if stop.ready and not ends_loop(stop):
             self._publish(sequence, start, keys)
         return stop.ready
@@ -311,21 +322,24 @@ class KVCache:
                 sequence.keys += list(map(value_of, keys))
         except StreamflowError:  # a key that was never sampled; its request has been told
             return
-        # If it has been preempted since, its next step publishes these.
-        while (index := len(sequence.digests)) < len(
-            sequence.keys
-        ) // self.page_size and sequence.gathered is None:
-            page_keys = sequence.keys[index * self.page_size : (index + 1) * self.page_size]
+        if sequence.gathered is not None:
+            return  # it has been preempted since, so its next step publishes these pages
+
+        size = self.page_size
+        while len(sequence.digests) < len(sequence.keys) // size:
+            index = len(sequence.digests)
+            page_keys = sequence.keys[index * size : (index + 1) * size]
             sequence.digests.append(_digest(sequence.digests, page_keys))
             self.table.publish(sequence.pages[index], sequence.digests[-1])
 
     def _must_copy_tail(self, sequence: KVSequence, length: int) -> bool:
+        """Whether growing to `length` would write into a last page that others can read."""
         index, filled = divmod(sequence.length, self.page_size)
         writes_into_tail = sequence.gathered is None and filled > 0 and length > sequence.length
         return writes_into_tail and not self.table.writable(sequence.pages[index])
 
 
 def _digest(earlier: list[bytes], keys: Sequence[Any]) -> bytes:
-    return hashlib.blake2b(
-        (earlier[-1] if earlier else b"") + repr(list(keys)).encode(), digest_size=16
-    ).digest()
+    """Identifies a page by its keys and, through the previous digest, all the keys before them."""
+    previous = earlier[-1] if earlier else b""
+    return hashlib.blake2b(previous + repr(list(keys)).encode(), digest_size=16).digest()

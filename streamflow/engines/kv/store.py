@@ -14,22 +14,23 @@ from ..device.tp_group import TPGroup
 
 
 class KVShape(NamedTuple):
-    """Of the whole model, however many ranks share it."""
+    """The shape of the whole model's cache, however many ranks share it."""
 
     layers: int
     heads: int
     head_size: int
     record_width: int = 0
-    """How many more values a step records beside each entry, for whoever reads the context
-    later.
-    """
+    """How many more values a step records beside each entry, for the context's later readers."""
 
     @property
     def stored_layers(self) -> int:
-        """Records are kept as further layers, so they are shared, forked, preempted and sent with
-        the entries.
+        """The model's layers, and further ones that hold the records.
+
+        Stored that way, records are shared, forked, preempted and sent along with the entries.
         """
-        return self.layers + -(-self.record_width // (2 * self.heads * self.head_size))
+        layer_width = 2 * self.heads * self.head_size
+        record_layers = -(-self.record_width // layer_width)
+        return self.layers + record_layers
 
     def bytes_for(self, tokens: int, dtype: torch.dtype) -> int:
         return 2 * self.stored_layers * self.heads * self.head_size * tokens * dtype.itemsize
@@ -39,6 +40,8 @@ class KVShape(NamedTuple):
 
 
 class KVStore:
+    """Owns this rank's tensor of pages. Every rank repeats each call that rank 0 makes on it."""
+
     def __init__(
         self, shape: KVShape, pages: int, page_size: int, dtype: torch.dtype, tp_group: TPGroup
     ) -> None:
@@ -55,7 +58,7 @@ class KVStore:
         return self._pages.nbytes
 
     def resize(self, pages: int) -> None:
-        """It loses what it holds. The old tensor is freed first, so both need not fit."""
+        """Discards the contents. The old tensor is freed first, so the two need not both fit."""
         self.tp_group.call_on_other_ranks(self.resize, pages)
         self._allocate(0)
         torch.cuda.empty_cache()
@@ -80,14 +83,14 @@ class KVStore:
     def read(self, slots: list[int], first_layer: int = 0, last_layer: int | None = None) -> Tensor:
         self.tp_group.call_on_other_ranks(self.read, slots, first_layer, last_layer)
         with self.tp_group.lockstep():
-            entries = (
-                self._pages[first_layer:last_layer]
-                .flatten(1, 2)
-                .index_select(1, self._index(slots))
-            )
-            if (ranks := self.tp_group.shard.size) == 1:
+            by_slot = self._pages[first_layer:last_layer].flatten(1, 2)
+            entries = by_slot.index_select(1, self._index(slots))
+            ranks = self.tp_group.shard.size
+            if ranks == 1:
                 return entries
-            return all_gather(entries, 3)[:, :, :, :: max(ranks // self._shape.heads, 1)]
+            # With more ranks than heads, several ranks hold the same head.
+            copies = max(ranks // self._shape.heads, 1)
+            return all_gather(entries, 3)[:, :, :, ::copies]
 
     def _allocate(self, pages: int) -> None:
         self.spare_slot = (pages + 1) * self._page_size

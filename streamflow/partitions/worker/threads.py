@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-_STATISTICS = Path("/proc/stat")
+_PROC_STAT = Path("/proc/stat")
 _SAMPLE_SECONDS = 0.15
-_SHARED_ABOVE = 0.4  # of a core. A busy program that shares one with a thread of ours gets half
+# A core counts as taken once other programs use this much of it. A busy program that shares a core
+# with one of our threads gets half.
+_SHARED_ABOVE = 0.4
 _CALM_SECONDS = 1
 
 
@@ -23,15 +25,13 @@ class Usage(NamedTuple):
     wall: float
     own: float
     everyone: float
-    """On the cores that this process may use, with what a virtual machine's host has taken from
-    them.
-    """
+    """All use of the cores that this process may run on, with the time that a hypervisor stole."""
 
 
 def read_usage() -> Usage:
     names = {f"cpu{number}" for number in os.sched_getaffinity(0)}
     ticks = 0
-    for name, *fields in map(str.split, _STATISTICS.read_text().splitlines()):
+    for name, *fields in map(str.split, _PROC_STAT.read_text().splitlines()):
         if name in names:
             user, nice, system, _, _, interrupts, soft_interrupts, stolen = map(int, fields[:8])
             ticks += user + nice + system + interrupts + soft_interrupts + stolen
@@ -39,7 +39,7 @@ def read_usage() -> Usage:
 
 
 class ThreadGovernor:
-    """It gives up threads at once, and takes them back after a second of calm."""
+    """Owns torch's thread count. It gives up threads at once, and takes them back after a calm."""
 
     def __init__(self, max_threads: int, cores: int, usage: Usage) -> None:
         self.threads = max_threads
@@ -51,26 +51,26 @@ class ThreadGovernor:
     @classmethod
     def for_this_process(cls) -> "ThreadGovernor | None":
         """None if there is nothing to give up, or the system does not tell what others use."""
-        if torch.get_num_threads() == 1 or not _STATISTICS.exists():
+        if torch.get_num_threads() == 1 or not _PROC_STAT.exists():
             return None
         return cls(torch.get_num_threads(), len(os.sched_getaffinity(0)), read_usage())
 
     def adjust(self) -> None:
-        """Call it between steps."""
+        """Samples the usage if that is due, and sets the thread count. Call it between steps."""
         if time.monotonic() - self._last.wall >= _SAMPLE_SECONDS:
-            self.note(read_usage())
+            self.record_usage(read_usage())
             if self.threads != torch.get_num_threads():
                 torch.set_num_threads(self.threads)
 
-    def note(self, usage: Usage) -> None:
+    def record_usage(self, usage: Usage) -> None:
         last = self._last
         self._last = usage
-        others = (usage.everyone - last.everyone - (usage.own - last.own)) / (
-            usage.wall - last.wall
-        )
-        free_cores = int(self._cores - others + _SHARED_ABOVE)
+        others_seconds = usage.everyone - last.everyone - (usage.own - last.own)
+        others_cores = others_seconds / (usage.wall - last.wall)
+        free_cores = int(self._cores - others_cores + _SHARED_ABOVE)
         fitting = min(max(free_cores, 1), self._max_threads)
         if fitting <= self.threads:
             self._crowded_at = usage.wall
-        if fitting <= self.threads or usage.wall - self._crowded_at >= _CALM_SECONDS:
+            self.threads = fitting
+        elif usage.wall - self._crowded_at >= _CALM_SECONDS:
             self.threads = fitting

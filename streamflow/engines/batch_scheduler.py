@@ -1,0 +1,131 @@
+"""Batches a step: chooses the jobs that run next, and the sequences to preempt for their pages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .base import Engine, Job, SchedulingError
+from .kv.cache import KVCache, KVSequence
+from .prefill_budget import PrefillBudget, Prompt
+from .sampling import Sampling
+
+
+@dataclass(eq=False)
+class ExtendJob(Job):
+    """A job that adds `count` rows to a context.
+
+    `AutoregressiveEngine.extend` explains the fields.
+    """
+
+    engine: Engine[Any]
+    sequence: KVSequence
+    start: int
+    count: int
+    rows: Mapping[str, Any]
+    once: Mapping[str, Any]
+    keys: Sequence[Any] | None
+    causal: bool
+    keep: bool
+    cross: KVSequence | None
+    cross_length: int
+    sampling: Sequence[Sampling]
+    row_outputs: list[dict[str, Tensor]] = field(default_factory=list)
+    """What the earlier chunks of a prompt gave."""
+    next_rows: int = 0
+    """How many of the rows the coming step takes."""
+
+    @property
+    def done(self) -> int:
+        return self.sequence.length - self.start
+
+    @property
+    def as_prompt(self) -> Prompt:
+        return Prompt(self.count - self.done, self.sequence.length, self.causal)
+
+    @property
+    def needs(self) -> list[tuple[KVSequence, int]]:
+        """Each sequence that must be resident, and the length that it needs room for."""
+        own = (self.sequence, self.start + self.count)
+        return [own] if self.cross is None else [own, (self.cross, self.cross.length)]
+
+
+@dataclass(frozen=True)
+class BatchScheduler:
+    """Serves urgent requests and then the others, each in their order of arrival.
+
+    The first job of a batch can always get its pages, so there is no deadlock.
+    """
+
+    cache: KVCache
+    max_batch: int
+    prefill: PrefillBudget
+
+    def choose(
+        self, waiting: Sequence[ExtendJob], max_jobs: int, seconds: float
+    ) -> list[ExtendJob]:
+        """Returns the next batch, with each job's `next_rows` set and its pages reserved."""
+        self.cache.collect()
+        max_jobs = min(self.max_batch, max_jobs)
+        urgent = [job for job in waiting if job.urgent]
+        if len(urgent) > max_jobs:
+            waiting = sorted(urgent, key=lambda job: (job.due, job.request))[:max_jobs]
+        in_order = sorted(waiting, key=lambda job: (not job.urgent, job.request))
+
+        # Single rows are outside the budget, so decoding goes on beside any prompt.
+        prompts = [job for job in in_order[:max_jobs] if job.count > 1]
+        batch: list[ExtendJob] = []
+        try:
+            for job in prompts:
+                # The last row is always computed, since its output is what the job is for.
+                if job.keys is not None:
+                    self.cache.reuse_prefix(job.sequence, job.keys[job.done : -1])
+            shares = self.prefill.share([job.as_prompt for job in prompts], seconds)
+            prompt_rows = dict(zip(prompts, shares, strict=True))
+
+            for job in in_order:
+                job.next_rows = prompt_rows.get(job, 0) if job.count > 1 else 1
+                if job.next_rows and self._make_room(job, batch):
+                    batch.append(job)
+                if len(batch) == max_jobs:
+                    break
+        except Exception as error:  # such as no memory to move a context to or from the host
+            raise SchedulingError(job) from error
+        return batch
+
+    def _make_room(self, job: ExtendJob, batch: list[ExtendJob]) -> bool:
+        """Reserves the job's pages. Returns False if it has to wait for them."""
+        job.sequence.request = job.request
+        if job.cross is None and self.cache.has_room(job.sequence, job.start + job.count):
+            return True
+
+        for sequence, _ in job.needs:
+            sequence.request = job.request
+        if self._pages_short(job) > 0 and not self._preempt_for(job, batch):
+            return False
+        for sequence, length in job.needs:
+            self.cache.reserve(sequence, length)
+        return True
+
+    def _preempt_for(self, job: ExtendJob, batch: list[ExtendJob]) -> bool:
+        """Preempts sequences outside the batch until the job fits. Returns whether it does."""
+        cache = self.cache
+        running = {sequence for other in (job, *batch) for sequence, _ in other.needs}
+        # Victims are taken from the end, so the youngest go first. An older request that is not in
+        # the batch is stalled, so its turn comes after them.
+        victims = sorted(set(cache.resident) - running, key=lambda sequence: sequence.request)
+        if not batch:
+            # The last resort is the job's own sequences. Once restored they share no page, and so
+            # need no spare page to copy to.
+            victims[:0] = running.intersection(cache.resident)
+        elif sum(len(sequence.pages) for sequence in victims) < self._pages_short(job):
+            return False
+
+        while victims and self._pages_short(job) > 0:
+            cache.preempt(victims.pop())
+        return self._pages_short(job) <= 0
+
+    def _pages_short(self, job: ExtendJob) -> int:
+        needed = sum(self.cache.pages_needed(sequence, length) for sequence, length in job.needs)
+        return needed - self.cache.table.available
