@@ -35,8 +35,8 @@ def load(tmp_path, monkeypatch):
         VOICE.replace("\n", "\r\n"),
         VOICE.replace("\n", "\r"),
         VOICE.encode("utf-16"),
-        VOICE.encode("utf-16-be"),
-        ("# café\n" + VOICE).encode("cp1252"),
+        codecs.BOM_UTF16_BE + VOICE.encode("utf-16-be"),
+        "# café\n" + VOICE,
         VOICE.replace("\n  ", "\n\t"),
         VOICE.replace("\n  llm", "\n\tllm"),
         VOICE.replace("\n  ", "\n\xa0\xa0"),
@@ -50,6 +50,23 @@ def load(tmp_path, monkeypatch):
 )
 def test_ordinary_ways_of_saving_a_file_read_the_same(load, content):
     assert load(content) == load_topology("voice")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (VOICE.encode("utf-16-be"), "neither UTF-8 nor UTF-16 with a byte-order mark"),
+        (VOICE.encode("utf-16-le"), "neither UTF-8 nor UTF-16 with a byte-order mark"),
+        (VOICE.encode("utf-16")[:-1], "neither UTF-8 nor UTF-16 with a byte-order mark"),
+        (VOICE.encode("utf-32"), "neither UTF-8 nor UTF-16 with a byte-order mark"),
+        (("# café\n" + VOICE).encode("cp1252"), "Save it as UTF-8"),
+        (VOICE + "\x1a", "the character U+001A"),
+    ],
+    ids=range(6),
+)
+def test_a_file_that_yaml_cannot_decode_is_refused_with_the_cause(load, content, cause):
+    with pytest.raises(TopologyError, match=re.escape(cause)):
+        load(content)
 
 
 @pytest.mark.parametrize(

@@ -23,17 +23,16 @@ class Sequential:
 
 
 class Parallel:
-    """Gives every branch the same inputs and returns all their outputs, which the op that reads
-    them zips.
-    """
+    """Gives every branch the same inputs, and returns all their outputs for an op to zip."""
 
     def __init__(self, *branches: Subgraph) -> None:
         self._branches = branches
 
     def __call__(self, *streams: Any) -> Any:
-        return one_or_many(
-            output for branch in self._branches for output in as_tuple(branch(*streams))
-        )
+        outputs: list[Stream] = []
+        for branch in self._branches:
+            outputs += as_tuple(branch(*streams))
+        return one_or_many(outputs)
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,8 @@ class Loop:
         name = f"loop {getattr(self._body, '__name__', '')}".strip()
         entering = streams_among(name, (*initial, self._limit))
         gate = Gate(name, None, (), 0, width=len(initial))
-        turn = self._body(
-            *(Stream(gate, port, loops_of(entering) | {gate}) for port in range(gate.width))
-        )
+        inner_loops = loops_of(entering) | {gate}
+        turn = self._body(*(Stream(gate, port, inner_loops) for port in range(gate.width)))
         if not isinstance(turn, Turn):
             turn = Turn(turn)
         carry = as_tuple(turn.carry)
@@ -82,19 +80,23 @@ class Loop:
             raise GraphError(f"The body of {name} must carry and emit streams.")
         returning = streams_among(name, (*carry, *emit, turn.stop))
 
-        # The gate lives with the end of the body, so a loop inside one worker sends no message per
-        # turn.
-        last = next((s.stage for s in returning if gate in s.loops and s.stage.node), None)
-        if last is None:
+        # The gate is placed with the end of the body, so that a loop inside one worker sends no
+        # message for a turn.
+        body_ends = [each.stage for each in returning if gate in each.loops and each.stage.node]
+        if not body_ends:
             raise GraphError(f"The body of {name} runs no op on the values it carries.")
-        gate.node = last.node
-        gate.method = last.method
+        gate.node = body_ends[0].node
+        gate.method = body_ends[0].method
         gate.arguments = (self._limit, *initial, *emit, *carry, turn.stop)
         gate.ports = 2 * gate.width + len(emit)
         gate.emits_segment = tuple(gate in stream.segmented_in for stream in emit)
         gate.closed = True
-        outer = loops_of((*entering, *returning)) - {gate}
-        return one_or_many(
-            Stream(gate, port, outer, outer if port >= 2 * gate.width else frozenset())
-            for port in gate.leaving_ports
-        )
+
+        outer_loops = loops_of((*entering, *returning)) - {gate}
+        first_emitted = 2 * gate.width
+        final = [Stream(gate, port, outer_loops) for port in range(gate.width, first_emitted)]
+        emitted = [
+            Stream(gate, port, outer_loops, segmented_in=outer_loops)
+            for port in range(first_emitted, gate.ports)
+        ]
+        return one_or_many(final + emitted)

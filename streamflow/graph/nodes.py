@@ -63,8 +63,7 @@ class Node(NodeSpec):
             stage = Operation(name, self, arguments, method.op_outputs, method_name)
             loops = loops_of(streams)
             segmented_in = streams[0].segmented_in
-            return one_or_many(
-                Stream(stage, port, loops, segmented_in) for port in range(stage.ports)
-            )
+            outputs = [Stream(stage, port, loops, segmented_in) for port in range(stage.ports)]
+            return one_or_many(outputs)
 
         return wire

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..chunk_policies import ChunkPolicy, Fixed, Repeat
+from ..chunk_policies import Chunk, ChunkPolicy, Fixed, Repeat
 from ..chunk_policies.chunker import Unpacking
 from ..errors import GraphError
 
@@ -68,10 +68,9 @@ class Gate(Stage):
 
     width: int = 0
     emits_segment: tuple[bool, ...] = ()
-    """For each emitted stream, whether a turn gives a segment of it, as an inner loop does, or one
-    item.
-    """
+    """Whether a turn gives a whole segment of each emitted stream, as an inner loop does."""
     closed: bool = False
+    """Whether the body is fully wired, after which nothing may read its streams."""
 
     @property
     def leaving_ports(self) -> range:
@@ -79,7 +78,7 @@ class Gate(Stage):
 
 
 class _Each(Fixed):
-    def present(self, chunk: Any) -> Any:
+    def present(self, chunk: Chunk) -> Any:
         return chunk.items[0]
 
 
@@ -101,17 +100,17 @@ class Stream:
     credit: int = DEFAULT_CREDIT
 
     def chunked(self, policy: ChunkPolicy | Callable[[Any], ChunkPolicy]) -> Stream:
-        """Regroup items. A function is called with the reader's loaded component, for sizes that
-        depend on it.
+        """Regroups the items into chunks.
+
+        For sizes that depend on the reader, pass a function of the reader's loaded component.
         """
         if self.policy is not None and not isinstance(self.policy, _Each):
             raise GraphError(
                 f"The stream from {self.stage.name!r} already has a chunk policy; "
                 "an edge takes one."
             )
-        if not isinstance(policy, ChunkPolicy) and (
-            isinstance(policy, type) or not callable(policy)
-        ):
+        is_function = callable(policy) and not isinstance(policy, type)
+        if not isinstance(policy, ChunkPolicy) and not is_function:
             raise GraphError(
                 f"chunked() takes an instance of a chunk policy, such as Fixed(4), not {policy!r}."
             )
@@ -120,14 +119,11 @@ class Stream:
                 f"{self.stage.name!r} changes with each turn: "
                 "carry it round the loop, not repeated()."
             )
-        if (
-            isinstance(self.stage, Gate)
-            and self.port < self.stage.width
-            and self.unpacking != "split"
-        ):
+        is_carried = isinstance(self.stage, Gate) and self.port < self.stage.width
+        if is_carried and self.unpacking != "split":
             raise GraphError(
-                "A loop's carried value comes once a turn, so a chunk of several would wait for "
-                "ever."
+                "A loop's carried value comes once a turn, "
+                "so a chunk of several would wait for ever."
             )
         return replace(self, policy=policy)
 
@@ -166,14 +162,12 @@ def streams_among(reader: str, arguments: Iterable[Any]) -> list[Stream]:
     for argument in arguments:
         if isinstance(argument, Stream):
             streams.append(argument)
-        elif isinstance(argument, tuple | list) and any(
-            isinstance(part, Stream) for part in argument
-        ):
+        elif _holds_streams(argument):
             raise GraphError(f"{reader} got several streams as one argument. Unpack them with *.")
     if not streams:
         raise GraphError(
-            f"{reader} needs at least one stream among its arguments, or nothing would make it "
-            "fire."
+            f"{reader} needs at least one stream among its arguments, "
+            "or nothing would make it fire."
         )
     for stream in streams:
         if any(gate.closed for gate in stream.loops):
@@ -182,6 +176,10 @@ def streams_among(reader: str, arguments: Iterable[Any]) -> list[Stream]:
                 "Pass it out in Turn(emit=...)."
             )
     return streams
+
+
+def _holds_streams(argument: object) -> bool:
+    return isinstance(argument, tuple | list) and any(isinstance(part, Stream) for part in argument)
 
 
 def loops_of(streams: Iterable[Stream]) -> frozenset[Gate]:

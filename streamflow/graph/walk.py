@@ -44,13 +44,15 @@ class Walk:
         if not isinstance(outputs, Mapping) or not outputs:
             raise GraphError(f"Walk {self.name!r} must return a dict of named output streams.")
         self.outputs = tuple(outputs)
-        self.stages = _upstream_first(
-            [self._sink(name, output) for name, output in outputs.items()]
-        )
+
+        sinks = [self._sink(name, output) for name, output in outputs.items()]
+        self.stages = _upstream_first(sinks)
         self.edges = _edges(self.stages)
-        self.nodes: tuple[NodeSpec, ...] = tuple(
-            dict.fromkeys(stage.node for stage in self.stages if stage.node)
-        )
+        nodes = [stage.node for stage in self.stages if stage.node]
+        self.nodes: tuple[NodeSpec, ...] = tuple(dict.fromkeys(nodes))
+        self._check_wiring(sources)
+
+    def _check_wiring(self, sources: list[Source]) -> None:
         for source in sources:
             if source not in self.stages:
                 raise GraphError(f"Input {source.name!r} of Walk {self.name!r} leads to no output.")
@@ -77,16 +79,15 @@ class Walk:
         return {stage.node for stage in _upstream_first(sinks) if stage.node}
 
     def _sink(self, name: str, output: Stream | Keep) -> Sink:
-        (stream,) = streams_among(
-            f"Output {name!r}", [output.stream if isinstance(output, Keep) else output]
-        )
+        given = output.stream if isinstance(output, Keep) else output
+        (stream,) = streams_among(f"Output {name!r}", [given])
         if isinstance(output, Keep):
-            if stream.stage.node is None:
+            writer = stream.stage
+            if writer.node is None:
                 raise GraphError(f"Walk {self.name!r} keeps {name!r}, which no node writes.")
-            stream = Stream(
-                KeptOutput(name, stream.stage.node, (stream,), 1, stream.stage.method), 0
-            )
-        return Sink(name, None, (stream,), 0)
+            kept = KeptOutput(name, writer.node, (stream,), ports=1, method=writer.method)
+            stream = Stream(kept, 0)
+        return Sink(name, None, (stream,), ports=0)
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,8 @@ def _edges(stages: tuple[Stage, ...]) -> tuple[Edge, ...]:
         for slot, stream in _inputs(reader):
             frontier = [stream.stage]
             while frontier:
-                if (stage := frontier.pop()) not in regions:
+                stage = frontier.pop()
+                if stage not in regions:
                     regions[stage] = slot
                     frontier += neighbours[stage]
             edges.append(Edge(stream, reader, slot, regions[stream.stage]))

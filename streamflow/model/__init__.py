@@ -1,6 +1,4 @@
-"""What a model family gives the runtime: components that hold weights, and tasks that choose
-Walks.
-"""
+"""What a model gives the runtime: components that hold weights, and tasks that choose Walks."""
 
 from ..errors import CONTEXT_FULL, suggest
 from ..media.pictures import Video, read_image

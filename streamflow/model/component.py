@@ -39,7 +39,7 @@ class NodeSettings(BaseModel):
 
     @field_validator("*", mode="wrap")
     @classmethod
-    def _is_no_flag(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
+    def _reject_yaml_booleans(cls, given: Any, convert: Callable[[Any], Any]) -> Any:
         # YAML's `yes` and `on` would pass for 1.
         if isinstance(given, bool) and not isinstance(convert(given), bool):
             raise ValueError("Expected a number, not a yes or no.")
@@ -65,16 +65,14 @@ class Setup:
     estimating: bool = False
     """Whether this is for `Component.estimate`, before any weight has been downloaded."""
     _given_tp_group: TPGroup | None = None
-    """Its partition's stream, and its ranks."""
+    """The stream and the ranks of the node's partition."""
     _built_in_worker: dict[Hashable, Any] = field(default_factory=dict)
     _engines: list[Engine[Any]] = field(default_factory=list, init=False)
     _sources: list[Weights] = field(default_factory=list, init=False)
 
     def weights(self, checkpoint: str, file: str | None = None) -> Weights:
         folder = None if self.random_weights or self.estimating else self.checkpoints[checkpoint]
-        weights = Weights(
-            folder, self.dtype, torch.device("meta") if self.estimating else self.device, file
-        )
+        weights = Weights(folder, self.dtype, self._tensor_device, file)
         weights.shard = self._tp_group.shard
         weights._quantization = self.settings.quantization
         self._sources.append(weights)
@@ -82,18 +80,15 @@ class Setup:
 
     @property
     def bytes_taken(self) -> int:
-        """From all that `weights` has returned."""
+        """The size of the tensors taken so far, from every source that `weights` has returned."""
         return sum(source.bytes_taken for source in self._sources)
 
     def shared(self, name: Hashable, build: Callable[[], T]) -> T:
-        """What `build` returns, made once for all of a worker's nodes that are alike in precision
-        and ranks.
-        """
-        if (
-            key := (name, self.dtype, self.settings.quantization, self._tp_group.shard)
-        ) not in self._built_in_worker:
+        """Calls `build` once for all of a worker's nodes that are alike in precision and ranks."""
+        key = (name, self.dtype, self.settings.quantization, self._tp_group.shard)
+        if key not in self._built_in_worker:
             self._built_in_worker[key] = build()
-            self._stream.drain()  # the others read it from their own streams
+            self._stream.drain()  # the other nodes read it from their own streams
         return cast(T, self._built_in_worker[key])
 
     @functools.cached_property
@@ -102,15 +97,17 @@ class Setup:
             return next(map(stored_dtype, self.checkpoints.values()), torch.float32)
         if self.settings.dtype != "auto":
             return getattr(torch, self.settings.dtype)
-        return (
-            torch.bfloat16 if self.device.type != "cpu" or has_native_bfloat16() else torch.float32
-        )
+        if self.device.type == "cpu" and not has_native_bfloat16():
+            return torch.float32
+        return torch.bfloat16
+
+    @property
+    def _tensor_device(self) -> torch.device:
+        return torch.device("meta") if self.estimating else self.device
 
     @functools.cached_property
     def _tp_group(self) -> TPGroup:
-        return self._given_tp_group or TPGroup(
-            open_stream(torch.device("meta") if self.estimating else self.device)
-        )
+        return self._given_tp_group or TPGroup(open_stream(self._tensor_device))
 
     @property
     def _stream(self) -> DeviceStream:
@@ -123,55 +120,52 @@ class Setup:
         return FastPaths(kernels, settings.cuda_graphs, settings.overlap)
 
     def batched_engine(self, forward: Callable[..., Any]) -> BatchedEngine:
-        # One such job keeps a CPU's cores busy, so batching there would only make the first of them
-        # late.
-        most = self.settings.max_batch or (1 if self.device.type == "cpu" else 16)
-        self._engines.append(
-            engine := BatchedEngine(
-                forward, self.device, most, runner=GraphRunner(self._tp_group, self._paths)
-            )
-        )
+        # One such job keeps a CPU's cores busy, so batching there would only delay the first job.
+        default_batch = 1 if self.device.type == "cpu" else 16
+        max_batch = self.settings.max_batch or default_batch
+        runner = GraphRunner(self._tp_group, self._paths)
+        engine = BatchedEngine(forward, self.device, max_batch, runner=runner)
+        self._engines.append(engine)
         return engine
 
     def memory(self, shape: KVShape | None = None) -> "Memory":
-        """On each rank: the weights taken so far, and the least for an `autoregressive_engine` of
-        this shape.
+        """What each rank needs for the weights taken so far.
+
+        With `shape`, it includes the smallest cache of an `autoregressive_engine` of that shape.
         """
         if shape is None:
             return Memory(self.bytes_taken)
-        own = len(shape._heads_of(self._tp_group.shard))
-        return Memory(
-            self.bytes_taken,
-            own * shape.bytes_for(self.settings.kv_cache_tokens, self.dtype) // shape.heads,
-        )
+        own_heads = len(shape._heads_of(self._tp_group.shard))
+        whole_cache = shape.bytes_for(self.settings.kv_cache_tokens, self.dtype)
+        return Memory(self.bytes_taken, own_heads * whole_cache // shape.heads)
 
     def autoregressive_engine(
         self, forward: Callable[..., Any], shape: KVShape, **options: Any
     ) -> AutoregressiveEngine:
-        """Nodes of one partition that have the same `forward` and equal settings get one engine,
-        and batch together.
+        """Makes an engine and its KV cache.
+
+        Nodes of one partition that have the same `forward` and equal settings get one engine, and
+        so batch together.
         """
         settings: EngineSettings = self.settings
         options |= {
             "max_batch": settings.max_batch or 32,
             "prefill_tokens": settings.prefill_tokens,
         }
-        if (
-            key := (forward, self._stream, settings.model_dump_json())
-        ) not in self._built_in_worker:
+        key = (forward, self._stream, settings.model_dump_json())
+        if key not in self._built_in_worker:
             cache = KVCache(
                 shape, settings.kv_cache_tokens, self.dtype, self.device, _tp_group=self._tp_group
             )
-            engine = AutoregressiveEngine(
-                forward, cache, runner=GraphRunner(self._tp_group, self._paths), **options
-            )
+            runner = GraphRunner(self._tp_group, self._paths)
+            engine = AutoregressiveEngine(forward, cache, runner=runner, **options)
             self._engines.append(engine)
             self._built_in_worker[key] = engine
         return cast(AutoregressiveEngine, self._built_in_worker[key])
 
 
 class Memory(NamedTuple):
-    """Bytes."""
+    """The bytes that a node needs."""
 
     weights: int = 0
     cache: int = 0
@@ -200,7 +194,7 @@ class Call:
 
 
 class Component:
-    """Built once, in the worker that hosts its node.
+    """Owns a node's weights and engines. It is built once, in each worker that runs the node.
 
     Its `@op` methods must keep per-request state in the `Call`.
     """
@@ -209,8 +203,9 @@ class Component:
     checkpoints: ClassVar[tuple[str, ...]] = ()
     """Which of the model's checkpoints it reads."""
     shardable: ClassVar[bool] = False
-    """Whether it can take a `tp_size`: all its attention comes from the shared layers, and runs in
-    engines.
+    """Whether it can take a `tp_size`.
+
+    For that, all its attention must come from the shared layers, and run in engines.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -226,7 +221,8 @@ class Component:
         return {}
 
     def warm_up(self) -> Iterable[Job]:
-        """A job of each shape, with the usual sampling, so that no request pays for a first use or
-        a capture.
+        """Gives a job of each shape, so that no request pays for a first use or a capture.
+
+        The jobs should have the usual sampling settings.
         """
         return ()

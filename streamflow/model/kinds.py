@@ -1,6 +1,4 @@
-"""The kinds of a task's inputs and outputs: how a client's values become items on an edge, and
-back.
-"""
+"""Kinds of inputs and outputs: how a client's values become items on an edge, and back."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -78,9 +76,9 @@ class TextKind(Kind):
 
 @dataclass(frozen=True)
 class AudioKind(Kind):
-    """On edges, float32 tensors of mono samples at `rate`.
+    """Mono audio, which on edges is float32 tensors of samples at `rate`.
 
-    Clients get `Audio`; they send that or a file's bytes.
+    Clients get `Audio`. They send that, or a file's bytes.
     """
 
     rate: int
@@ -100,8 +98,10 @@ class AudioKind(Kind):
 
 @dataclass(frozen=True)
 class ParsedKind(Kind):
-    """`parse(value, facts)` checks each piece of the input, on a thread of the front process, and
-    returns its items.
+    """An input that a function of the model's checks and converts.
+
+    `parse(value, facts)` gets each piece of the input and returns its items. It runs on a thread
+    of the front process.
     """
 
     parse: Callable[[Any, Mapping[str, Any]], list[Any]]
@@ -162,35 +162,21 @@ class _AudioIntake(Intake):
         self._kind = kind
         self._seconds = 0.0
         self._rate = kind.rate
-        self._resampler: Any = None
+        self._resampler: soxr.ResampleStream | None = None
 
     def accept(self, value: Any) -> list[Any]:
-        if isinstance(value, bytes):
-            value = Audio.read(value, max_seconds=self._kind.max_seconds)
-        if not isinstance(value, Audio):
-            raise RequestError(
-                f"Input {self._name!r} must be Audio or an audio file's bytes, not "
-                f"{type(value).__name__}."
-            )
-        if not np.isfinite(value.samples).all():
-            raise RequestError("The audio has samples that are not finite.")
-        self._seconds += value.seconds
-        if self._seconds > self._kind.max_seconds:
-            raise RequestError(
-                f"The audio is longer than the limit of {self._kind.max_seconds:g} seconds."
-            )
+        audio = self._checked(value)
         pieces = []
-        if value.rate != self._rate:
+        if audio.rate != self._rate:
             pieces = self._flush()
-            self._rate = value.rate
-            if value.rate != self._kind.rate:
-                self._resampler = soxr.ResampleStream(value.rate, self._kind.rate, 1)
-        samples = value.samples.clip(-1, 1)
-        pieces.append(
-            torch.from_numpy(
-                self._resampler.resample_chunk(samples) if self._resampler else samples
-            )
-        )
+            self._rate = audio.rate
+            if audio.rate != self._kind.rate:
+                self._resampler = soxr.ResampleStream(audio.rate, self._kind.rate, 1)
+
+        samples = audio.samples.clip(-1, 1)
+        if self._resampler:
+            samples = self._resampler.resample_chunk(samples)
+        pieces.append(torch.from_numpy(samples))
         return pieces
 
     def finish(self) -> list[Any]:
@@ -198,11 +184,27 @@ class _AudioIntake(Intake):
             raise RequestError("The audio is empty.")
         return self._flush()
 
-    def _flush(self) -> list[Any]:
+    def _checked(self, value: object) -> Audio:
+        max_seconds = self._kind.max_seconds
+        if isinstance(value, bytes):
+            value = Audio.read(value, max_seconds=max_seconds)
+        if not isinstance(value, Audio):
+            raise RequestError(
+                f"Input {self._name!r} must be Audio or an audio file's bytes, "
+                f"not {type(value).__name__}."
+            )
+        if not np.isfinite(value.samples).all():
+            raise RequestError("The audio has samples that are not finite.")
+        self._seconds += value.seconds
+        if self._seconds > max_seconds:
+            raise RequestError(f"The audio is longer than the limit of {max_seconds:g} seconds.")
+        return value
+
+    def _flush(self) -> list[torch.Tensor]:
+        """Ends the resampler, and returns the samples that it still held."""
         resampler = self._resampler
         self._resampler = None
-        return (
-            [torch.from_numpy(resampler.resample_chunk(np.zeros(0, np.float32), last=True))]
-            if resampler
-            else []
-        )
+        if not resampler:
+            return []
+        tail = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+        return [torch.from_numpy(tail)]

@@ -21,20 +21,20 @@ class LoadedNode:
 
     @property
     def engines(self) -> list[Engine[Any]]:
-        """Those that it made. An engine that several nodes share belongs to the first."""
+        """The engines that the node made. One that several nodes share belongs to the first."""
         return self.setup._engines
 
     @property
     def stream(self) -> DeviceStream:
-        """Its partition's."""
+        """The stream of the node's partition."""
         return self.setup._stream
 
     @property
     def rank(self) -> int:
-        """This process's, in the node's tensor-parallel group."""
+        """This process's rank in the node's tensor-parallel group."""
         return self.setup._tp_group.shard.rank
 
     @property
     def fast_paths(self) -> FastPaths:
-        """Those that its settings ask for."""
+        """The fast paths that the node's settings ask for."""
         return self.setup._paths

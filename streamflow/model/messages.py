@@ -44,14 +44,14 @@ MediaReader = Callable[[MediaPart], Any]
 
 @dataclass(frozen=True)
 class MessagesKind(Kind):
-    """On edges, an item `{"role": ..., "content": [...]}` for each message.
+    """A conversation, which on edges is a `{"role": ..., "content": [...]}` for each message.
 
-    A part is a string, or else media. An assistant's may have `tool_calls`, with their arguments
-    parsed, and a tool's has a `tool_call_id`.
+    A part of the content is a string, or else media. An assistant's message may have `tool_calls`,
+    with their arguments parsed, and a tool's message has a `tool_call_id`.
 
-    `reader` is called with the components' facts once for each request, and gives the function that
-    decodes its media. That runs on a thread of the front process, so that it delays no worker. Its
-    errors are made to name the part.
+    `reader` is called with the components' facts once for each request, and returns the function
+    that decodes its media. That function runs on a thread of the front process, so that it delays
+    no worker. Its errors are made to name the part.
     """
 
     reader: Callable[[Mapping[str, Any]], MediaReader]
@@ -61,6 +61,12 @@ class MessagesKind(Kind):
 
 
 class _MessagesIntake(Intake):
+    """Checks one request's messages, and owns the counts behind its limits.
+
+    The limits are checked part by part, so that the time taken is bounded however large the input
+    is. A schema would read all of it first.
+    """
+
     def __init__(self, name: str, read: MediaReader) -> None:
         self._name = name
         self._read = read
@@ -75,58 +81,63 @@ class _MessagesIntake(Intake):
                 f"Input {self._name!r} must be a list of messages, not {type(value).__name__}."
             )
         first = self._messages
-        self._messages = self._messages + len(value)
+        self._messages += len(value)
         return [
             self._message(f"{self._name}[{index}]", message)
             for index, message in enumerate(value, first)
         ]
 
     def finish(self) -> list[Any]:
+        if not self._messages:
+            raise RequestError("There are no messages.")
         if self._blank:
-            raise RequestError(
-                "The messages are blank." if self._messages else "There are no messages."
-            )
+            raise RequestError("The messages are blank.")
         return []
 
-    def _message(self, where: str, message: Any) -> dict[str, Any]:
-        with _naming(where):
+    def _message(self, path: str, message: object) -> dict[str, Any]:
+        with _errors_at(path):
             if not isinstance(message, dict):
                 raise RequestError(f"Expected a role and a content, not {type(message).__name__}.")
-        with _naming(f"{where}.role"):
-            named = as_name(message.get("role"))
-            if (role := _ROLES.get(named)) is None:
-                raise RequestError(f"There is no role {named!r}. {suggest('', _ROLES)}")
-        content = message.get("content")
-        parts = []
-        if isinstance(content, list) and content:
-            places = {f"{where}.content[{index}]": part for index, part in enumerate(content)}
-        else:
-            places = {f"{where}.content": "" if role == "assistant" and not content else content}
-        for place, part in places.items():
-            with _naming(place):
-                parts.append(self._part(role, part))
-        checked: dict[str, Any] = {"role": role, "content": parts}
+        with _errors_at(f"{path}.role"):
+            role = _role_named(as_name(message.get("role")))
+        content = self._content(f"{path}.content", role, message.get("content"))
+
+        checked: dict[str, Any] = {"role": role, "content": content}
         if role == "tool":
-            with _naming(f"{where}.tool_call_id"):
+            with _errors_at(f"{path}.tool_call_id"):
                 checked["tool_call_id"] = self._text(message.get("tool_call_id"))
-        elif role == "assistant" and (calls := message.get("tool_calls")):
-            with _naming(f"{where}.tool_calls"):
-                checked["tool_calls"] = list(
-                    map(self._tool_call, calls if isinstance(calls, list) else [calls])
-                )
+        elif role == "assistant" and message.get("tool_calls"):
+            calls = message["tool_calls"]
+            if not isinstance(calls, list):
+                calls = [calls]
+            with _errors_at(f"{path}.tool_calls"):
+                checked["tool_calls"] = [self._tool_call(call) for call in calls]
         return checked
 
-    def _tool_call(self, call: Any) -> dict[str, Any]:
+    def _content(self, path: str, role: str, content: object) -> list[Any]:
+        if role == "assistant" and not content:
+            content = ""
+        if not isinstance(content, list) or not content:
+            with _errors_at(path):
+                return [self._part(role, content)]
+
+        parts = []
+        for index, part in enumerate(content):
+            with _errors_at(f"{path}[{index}]"):
+                parts.append(self._part(role, part))
+        return parts
+
+    def _tool_call(self, call: object) -> dict[str, Any]:
         match call:
-            case {"id": call_id, "function": {"name": name, "arguments": written}}:
+            case {"id": call_id, "function": {"name": name, "arguments": arguments_json}}:
                 function = {
                     "name": self._part("assistant", name),
-                    "arguments": _arguments(self._text(written)),
+                    "arguments": _parse_arguments(self._text(arguments_json)),
                 }
                 return {"id": self._text(call_id), "type": "function", "function": function}
         raise RequestError("A call needs an `id`, and a `function` with a `name` and `arguments`.")
 
-    def _part(self, role: str, part: Any) -> Any:
+    def _part(self, role: str, part: object) -> Any:
         self._parts += 1
         if self._parts > MAX_PARTS:
             raise RequestError(
@@ -134,27 +145,20 @@ class _MessagesIntake(Intake):
             )
         if not isinstance(part, dict):
             return self._text(part)
-        if (part_type := as_name(part.get("type"))) == "text":
+
+        part_type = as_name(part.get("type"))
+        if part_type == "text":
             return self._text(part.get("text"))
         if part_type not in MEDIA_OF_TYPE:
-            raise RequestError(
-                f"No part has the type {part_type!r:.80}. "
-                f"{suggest(part_type, ['text', *MEDIA_OF_TYPE])}"
-            )
+            advice = suggest(part_type, ["text", *MEDIA_OF_TYPE])
+            raise RequestError(f"No part has the type {part_type!r:.80}. {advice}")
         if role != "user":
             raise RequestError("Only a user's message may hold media.")
-        kind = MEDIA_OF_TYPE[part_type]
-        given = part.get(part_type)
-        options = part | given if isinstance(given, dict) else part
-        source = given.get("url") or given.get("data") if isinstance(given, dict) else given
-        if not isinstance(source, (str, bytes, Audio) if kind == "audio" else (str, bytes)):
-            raise RequestError(f"The part has no {kind} under {part_type!r}.")
+        media = _media_part(part_type, part)
         self._blank = False
-        return self._read(
-            MediaPart(kind, decode_data(source) if isinstance(source, str) else source, options)
-        )
+        return self._read(media)
 
-    def _text(self, text: Any) -> str:
+    def _text(self, text: object) -> str:
         if not isinstance(text, str):
             raise RequestError(f"Expected text, not {as_name(text)}.")
         self._characters += len(text)
@@ -169,23 +173,48 @@ class _MessagesIntake(Intake):
 
 
 @contextlib.contextmanager
-def _naming(where: str) -> Iterator[None]:
+def _errors_at(path: str) -> Iterator[None]:
+    """Makes a `RequestError` from the block start with `path`, and have it as its `param`."""
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"{where}: {error}", where, error.code) from None
+        raise RequestError(f"{path}: {error}", path, error.code) from None
 
 
-def _arguments(written: str) -> Any:
+def _role_named(name: str) -> str:
+    if name not in _ROLES:
+        raise RequestError(f"There is no role {name!r}. {suggest('', _ROLES)}")
+    return _ROLES[name]
+
+
+def _media_part(part_type: str, part: dict[str, Any]) -> MediaPart:
+    kind = MEDIA_OF_TYPE[part_type]
+    given = part.get(part_type)
+    if isinstance(given, dict):
+        source = given.get("url") or given.get("data")
+        options = part | given
+    else:
+        source = given
+        options = part
+
+    accepted = (str, bytes, Audio) if kind == "audio" else (str, bytes)
+    if not isinstance(source, accepted):
+        raise RequestError(f"The part has no {kind} under {part_type!r}.")
+    data = decode_data(source) if isinstance(source, str) else source
+    return MediaPart(kind, data, options)
+
+
+def _parse_arguments(text: str) -> Any:
     try:
-        require_portable(arguments := json.loads(written or "{}"))
+        arguments = json.loads(text or "{}")
+        require_portable(arguments)
     except (ValueError, RecursionError):
-        raise RequestError(f"The arguments are not valid JSON: {as_name(written)!r}.") from None
+        raise RequestError(f"The arguments are not valid JSON: {as_name(text)!r}.") from None
     return arguments
 
 
 def decode_data(source: str) -> bytes:
-    """From base64, or a data: URL."""
+    """Decodes base64, or a data: URL."""
     start = 0
     if source[:5].lower() == "data:":
         start = source.find(",", 0, _MAX_URL_HEAD_LENGTH) + 1

@@ -9,14 +9,13 @@ _GROUP = "streamflow.models"
 
 
 def find_model(name: str) -> Model:
-    """An installed model's name, or `module:attribute` for one that is importable but not
-    installed.
-    """
+    """Loads a model by its installed name, or by `module:attribute` if it is only importable."""
     installed = {entry.name: entry for entry in entry_points(group=_GROUP)}
     if name not in installed and ":" not in name:
         raise TopologyError(f"No model named {name!r} is installed. {suggest(name, installed)}")
     try:
-        model = installed.get(name, EntryPoint(name, name, _GROUP)).load()
+        entry = installed.get(name, EntryPoint(name, name, _GROUP))
+        model = entry.load()
     except (ImportError, AttributeError, ValueError) as error:
         raise TopologyError(f"Cannot import the model {name!r}: {error}") from error
     if not isinstance(model, Model):

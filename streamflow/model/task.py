@@ -11,6 +11,8 @@ from ..errors import GraphError, RequestError
 from ..graph import Node, Visit, Walk
 from .kinds import Kind
 
+_ExampleInputs = Mapping[str, Any] | Callable[[Mapping[str, Any]], Any]
+
 
 class Params(BaseModel):
     """A request's parameters, which a task subclasses. Every op sees them as `call.params`."""
@@ -57,14 +59,11 @@ class Task:
     inputs: Mapping[str, Kind]
     outputs: Mapping[str, Kind]
     params: type[Params] = Params
-    examples: Sequence[
-        tuple[Mapping[str, Any] | Callable[[Mapping[str, Any]], Any], Mapping[str, Any]]
-    ] = ()
+    examples: Sequence[tuple[_ExampleInputs, Mapping[str, Any]]] = ()
     """The inputs and parameters of short requests, for `streamflow verify`.
 
-    Together they should reach every node.
-
-    Inputs that depend on the checkpoint may be a function of the facts.
+    Together they should reach every node. Inputs that depend on the checkpoint may be a function
+    of the facts.
     """
 
 
@@ -78,15 +77,16 @@ class Model:
     tasks: Mapping[str, Task]
     checkpoints: Mapping[str, CheckpointFormat] = field(default_factory=dict)
     published_bytes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
-    """For a Hub id, each node's weights as stored.
+    """For a Hub id, the size of each node's weights as stored.
 
-    With them a machine is found too small without any download.
+    With these, a machine can be found too small before anything is downloaded.
     """
 
     def __post_init__(self) -> None:
-        self.walks(self.tasks)
+        # Listing the nodes also checks that no two Walks, and no two nodes, share a name.
         for node in self.nodes(self.tasks).values():
-            if unknown := set(node.component.checkpoints) - set(self.checkpoints):
+            unknown = set(node.component.checkpoints) - set(self.checkpoints)
+            if unknown:
                 raise GraphError(
                     f"Node {node.name!r} reads checkpoints that the model lacks: {sorted(unknown)}."
                 )

@@ -1,4 +1,4 @@
-"""Pydantic's findings, in words."""
+"""Checks on the fields of requests and topologies, with pydantic's errors put into words."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import RequestError, suggest
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_FIELD_VALUES = 10_000
 _MAX_FIELD_CHARACTERS = 2_000_000
@@ -31,10 +31,10 @@ class Oversized:
         return RequestError(f"The request has {self.excess}.")
 
 
-def first_problem(schema: type[BaseModel], error: ValidationError) -> tuple[Path, str]:
-    """Where the most telling problem is, and a sentence on it.
+def first_problem(schema: type[BaseModel], error: ValidationError) -> tuple[KeyPath, str]:
+    """Returns where the most telling problem is, and a sentence about it.
 
-    A misspelt key leads: it causes missing ones.
+    An unknown key comes first, since a misspelt key also causes a missing one.
     """
     problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
     path = problem["loc"]
@@ -51,28 +51,27 @@ def first_problem(schema: type[BaseModel], error: ValidationError) -> tuple[Path
     return path, f"{problem['msg']}, not {given!r:.80}."
 
 
-def dotted(path: Path) -> str:
+def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
 
 def validate_request(schema: type[BaseModel], values: Mapping[str, Any]) -> Any:
-    """Nulls count as absent, as clients mean them."""
+    """Returns an instance of `schema`. A null counts as absent, as clients mean it to."""
     values = fields_read_by(schema, values)
     require_small(values)
     require_portable(values)
+    present = {key: value for key, value in values.items() if value is not None}
     try:
-        return schema.model_validate(
-            {key: value for key, value in values.items() if value is not None}
-        )
+        return schema.model_validate(present)
     except ValidationError as error:
         path, sentence = first_problem(schema, error)
-        raise RequestError(
-            f"{dotted(path)}: {sentence}" if path else sentence, str(path[0]) if path else None
-        ) from None
+        if not path:
+            raise RequestError(sentence) from None
+        raise RequestError(f"{dotted(path)}: {sentence}", str(path[0])) from None
 
 
 def fields_read_by(schema: type[BaseModel], values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Without those that the schema ignores, which may be of any size."""
+    """Leaves out the fields that the schema ignores, which may be of any size."""
     if schema.model_config.get("extra") in ("forbid", "allow"):
         return values
     names = [field.alias or name for name, field in schema.model_fields.items()]
@@ -80,13 +79,13 @@ def fields_read_by(schema: type[BaseModel], values: Mapping[str, Any]) -> Mappin
 
 
 def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -> None:
-    """Fields are checked, copied and echoed on the event loop.
+    """Limits the size of fields, since they are checked, copied and echoed on the event loop.
 
     Base64 under one of `media_keys` is not counted.
     """
     values = 0
     characters = 0
-    pending: list[Any] = [dict(fields)]
+    pending: list[object] = [dict(fields)]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
@@ -95,8 +94,8 @@ def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -
             values += len(value)
             if values > _MAX_FIELD_VALUES:
                 raise RequestError(
-                    f"The request's fields have more than the limit of {_MAX_FIELD_VALUES:,} "
-                    "values."
+                    "The request's fields have more than "
+                    f"the limit of {_MAX_FIELD_VALUES:,} values."
                 )
             pending.extend(value)
             if isinstance(value, dict):
@@ -107,15 +106,15 @@ def require_small(fields: Mapping[str, Any], media_keys: Collection[str] = ()) -
                 )
     if characters > _MAX_FIELD_CHARACTERS:
         raise RequestError(
-            f"The request's fields are longer than the limit of {_MAX_FIELD_CHARACTERS:,} "
-            "characters."
+            "The request's fields are longer than "
+            f"the limit of {_MAX_FIELD_CHARACTERS:,} characters."
         )
 
 
-def require_portable(value: Any) -> None:
-    """JSON can carry half of a surrogate pair, or an integer of any size.
+def require_portable(value: object) -> None:
+    """Refuses half of a surrogate pair, and an integer of over 64 bits.
 
-    Tokenizers and msgpack take neither.
+    JSON can carry both, but tokenizers and msgpack take neither.
     """
     if isinstance(value, str):
         if not value.isascii() and _SURROGATE.search(value):
@@ -132,22 +131,23 @@ def require_portable(value: Any) -> None:
         raise value.refusal()
 
 
-def as_name(value: Any) -> str:
-    """What should be a short name, as text to look up or quote.
+def as_name(value: object) -> str:
+    """Turns what should be a short name into text to look up or quote.
 
-    Printing all of a large value would hold the GIL.
+    A container is not printed, since printing a large one would hold the GIL.
     """
     if isinstance(value, str):
         return value[:80]
-    return (
-        f"<{type(value).__name__}>" if isinstance(value, (dict, list, bytes)) else str(value)[:80]
-    )
+    if isinstance(value, (dict, list, bytes)):
+        return f"<{type(value).__name__}>"
+    return str(value)[:80]
 
 
-def _keys_at(schema: Any, path: Path) -> list[str]:
+def _keys_at(schema: Any, path: KeyPath) -> list[str]:
     for key in path:
         if isinstance(schema, type) and issubclass(schema, BaseModel):
             schema = schema.model_fields[str(key)].annotation
         else:
-            schema = next(iter(get_args(schema)[-1:]), None)  # the values of a dict or list
+            type_arguments = get_args(schema)  # the last is the type of a dict's or list's values
+            schema = type_arguments[-1] if type_arguments else None
     return list(getattr(schema, "model_fields", ()))

@@ -13,13 +13,11 @@ from ..engines.device.streams import DeviceStream
 from .loaded import LoadedNode
 
 Peaks = dict[tuple[str, int], int]
-"""By node and position among its warm-up jobs: the memory that the job's largest graph needs while
-it runs.
-"""
+"""The peak memory of each warm-up job's largest graph, by node and by the job's position."""
 
 
 def warm_up(nodes: Mapping[str, LoadedNode]) -> None:
-    """Both passes, for caches that stay as they are."""
+    """Runs both passes, for caches that keep their size."""
     capture(nodes, profile(nodes))
 
 
@@ -28,7 +26,7 @@ def profile(
 ) -> Peaks:
     """Runs each job once, eagerly.
 
-    One that is to be captured is run at its largest size, and has a peak.
+    A job that will be captured is run at its largest size, and its peak is returned.
     """
     peaks: Peaks = {}
     for node, loaded in nodes.items():
@@ -43,8 +41,9 @@ def profile(
 
 
 def pool_bytes(nodes: Mapping[str, LoadedNode], peaks: Peaks) -> dict[DeviceStream, int]:
-    """The graphs of a stream never run at the same time, so they share a pool that is as large as
-    the largest needs.
+    """The size of each stream's memory pool.
+
+    A stream's graphs never run at the same time, so their pool need only fit the largest.
     """
     pools: dict[DeviceStream, int] = {}
     for (node, _), peak in peaks.items():
@@ -54,22 +53,23 @@ def pool_bytes(nodes: Mapping[str, LoadedNode], peaks: Peaks) -> dict[DeviceStre
 
 
 def capture(nodes: Mapping[str, LoadedNode], peaks: Peaks) -> None:
-    """The largest first.
+    """Captures the graphs, largest first.
 
     A small graph fits in the blocks that a large one left in the pool, but not the reverse.
     """
     jobs: dict[tuple[str, int], Job] = {}
     for node in dict.fromkeys(node for node, _ in peaks):
         with nodes[node].stream.visit():
-            jobs |= {
-                (node, position): job
-                for position, job in enumerate(nodes[node].component.warm_up())
-            }
+            jobs |= _jobs_of(node, nodes[node])
     for node, position in sorted(peaks, key=peaks.__getitem__, reverse=True):
         _run_job(node, jobs.pop((node, position)), profiling=False)
     for loaded in nodes.values():
         for engine in loaded.engines:
             engine.runner.reset_counts()
+
+
+def _jobs_of(node: str, loaded: LoadedNode) -> dict[tuple[str, int], Job]:
+    return {(node, position): job for position, job in enumerate(loaded.component.warm_up())}
 
 
 def _run_job(node: str, job: Job, profiling: bool) -> None:

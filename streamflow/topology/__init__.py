@@ -1,6 +1,4 @@
-"""Topology files: which model runs, from which checkpoints, and where each of its nodes is
-placed.
-"""
+"""Topology files: which model runs, from which checkpoints, and where each node is placed."""
 
 from .loading import load_topology
 from .resolved import Topology

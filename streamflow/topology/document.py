@@ -1,56 +1,38 @@
-"""Reading a YAML file however it was saved, and pointing at a place in it."""
+"""Reads a YAML file, and makes errors that point at a line in it."""
 
-import codecs
 from pathlib import Path
-from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from ..errors import TopologyError
-from ..model.validation import Path as KeyPath
-from ..model.validation import dotted
+from ..model.validation import KeyPath, dotted
 
 _MAX_BYTES = 256 << 10
 _MAX_VALUES = 20_000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # What web pages and word processors leave in pasted text.
 _PASTED = str.maketrans(
     {
         "\xa0": " ",
         "\u200b": None,
         "\ufeff": None,
-        "\x1a": None,
         "\u201c": '"',
         "\u201d": '"',
         "\u2018": "'",
+        "\u2019": "'",
     }
-    | {"\u2019": "'"}
 )
 
 
 class Document:
+    """Owns a file's data, and the line on which each of its keys stands."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[KeyPath, int] = {}
+        text = _tidied(_read_text(path))
         try:
-            if path.stat().st_size > _MAX_BYTES:
-                raise TopologyError(
-                    f"{path} is over {_MAX_BYTES >> 10} KiB, so it is not a topology."
-                )
-            lines = _decode(path.read_bytes()).splitlines()
-        except OSError as error:
-            raise TopologyError(f"Cannot read {path}: {error.strerror}.") from None
-        lines = [line.translate(_PASTED).rstrip() for line in lines]
-        # YAML forbids tabs as indentation. Read one as the step that the file's other lines use.
-        step = min(filter(None, (len(line) - len(line.lstrip(" ")) for line in lines)), default=2)
-        text = "\n".join(line.expandtabs(min(step, 8)) for line in lines)
-        try:
-            self._index(yaml.compose(text, yaml.SafeLoader), ())
+            self._record_lines(yaml.compose(text, yaml.SafeLoader), ())
             self.data = _without_nulls(yaml.safe_load(text))
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -67,25 +49,26 @@ class Document:
             )
 
     def error(self, key: KeyPath, sentence: str) -> TopologyError:
-        line = next(
-            (
-                self._lines[key[:size]]
-                for size in range(len(key), 0, -1)
-                if key[:size] in self._lines
-            ),
-            1,
-        )
-        return TopologyError(f"{self.path}:{line}: {dotted(key) + ': ' if key else ''}{sentence}")
+        """Makes an error that starts with the file, the line and the key."""
+        place = f"{self.path}:{self._line_of(key)}"
+        if key:
+            place += f": {dotted(key)}"
+        return TopologyError(f"{place}: {sentence}")
 
-    def _index(self, node: yaml.Node | None, key: KeyPath) -> None:
+    def _line_of(self, key: KeyPath) -> int:
+        """For a key that the file lacks, this is the line of the nearest section around it."""
+        while key and key not in self._lines:
+            key = key[:-1]
+        return self._lines.get(key, 1)
+
+    def _record_lines(self, node: yaml.Node | None, key: KeyPath) -> None:
         if len(self._lines) > _MAX_VALUES:  # a few lines of aliases can stand for billions
-            raise self.error(
-                (), f"With its aliases expanded, the file has over {_MAX_VALUES} values."
-            )
+            sentence = f"With its aliases expanded, the file has over {_MAX_VALUES} values."
+            raise self.error((), sentence)
         if isinstance(node, yaml.SequenceNode):
             for index, child in enumerate(node.value):
                 self._lines[(*key, index)] = child.start_mark.line + 1
-                self._index(child, (*key, index))
+                self._record_lines(child, (*key, index))
         elif isinstance(node, yaml.MappingNode):
             for name, child in node.value:
                 if not isinstance(name, yaml.ScalarNode):
@@ -94,28 +77,45 @@ class Document:
                 earlier = self._lines.get(inner)
                 self._lines[inner] = name.start_mark.line + 1
                 if earlier:  # YAML would silently keep the last
-                    raise self.error(
-                        inner, f"This key is also on line {earlier}. Remove one of them."
-                    )
-                self._index(child, inner)
+                    sentence = f"This key is also on line {earlier}. Remove one of them."
+                    raise self.error(inner, sentence)
+                self._record_lines(child, inner)
 
 
-def _decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+def _read_text(path: Path) -> str:
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+        if path.stat().st_size > _MAX_BYTES:
+            raise TopologyError(f"{path} is over {_MAX_BYTES >> 10} KiB, so it is not a topology.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise TopologyError(f"Cannot read {path}: {error.strerror}.") from None
+
+    try:
+        return data.decode(str(Reader(data).encoding))
+    except ReaderError as error:
+        # PyYAML says "unicode" if the bytes did decode. NULs come from UTF-32 or unmarked UTF-16.
+        if error.encoding == "unicode" and error.character:
+            raise TopologyError(
+                f"{path}: The file has the character U+{error.character:04X}, "
+                "which YAML does not allow. Remove it."
+            ) from None
+        raise TopologyError(
+            f"{path}: The file's encoding is neither UTF-8 nor UTF-16 with a byte-order mark. "
+            "Save it as UTF-8."
+        ) from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """A key with nothing after it, such as a section whose lines are all commented out, counts as
-    absent.
-    """
-    if isinstance(value, dict):
-        return {
-            str(key): _without_nulls(inner) for key, inner in value.items() if inner is not None
-        }
-    return value
+def _tidied(text: str) -> str:
+    """Undoes what editors and pasting do to a file, without changing its line numbers."""
+    lines = [line.translate(_PASTED).rstrip() for line in text.splitlines()]
+    # YAML forbids tabs as indentation. Read one as the step that the file's other lines use.
+    indents = [len(line) - len(line.lstrip(" ")) for line in lines]
+    step = min((indent for indent in indents if indent), default=2)
+    return "\n".join(line.expandtabs(min(step, 8)) for line in lines)
+
+
+def _without_nulls(value: object) -> object:
+    """Drops keys that have no value, such as a section whose lines are all commented out."""
+    if not isinstance(value, dict):
+        return value
+    return {str(key): _without_nulls(inner) for key, inner in value.items() if inner is not None}

@@ -1,10 +1,11 @@
-"""What a GPU worker needs besides weights and caches, worked out with no GPU by warming it up on
-the meta device.
+"""Estimates what a GPU worker needs besides weights and caches.
+
+It needs no GPU, since it warms the worker's nodes up on the meta device.
 """
 
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +29,7 @@ _FRAGMENTATION = 1.5  # an allocator reserves more than is ever in use at once
 
 class GraphMemory(NamedTuple):
     pools: int
-    """With the buffers for the graphs' inputs and outputs."""
+    """This includes the buffers for the graphs' inputs and outputs."""
     workspaces: int
     unknown: list[str]
     """The nodes that are left out, since they cannot be built or run without their weights."""
@@ -37,16 +38,15 @@ class GraphMemory(NamedTuple):
 def estimate_graphs(topology: Topology, worker: str) -> GraphMemory:
     process = topology.workers[worker]
     built: dict[str, LoadedNode] = {}
-    shared: dict[Any, Any] = {}
+    shared: dict[Hashable, Any] = {}
+    device = torch.device(process.device)
     peaks: Peaks = {}
     workspaces = _CONTEXT_BYTES + len(process.partitions) * _CUBLAS_WORKSPACE_BYTES
     for nodes in process.partitions.values():
         stream = _MetaStream(_META)
         for node in nodes:
             settings = topology.settings[node]
-            kernels = Kernels.best(
-                torch.device(process.device), settings.kernels, settings.attention
-            )
+            kernels = Kernels.best(device, settings.kernels, settings.attention)
             try:
                 loaded = _build(topology, worker, node, stream, shared, kernels)
                 peaks |= profile({node: loaded})
@@ -56,11 +56,11 @@ def estimate_graphs(topology: Topology, worker: str) -> GraphMemory:
             for engine in loaded.engines:
                 if isinstance(engine, AutoregressiveEngine) and kernels.attention == "flashinfer":
                     workspaces += flashinfer.workspace_bytes(engine.graph_sizes)
+
     buffers = sum(engine.runner.buffer_bytes for each in built.values() for engine in each.engines)
     pools = sum(pool_bytes(built, peaks).values())
-    return GraphMemory(
-        pools + buffers, workspaces, [node for node in process.nodes if node not in built]
-    )
+    unknown = [node for node in process.nodes if node not in built]
+    return GraphMemory(pools + buffers, workspaces, unknown)
 
 
 def _build(
@@ -68,18 +68,20 @@ def _build(
     worker: str,
     node: str,
     stream: DeviceStream,
-    shared: dict[Any, Any],
+    shared: dict[Hashable, Any],
     kernels: Kernels,
 ) -> LoadedNode:
-    """A sharded node is built whole, since collectives need their peers.
+    """Builds a node on the meta device.
 
-    That errs a little high.
+    A sharded node is built whole, since collectives need their peers. That errs a little high.
     """
-    kind = topology.nodes[node].component
-    folders = {name: topology.fetch(name, weights=False) for name in kind.checkpoints}
+    component = topology.nodes[node].component
+    folders = {name: topology.fetch(name, weights=False) for name in component.checkpoints}
     setup = topology.setup(node, folders, worker=worker, tp_group=TPGroup(stream), shared=shared)
-    loaded = LoadedNode.build(kind, dataclasses.replace(setup, device=_META, random_weights=True))
-    # It cannot plan without a GPU, and its tensors are the Triton kernel's.
+    setup = dataclasses.replace(setup, device=_META, random_weights=True)
+    loaded = LoadedNode.build(component, setup)
+
+    # FlashInfer cannot plan without a GPU, and its tensors are the same as the Triton kernel's.
     if kernels.attention == "flashinfer":
         kernels = dataclasses.replace(kernels, attention="triton")
     for engine in loaded.engines:
@@ -117,7 +119,7 @@ class _Allocations(TorchDispatchMode):
         self.live -= size
 
 
-def _storages(values: Any) -> set[torch.UntypedStorage]:
+def _storages(values: object) -> set[torch.UntypedStorage]:
     return {
         leaf.untyped_storage()
         for leaf in tree_leaves(values)

@@ -4,20 +4,22 @@ import os
 from collections.abc import Collection, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from ..errors import CheckpointError, TopologyError, suggest
 from ..graph import Node
-from ..model import Model
+from ..model import Model, NodeSettings
 from ..model.registry import find_model
-from ..model.validation import Path as KeyPath
-from ..model.validation import first_problem
+from ..model.validation import KeyPath, first_problem
 from .document import Document
-from .placement import lay_out, partition_rules
+from .partition_rules import partition_rules
+from .placement import place_workers
 from .resolved import Topology
 from .schema import TopologyFile
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
 
 
 def load_topology(
@@ -28,68 +30,81 @@ def load_topology(
     tasks: Sequence[str] | None = None,
     random_weights: bool = False,
 ) -> Topology:
-    """`source` is a path or the name of a shipped topology.
+    """Reads and checks a topology.
 
-    The other arguments override the file.
+    `source` is a path or the name of a shipped topology. The other arguments override the file.
     """
     document = Document(_locate(os.fspath(source)))
-    file: TopologyFile = _validate(document, TopologyFile, document.data, ())
+    file = _validate(document, TopologyFile, document.data, ())
     try:
         model = find_model(file.model)
     except TopologyError as error:
         raise document.error(("model",), str(error)) from error
-    _check_names(document, "tasks", file.tasks or (), "task", model.tasks)
-    served = list(file.tasks or model.tasks)
-    for task in tasks or ():
-        if task not in served:
-            raise TopologyError(f"{document.path} serves no task {task!r}. {suggest(task, served)}")
-    served = list(tasks or served)
 
-    all_nodes = model.nodes(model.tasks)
+    served = _served_tasks(document, file, model, tasks)
     nodes = model.nodes(served)
+    walks = model.walks(served).values()
     rules = partition_rules(document, file, model, served)
-    _check_names(document, "nodes", file.nodes, "node", all_nodes)
-    settings = {
-        name: _validate(
-            document, node.component.Settings, file.nodes.get(name, {}), ("nodes", name)
-        )
-        for name, node in all_nodes.items()
-        if name in nodes or name in file.nodes
-    }
-    workers, placement = lay_out(
-        document, file, model.walks(served).values(), rules, settings, device
-    )
+    settings = _node_settings(document, file, model, nodes)
+    workers, placement = place_workers(document, file, walks, rules, settings, device)
     return Topology(
-        file.model,
-        served,
-        _checkpoints(document, file, model, nodes.values(), checkpoint),
-        workers,
-        placement,
-        {name: settings[name] for name in nodes},
-        {name: host.resources for name, host in file.hosts.items()},
-        file.between_hosts,
-        random_weights,
+        model_name=file.model,
+        tasks=served,
+        checkpoints=_checkpoint_locations(document, file, model, nodes.values(), checkpoint),
+        workers=workers,
+        placement=placement,
+        settings={name: settings[name] for name in nodes},
+        host_resources={name: host.resources for name, host in file.hosts.items()},
+        between_hosts=file.between_hosts,
+        random_weights=random_weights,
     )
 
 
 def _locate(source: str) -> Path:
-    if (path := Path(source).expanduser()).is_file():
+    path = Path(source).expanduser()
+    if path.is_file():
         return path
+
     folder = resources.files("streamflow_topologies")
     shipped = {
         entry.name.removesuffix(".yaml"): entry
         for entry in folder.iterdir()
         if entry.name.endswith(".yaml")
     }
-    if (name := source.removesuffix(".yaml")) in shipped:
+    name = source.removesuffix(".yaml")
+    if name in shipped:
         return Path(str(shipped[name]))
-    raise TopologyError(
-        f"{source!r} is neither a file nor a shipped topology. "
-        f"{suggest(path.stem, sorted(shipped))}"
-    )
+    advice = suggest(path.stem, sorted(shipped))
+    raise TopologyError(f"{source!r} is neither a file nor a shipped topology. {advice}")
 
 
-def _validate(document: Document, schema: type[BaseModel], data: Any, key: KeyPath) -> Any:
+def _served_tasks(
+    document: Document, file: TopologyFile, model: Model, chosen: Sequence[str] | None
+) -> list[str]:
+    _check_names(document, "tasks", file.tasks or (), "task", model.tasks)
+    offered = list(file.tasks or model.tasks)
+    for task in chosen or ():
+        if task not in offered:
+            advice = suggest(task, offered)
+            raise TopologyError(f"{document.path} serves no task {task!r}. {advice}")
+    return list(chosen or offered)
+
+
+def _node_settings(
+    document: Document, file: TopologyFile, model: Model, served_nodes: Collection[str]
+) -> dict[str, NodeSettings]:
+    """The settings of the served nodes, and of any others that the file has settings for."""
+    all_nodes = model.nodes(model.tasks)
+    _check_names(document, "nodes", file.nodes, "node", all_nodes)
+    settings = {}
+    for name, node in all_nodes.items():
+        if name in served_nodes or name in file.nodes:
+            given = file.nodes.get(name, {})
+            settings[name] = _validate(document, node.component.Settings, given, ("nodes", name))
+    return settings
+
+
+def _validate(document: Document, schema: type[_Schema], data: object, key: KeyPath) -> _Schema:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
@@ -106,7 +121,7 @@ def _check_names(
             raise document.error(key, f"There is no {noun} {name!r}. {suggest(name, known)}")
 
 
-def _checkpoints(
+def _checkpoint_locations(
     document: Document,
     file: TopologyFile,
     model: Model,
@@ -119,21 +134,22 @@ def _checkpoints(
         for name in model.checkpoints
         if any(name in node.component.checkpoints for node in nodes)
     ]
-    if override is not None and next(iter(model.checkpoints), None) not in needed:
+    main = next(iter(model.checkpoints), None)
+    if override is not None and main not in needed:
         raise TopologyError(
             "--checkpoint: The tasks that are served do not read the model's main checkpoint."
         )
+
     locations = {}
     for name in needed:
-        overridden = override is not None and name == needed[0]
+        overridden = override is not None and name == main
         if overridden and override is not None:
             locations[name] = _absolute_if_local(override, Path.cwd())
         elif name in file.checkpoints:
             locations[name] = _absolute_if_local(file.checkpoints[name], document.path.parent)
         else:
-            raise document.error(
-                ("checkpoints", name), "This key is required: give a Hub id or a path."
-            )
+            sentence = "This key is required: give a Hub id or a path."
+            raise document.error(("checkpoints", name), sentence)
         try:
             model.checkpoints[name].check(locations[name])
         except CheckpointError as error:
@@ -145,8 +161,6 @@ def _checkpoints(
 
 def _absolute_if_local(location: str, base: Path) -> str:
     path = base / Path(location).expanduser()
-    return (
-        str(path.resolve())
-        if location.startswith((".", "/", "~")) or os.path.exists(path)
-        else location
-    )
+    if location.startswith((".", "/", "~")) or os.path.exists(path):
+        return str(path.resolve())
+    return location

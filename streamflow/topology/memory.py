@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,12 @@ from .resolved import Topology
 PROCESS_BYTES = 400e6
 """Roughly what Python, torch, tokenizers and one step's activations take in a process."""
 
-_UNTOUCHED_BYTES = 2 << 30  # for steps larger than any that was warmed, such as a big image's
+_HEADROOM_BYTES = 2 << 30  # for steps larger than any that was warmed, such as a big image's
 _ALTERNATIVE = " `streamflow up voice` runs a small speech model on any CPU, in 2.5 GB."
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def in_words(count: float) -> str:
+def format_bytes(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
@@ -34,8 +34,9 @@ def estimate_from(
     node: str,
     folders: Mapping[str, Path],
     worker: str,
-    shared: dict[Any, Any] | None,
+    shared: dict[Hashable, Any] | None,
 ) -> Memory:
+    """Estimates a node's memory from checkpoints that have been fetched."""
     setup = topology.setup(node, folders, estimating=True, worker=worker, shared=shared)
     try:
         return topology.nodes[node].component.estimate(setup)
@@ -46,46 +47,45 @@ def estimate_from(
 def estimate(
     topology: Topology, node: str, built: dict[str, Any] | None = None, worker: str | None = None
 ) -> Memory:
-    """Fetches no weights.
+    """Estimates a node's memory, fetching its configs but no weights.
 
     Given one dict as `built` for every node, what nodes share counts only for the first.
     """
     worker = worker or topology.first_worker_of(node)
+    checkpoints = topology.nodes[node].component.checkpoints
     try:
-        folders = {
-            name: topology.fetch(name, weights=False)
-            for name in topology.nodes[node].component.checkpoints
-        }
+        folders = {name: topology.fetch(name, weights=False) for name in checkpoints}
     except CheckpointError:
-        if node in (known := known_needs(topology)[worker]):
+        known = known_needs(topology)[worker]
+        if node in known:
             return known[node]
         raise
-    return estimate_from(
-        topology, node, folders, worker, None if built is None else built.setdefault(worker, {})
-    )
+    shared = None if built is None else built.setdefault(worker, {})
+    return estimate_from(topology, node, folders, worker, shared)
 
 
 def known_sizes(topology: Topology) -> dict[str, Memory]:
-    return {
-        node: Memory(size)
-        for location in topology.checkpoints.values()
-        for node, size in topology.model.published_bytes.get(
-            split_revision(location)[0], {}
-        ).items()
-        if node in topology.nodes
-    }
+    """The weights of each node whose checkpoint has a published size."""
+    sizes = {}
+    for location in topology.checkpoints.values():
+        repository, _ = split_revision(location)
+        for node, size in topology.model.published_bytes.get(repository, {}).items():
+            if node in topology.nodes:
+                sizes[node] = Memory(size)
+    return sizes
 
 
 def known_needs(topology: Topology) -> Needs:
+    """Each worker's share of the `known_sizes`."""
     known = known_sizes(topology)
-    return {
-        name: {
-            node: Memory(known[node].weights // size)
-            for node, size in worker.tp_sizes.items()
+    needs = {}
+    for name, worker in topology.workers.items():
+        needs[name] = {
+            node: Memory(known[node].weights // tp_size)
+            for node, tp_size in worker.tp_sizes.items()
             if node in known
         }
-        for name, worker in topology.workers.items()
-    }
+    return needs
 
 
 def totals(
@@ -96,16 +96,14 @@ def totals(
     sums = {"cpu": (len(workers) + 1) * PROCESS_BYTES}
     for name, worker in workers.items():
         for weights, cache in needs[name].values():
-            sums[worker.device] = (
-                sums.get(worker.device, 0)
-                + weights
-                + cache * (cpu_caches or worker.device != "cpu")
-            )
+            sums[worker.device] = sums.get(worker.device, 0) + weights
+            if cpu_caches or worker.device != "cpu":
+                sums[worker.device] += cache
     return sums
 
 
 def capacity(device: str) -> int:
-    """All of it, not what is free: only a certain failure should stop a start."""
+    """The device's whole memory, not what is free: only certain failure should stop a start."""
     if device != "cpu":
         return int(torch.cuda.get_device_properties(device).total_memory)
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -118,19 +116,20 @@ def capacity(device: str) -> int:
 def check_memory(topology: Topology, host: str, needs: Needs) -> None:
     # A CPU's KV cache takes memory only as it fills.
     for device, needed in totals(topology, host, needs, cpu_caches=False).items():
-        if needed > (available := capacity(device)):
-            owner = (
-                device
-                if device != "cpu"
-                else "this machine"
-                if len(topology.hosts) == 1
-                else f"host {host!r}"
-            )
-            raise TopologyError(
-                f"{topology.model_name} needs at least {in_words(needed)} of memory on {device}, "
-                f"and {owner} has "
-                f"{in_words(available)}. `streamflow plan` shows what takes it.{_ALTERNATIVE}"
-            )
+        available = capacity(device)
+        if needed <= available:
+            continue
+        if device != "cpu":
+            owner = device
+        elif len(topology.hosts) == 1:
+            owner = "this machine"
+        else:
+            owner = f"host {host!r}"
+        raise TopologyError(
+            f"{topology.model_name} needs at least {format_bytes(needed)} of memory on {device}, "
+            f"and {owner} has {format_bytes(available)}. "
+            f"`streamflow plan` shows what takes it.{_ALTERNATIVE}"
+        )
 
 
 class Measured(NamedTuple):
@@ -139,7 +138,7 @@ class Measured(NamedTuple):
     free: int
     caches: int
     graph_pools: int
-    """What those will take."""
+    """What the graphs will take."""
 
 
 def cache_growth(topology: Topology, warm: Mapping[str, Measured]) -> dict[str, float]:
@@ -150,15 +149,15 @@ def cache_growth(topology: Topology, warm: Mapping[str, Measured]) -> dict[str, 
     """
     factors = {}
     for name, worker in topology.workers.items():
-        sharing = [
-            warm[other]
-            for other, each in topology.workers_on(worker.host).items()
-            if each.device == worker.device
-        ]
+        on_host = topology.workers_on(worker.host)
+        sharing = [warm[other] for other in on_host if on_host[other].device == worker.device]
         free = min(each.free for each in sharing)
-        spare = max(free - sum(each.graph_pools for each in sharing) - _UNTOUCHED_BYTES, 0)
-        factors[name] = 1 + worker.kv_memory * spare / max(sum(each.caches for each in sharing), 1)
-    # Ranks have the same pages.
+        graph_pools = sum(each.graph_pools for each in sharing)
+        caches = sum(each.caches for each in sharing)
+        spare = max(free - graph_pools - _HEADROOM_BYTES, 0)
+        factors[name] = 1 + worker.kv_memory * spare / max(caches, 1)
+
+    # The ranks of a replica must have the same number of pages.
     return {
         name: min(factors[rank] for rank in topology.ranks_of(each.leader))
         for name, each in topology.workers.items()
@@ -168,27 +167,35 @@ def cache_growth(topology: Topology, warm: Mapping[str, Measured]) -> dict[str, 
 def check_devices(topology: Topology, host: str) -> None:
     for name, worker in topology.workers_on(host).items():
         device = torch.device(worker.device)
-        if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
-            if count:
-                raise TopologyError(
-                    f"Worker {name!r} needs {worker.device}, and torch sees only {count} CUDA "
-                    "devices here. Put it on "
-                    "one of those, lower `replicas` or `tp_size`, or give its partitions another "
-                    "`host`."
-                )
-            size = ""
-            with contextlib.suppress(CheckpointError):
-                built: dict[str, Any] = {}
-                placed = [
-                    (node, each)
-                    for each, process in topology.workers.items()
-                    for node in process.nodes
-                ]
-                needed = sum(sum(estimate(topology, node, built, each)) for node, each in placed)
-                size = f"{topology.model_name} needs at least {in_words(needed)} of memory. "
+        if device.type != "cuda":
+            continue
+        count = torch.cuda.device_count()
+        if (device.index or 0) < count:
+            continue
+
+        problem = f"Worker {name!r} needs {worker.device}"
+        if count:
             raise TopologyError(
-                f"Worker {name!r} needs {worker.device}, and torch sees {count} CUDA devices "
-                f"here. {size}"
-                "--device cpu runs it on the CPU, where this machine has "
-                f"{in_words(capacity('cpu'))}.{_ALTERNATIVE}"
+                f"{problem}, and torch sees only {count} CUDA devices here. "
+                "Put it on one of those, lower `replicas` or `tp_size`, "
+                "or give its partitions another `host`."
             )
+        size = ""
+        with contextlib.suppress(CheckpointError):
+            needed = format_bytes(_total_estimate(topology))
+            size = f"{topology.model_name} needs at least {needed} of memory. "
+        raise TopologyError(
+            f"{problem}, and torch sees 0 CUDA devices here. {size}"
+            "--device cpu runs it on the CPU, "
+            f"where this machine has {format_bytes(capacity('cpu'))}.{_ALTERNATIVE}"
+        )
+
+
+def _total_estimate(topology: Topology) -> int:
+    built: dict[str, Any] = {}
+    total = 0
+    for name, worker in topology.workers.items():
+        for node in worker.nodes:
+            memory = estimate(topology, node, built, name)
+            total += memory.weights + memory.cache
+    return total

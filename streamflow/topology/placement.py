@@ -1,77 +1,18 @@
-"""From a file's partitions to the processes that will run, and to the place of every stage."""
+"""Turns a file's partitions into the worker processes that will run, each on a host and device."""
 
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from ..errors import TopologyError, suggest
 from ..graph import Walk
-from ..graph.streams import NodeSpec, Operation
-from ..model import Model, NodeSettings
+from ..graph.streams import NodeSpec
+from ..model import NodeSettings
 from .document import Document
-from .resolved import MAIN_HOST, Worker, placed, selectors
+from .partition_rules import node_of, operations
+from .resolved import MAIN_HOST, Worker, placed
 from .schema import PartitionSection, TopologyFile, WorkerSection, parse_device
 
 
-def partition_rules(
-    document: Document, file: TopologyFile, model: Model, served: Collection[str]
-) -> dict[str, str]:
-    """The partition for each of the `selectors` that the file uses.
-
-    They cover every stage that is served.
-    """
-    walks = model.walks(model.tasks)
-    rules = dict[str, str]()
-    known = dict.fromkeys(
-        [*model.nodes(model.tasks), *(stage.name for _, stage in _operations(walks.values()))]
-    )
-    for name, partition in file.partitions.items():
-        for named in partition.walks or ():
-            if named not in walks:
-                raise document.error(
-                    ("partitions", name, "walks"),
-                    f"There is no Walk {named!r}. {suggest(named, walks)}",
-                )
-        for entry in partition.nodes:
-            key = ("partitions", name, "nodes")
-            noun = "op" if "." in entry else "node"
-            if entry not in known:
-                alike = [each for each in known if ("." in each) == ("." in entry)]
-                raise document.error(key, f"There is no {noun} {entry!r}. {suggest(entry, alike)}")
-            for selector in (
-                [f"{walk}:{entry}" for walk in partition.walks] if partition.walks else [entry]
-            ):
-                if selector in rules:
-                    advice = "Keep one, or say which `walks` or ops each has."
-                    raise document.error(
-                        key,
-                        f"{noun.capitalize()} {entry!r} is already in partition "
-                        f"{rules[selector]!r}. {advice}",
-                    )
-                rules[selector] = name
-
-    def unplaced(tasks: Iterable[str]) -> list[tuple[Walk, Operation]]:
-        stages = _operations(model.walks(tasks).values())
-        return [
-            (walk, stage)
-            for walk, stage in stages
-            if rules.keys().isdisjoint(selectors(walk, stage))
-        ]
-
-    for walk, stage in unplaced(served):
-        node = stage.name.rpartition(".")[0]
-        partly = any(selector.rpartition(":")[2].partition(".")[0] == node for selector in rules)
-        what = f"The op {stage.name!r} of Walk {walk.name!r}" if partly else f"Node {node!r}"
-        possible = [task for task in served if not unplaced([task])]
-        advice = (
-            "Add it to one"
-            + f", or do without it: `tasks: [{', '.join(possible)}]`" * bool(possible)
-            + "."
-        )
-        raise document.error(("partitions",), f"{what} is in no partition. {advice}")
-    return rules
-
-
-def lay_out(
+def place_workers(
     document: Document,
     file: TopologyFile,
     walks: Collection[Walk],
@@ -79,93 +20,124 @@ def lay_out(
     settings: Mapping[str, NodeSettings],
     device: str | None,
 ) -> tuple[dict[str, Worker], dict[str, str]]:
-    """Every process, and the rules that are used, with a role in place of each partition."""
+    """Returns every process, and the role that runs each selector of `rules` that is in use.
+
+    A role is a worker as the file names it. It has a process for each replica and rank.
+    """
     try:
         device = None if device is None else parse_device(device)
     except ValueError as error:
         raise TopologyError(f"--device: {error}") from None
+
+    nodes = {node.name: node for walk in walks for node in walk.nodes}
+    # Each partition and node between which there is a served stage.
     used = {
         (placed(rules, walk, stage), stage.node.name)
-        for walk, stage in _operations(walks)
+        for walk, stage in operations(walks)
         if stage.node
     }
-    nodes = {node.name: node for walk in walks for node in walk.nodes}
-    for name in (
-        name
-        for name, node in nodes.items()
-        if settings[name].tp_size > 1 and not node.component.shardable
-    ):
-        able = (
-            ", ".join(other for other, node in nodes.items() if node.component.shardable) or "none"
-        )
-        sentence = (
-            "This node cannot be sharded, though its partition can have `replicas`. "
-            f"Those that can: {able}."
-        )
-        raise document.error(("nodes", name, "tp_size"), sentence)
-    for name, partition in file.partitions.items():
-        own = [nodes[node] for holder, node in used if holder == name]
-        if own and partition.tp_size > 1 and not any(node.component.shardable for node in own):
-            raise document.error(
-                ("partitions", name, "tp_size"), "None of its nodes can be sharded. Use `replicas`."
-            )
+    _check_sharding(document, file, nodes, settings, used)
+
+    role_of = {name: _role_of(name, partition) for name, partition in file.partitions.items()}
     roles: dict[str, dict[str, PartitionSection]] = {}
-    for name, partition in file.partitions.items():
-        roles.setdefault(_role_of(name, partition), {})[name] = partition
-    for role in file.workers.keys() - roles.keys():
-        raise document.error(
-            ("workers", role), f"There is no worker {role!r}. {suggest(role, roles)}"
-        )
-    hosts = dict.fromkeys(
-        host for partition in file.partitions.values() for host in partition.host or [MAIN_HOST]
-    )
-    for host in file.hosts.keys() - hosts.keys():
-        raise document.error(
-            ("hosts", host), f"No partition has the host {host!r}. {suggest(host, hosts)}"
-        )
+    for name, role in role_of.items():
+        roles.setdefault(role, {})[name] = file.partitions[name]
+    _check_sections_are_used(document, file, roles)
 
     workers: dict[str, Worker] = {}
     for role, partitions in roles.items():
         _check_agreement(document, role, partitions)
-        # A worker loads a node once, in the first of its partitions to have it.
-        home: dict[str, str] = {}
-        for name, partition in partitions.items():
-            for node in (entry.partition(".")[0] for entry in partition.nodes):
-                if (name, node) in used:
-                    home.setdefault(node, name)
-        if home:
-            keys = file.workers.get(role, WorkerSection()).model_dump()
-            sizes = {
-                node: _tp_size(nodes[node], settings[node], partitions[name])
-                for node, name in home.items()
-            }
-            workers |= _processes(document, role, partitions, home, sizes, device, keys)
-    live = {name: role for role, partitions in roles.items() for name in partitions}
-    return workers, {
-        selector: live[name]
+        partition_of = _loading_partitions(partitions, used)
+        if not partition_of:
+            continue
+        tp_sizes = {
+            node: _tp_size(nodes[node], settings[node], partitions[name])
+            for node, name in partition_of.items()
+        }
+        options = file.workers.get(role, WorkerSection())
+        workers |= _processes(document, role, partitions, partition_of, tp_sizes, device, options)
+
+    placement = {
+        selector: role_of[name]
         for selector, name in rules.items()
-        if (name, selector.rpartition(":")[2].partition(".")[0]) in used
+        if (name, node_of(selector)) in used
     }
+    return workers, placement
 
 
-def _operations(walks: Iterable[Walk]) -> list[tuple[Walk, Operation]]:
-    return [
-        (walk, stage) for walk in walks for stage in walk.stages if isinstance(stage, Operation)
-    ]
+def _check_sharding(
+    document: Document,
+    file: TopologyFile,
+    nodes: Mapping[str, NodeSpec],
+    settings: Mapping[str, NodeSettings],
+    used: Collection[tuple[str, str]],
+) -> None:
+    shardable = [name for name, node in nodes.items() if node.component.shardable]
+    for name in nodes:
+        if settings[name].tp_size > 1 and name not in shardable:
+            sentence = (
+                "This node cannot be sharded, though its partition can have `replicas`. "
+                f"Those that can: {', '.join(shardable) or 'none'}."
+            )
+            raise document.error(("nodes", name, "tp_size"), sentence)
+
+    for name, partition in file.partitions.items():
+        own_nodes = {node for holder, node in used if holder == name}
+        if own_nodes and partition.tp_size > 1 and own_nodes.isdisjoint(shardable):
+            sentence = "None of its nodes can be sharded. Use `replicas`."
+            raise document.error(("partitions", name, "tp_size"), sentence)
+
+
+def _check_sections_are_used(
+    document: Document, file: TopologyFile, roles: Collection[str]
+) -> None:
+    """Requires each entry under `workers` and `hosts` to belong to some partition."""
+    for role in file.workers:
+        if role not in roles:
+            sentence = f"There is no worker {role!r}. {suggest(role, roles)}"
+            raise document.error(("workers", role), sentence)
+
+    hosts = dict.fromkeys(
+        host for partition in file.partitions.values() for host in partition.host or [MAIN_HOST]
+    )
+    for host in file.hosts:
+        if host not in hosts:
+            sentence = f"No partition has the host {host!r}. {suggest(host, hosts)}"
+            raise document.error(("hosts", host), sentence)
+
+
+def _loading_partitions(
+    partitions: Mapping[str, PartitionSection], used: Collection[tuple[str, str]]
+) -> dict[str, str]:
+    """The partition that loads each node. A worker loads a node once, in the first that has it."""
+    partition_of: dict[str, str] = {}
+    for name, partition in partitions.items():
+        for entry in partition.nodes:
+            node, _, _ = entry.partition(".")
+            if (name, node) in used:
+                partition_of.setdefault(node, name)
+    return partition_of
 
 
 def _role_of(name: str, partition: PartitionSection) -> str:
-    """By the file's device, so that --device changes where the processes run and not which there
-    are.
+    """The name of the partition's worker.
+
+    By default it comes from the file's device, so that --device changes where the processes run
+    but not which there are.
     """
-    if partition.worker or partition.replicas > 1:
-        return partition.worker or name
-    return "/".join([*(partition.host or ())[:1], partition.device[0]])
+    if partition.worker:
+        return partition.worker
+    if partition.replicas > 1:
+        return name
+    if partition.host:
+        return f"{partition.host[0]}/{partition.device[0]}"
+    return partition.device[0]
 
 
 def _tp_size(node: NodeSpec, settings: NodeSettings, partition: PartitionSection) -> int:
-    own = "tp_size" in settings.model_fields_set or not node.component.shardable
-    return settings.tp_size if own else partition.tp_size
+    if node.component.shardable and "tp_size" not in settings.model_fields_set:
+        return partition.tp_size
+    return settings.tp_size
 
 
 def _check_agreement(
@@ -176,66 +148,98 @@ def _check_agreement(
         for key in ("device", "replicas", "host"):
             own = getattr(partition, key)
             shared = getattr(widest, key)
-            if own != shared and not (key == "device" and own == shared[:1]):
-                said = ", ".join(shared) if isinstance(shared, list) else shared or MAIN_HOST
-                sentence = (
-                    f"Worker {role!r} has `{key}: {said}`, and its partitions must agree. "
-                    "Name another worker."
-                )
-                raise document.error(("partitions", name, key), sentence)
+            # A partition may give only the first of its worker's devices.
+            if own == shared or (key == "device" and own == shared[:1]):
+                continue
+            if isinstance(shared, list):
+                shared = ", ".join(shared)
+            sentence = (
+                f"Worker {role!r} has `{key}: {shared or MAIN_HOST}`, "
+                "and its partitions must agree. Name another worker."
+            )
+            raise document.error(("partitions", name, key), sentence)
 
 
 def _processes(
     document: Document,
     role: str,
     partitions: Mapping[str, PartitionSection],
-    home: Mapping[str, str],
+    partition_of: Mapping[str, str],
     tp_sizes: Mapping[str, int],
-    override: str | None,
-    keys: Mapping[str, Any],
+    device_override: str | None,
+    options: WorkerSection,
 ) -> dict[str, Worker]:
-    name, section = max(partitions.items(), key=lambda pair: len(pair[1].device))
-    replicas = section.replicas
+    """Makes a process for each replica and rank of one role."""
+    # The partitions agree, but some may give only the first device.
+    name = max(partitions, key=lambda name: len(partitions[name].device))
+    section = partitions[name]
     ranks = max(tp_sizes.values())
+    hosts = _replica_hosts(document, name, section)
+    given_devices = [device_override] if device_override else section.device
+    devices = _replica_devices(document, name, given_devices, hosts, ranks)
+
+    workers = {}
+    for replica, host in enumerate(hosts):
+        leader = f"{role}.replica{replica}" if len(hosts) > 1 else role
+        for rank, device in enumerate(devices[replica]):
+            sizes = {node: size for node, size in tp_sizes.items() if rank < size}
+            loaded: dict[str, list[str]] = {}
+            for node in sizes:
+                loaded.setdefault(partition_of[node], []).append(node)
+            process = f"{leader}.rank{rank}" if rank else leader
+            workers[process] = Worker(
+                device, loaded, sizes, host, role, leader, rank, **options.model_dump()
+            )
+    return workers
+
+
+def _replica_hosts(document: Document, partition: str, section: PartitionSection) -> list[str]:
     hosts = section.host or [MAIN_HOST]
-    if len(hosts) not in (1, replicas):
+    if len(hosts) == 1:
+        return hosts * section.replicas
+    if len(hosts) != section.replicas:
         sentence = (
-            f"Give one host, or one for each of the {replicas} replicas. "
+            f"Give one host, or one for each of the {section.replicas} replicas. "
             "A replica's ranks share a host."
         )
-        raise document.error(("partitions", name, "host"), sentence)
-    hosts = hosts * (replicas // len(hosts))
-    devices = [override] if override else section.device
+        raise document.error(("partitions", partition, "host"), sentence)
+    return hosts
+
+
+def _replica_devices(
+    document: Document, partition: str, devices: list[str], hosts: list[str], ranks: int
+) -> list[list[str]]:
+    """For each replica, the device of each of its ranks."""
+    key = ("partitions", partition, "device")
+    replicas = len(hosts)
     if len(devices) == 1:
-        kind, _, first = devices[0].partition(":")
-        steps = [
-            hosts[:replica].count(hosts[replica]) * ranks + r
-            for replica in range(replicas)
-            for r in range(ranks)
-        ]
-        devices = [f"cuda:{int(first) + step}" if first else kind for step in steps]
+        devices = _devices_from(devices[0], hosts, ranks)
     elif len(devices) != replicas * ranks:
         sentence = (
             f"{replicas} replicas of {ranks} ranks need {replicas * ranks} devices. "
             "List them all, or the first."
         )
-        raise document.error(("partitions", name, "device"), sentence)
+        raise document.error(key, sentence)
 
-    workers = {}
-    for replica, host in enumerate(hosts):
-        leader = f"{role}.replica{replica}" if replicas > 1 else role
-        own = devices[replica * ranks :][:ranks]
-        if set(own) != {"cpu"} and len(set(own) - {"cpu"}) < ranks:
+    by_replica = [devices[start : start + ranks] for start in range(0, len(devices), ranks)]
+    for own in by_replica:
+        gpus = set(own) - {"cpu"}
+        if gpus and len(gpus) < ranks:
             sentence = (
-                "The ranks of a replica must be all on the CPU, or each on its own GPU, unlike "
-                f"{', '.join(own)}."
+                "The ranks of a replica must be all on the CPU, or each on its own GPU, "
+                f"unlike {', '.join(own)}."
             )
-            raise document.error(("partitions", name, "device"), sentence)
-        for rank, device in enumerate(own):
-            loaded: dict[str, list[str]] = {}
-            sizes = {node: size for node, size in tp_sizes.items() if rank < size}
-            for node in sizes:
-                loaded.setdefault(home[node], []).append(node)
-            process = Worker(device, loaded, sizes, host, role, leader, rank, **keys)
-            workers[f"{leader}.rank{rank}" if rank else leader] = process
-    return workers
+            raise document.error(key, sentence)
+    return by_replica
+
+
+def _devices_from(first: str, hosts: list[str], ranks: int) -> list[str]:
+    """Gives every process a device. On each host, GPUs are counted up from `first`."""
+    if first == "cpu":
+        return ["cpu"] * (len(hosts) * ranks)
+    devices = []
+    for replica, host in enumerate(hosts):
+        earlier_replicas = hosts[:replica].count(host)
+        start = int(first.removeprefix("cuda:")) + earlier_replicas * ranks
+        devices += [f"cuda:{start + rank}" for rank in range(ranks)]
+    return devices

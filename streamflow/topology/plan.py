@@ -1,5 +1,6 @@
 """What a topology will run, and where, in words."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -11,30 +12,38 @@ from ..graph.walk import Edge
 from ..model import EngineSettings, Memory
 from ..transport.device_arena import DEVICE_ARENA_BYTES
 from .graph_memory import estimate_graphs
-from .memory import PROCESS_BYTES, estimate, in_words, known_needs, totals
+from .memory import PROCESS_BYTES, Needs, estimate, format_bytes, known_needs, totals
 from .resolved import Topology, placed
 
 
 def describe(topology: Topology) -> str:
-    lines = [f"Model {topology.model_name}, serving {', '.join(topology.tasks)}", "", "Checkpoints"]
-    lines += [f"  {name}: {location}" for name, location in topology.checkpoints.items()]
-    lines += ["", "Placement"]
-    for name, worker in topology.workers.items():
-        lines.append(f"  worker {name} on {_device(topology, worker.host, worker.device)}")
-        for partition, nodes in worker.partitions.items():
-            lines.append(f"    partition {partition}")
-            for node in nodes:
-                settings = topology.settings[node].model_dump(exclude_none=True) | {
-                    "tp_size": worker.tp_sizes[node]
-                }
-                lines.append(
-                    f"      node {node}: "
-                    + ", ".join(f"{key}={value}" for key, value in settings.items())
-                )
+    sections = {
+        "Checkpoints": [f"{name}: {location}" for name, location in topology.checkpoints.items()],
+        "Placement": _placement(topology),
+    }
     for name, walk in topology.model.walks(topology.tasks).items():
-        edges = as_text(walk, lambda edge: _transports(topology, walk, edge))  # noqa: B023
-        lines += ["", f"Walk {name}", *(f"  {line}" for line in edges)]
-    return "\n".join([*lines, "", "Memory estimate", *(f"  {line}" for line in _memory(topology))])
+        sections[f"Walk {name}"] = as_text(walk, functools.partial(_transports, topology, walk))
+    sections["Memory estimate"] = _memory(topology)
+
+    lines = [f"Model {topology.model_name}, serving {', '.join(topology.tasks)}"]
+    for title, section in sections.items():
+        lines += ["", title]
+        lines += [f"  {line}" for line in section]
+    return "\n".join(lines)
+
+
+def _placement(topology: Topology) -> list[str]:
+    lines = []
+    for name, worker in topology.workers.items():
+        lines.append(f"worker {name} on {_device(topology, worker.host, worker.device)}")
+        for partition, nodes in worker.partitions.items():
+            lines.append(f"  partition {partition}")
+            for node in nodes:
+                settings = topology.settings[node].model_dump(exclude_none=True)
+                settings["tp_size"] = worker.tp_sizes[node]
+                listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+                lines.append(f"    node {node}: {listed}")
+    return lines
 
 
 def _device(topology: Topology, host: str, device: str) -> str:
@@ -42,74 +51,86 @@ def _device(topology: Topology, host: str, device: str) -> str:
 
 
 def _transports(topology: Topology, walk: Walk, edge: Edge) -> str:
-    """With replicas there may be several.
+    """Names what carries an edge. With replicas there may be several transports.
 
     An input is taken to come from the front, as all but kept ones do.
     """
 
-    def places(stage: Stage) -> list[str | None]:
-        in_front = stage.node is None or isinstance(stage, Source)
-        return [None] if in_front else [*topology.replicas[placed(topology.placement, walk, stage)]]
+    def workers_of(stage: Stage) -> list[str | None]:
+        if stage.node is None or isinstance(stage, Source):
+            return [None]  # the front
+        role = placed(topology.placement, walk, stage)
+        return [*topology.replicas[role]]
 
-    writers = places(edge.writer)
-    readers = places(edge.reader)
+    writers = workers_of(edge.writer)
+    readers = workers_of(edge.reader)
     if writers == readers:
         return "reference"
-    return " or ".join(
-        dict.fromkeys(_transport(topology, *ends) for ends in itertools.product(writers, readers))
-    )
+    transports = [_transport(topology, *ends) for ends in itertools.product(writers, readers)]
+    return " or ".join(dict.fromkeys(transports))
 
 
 def _transport(topology: Topology, *ends: str | None) -> str:
-    if len(topology.hosts) > 1 and len({end and topology.workers[end].host for end in ends}) > 1:
+    hosts = {topology.workers[end].host if end else None for end in ends}
+    if len(topology.hosts) > 1 and len(hosts) > 1:
         return "Mooncake" if topology.between_hosts == "mooncake" else "nng over TCP with TLS"
     return "CUDA IPC" if set(ends) <= set(topology.ipc_workers) else "shared memory"
 
 
 def _memory(topology: Topology) -> list[str]:
     processes = len(topology.workers) + 1
-    lines = [f"{processes} processes: {in_words(processes * PROCESS_BYTES)}"]
-    needs: dict[str, dict[str, Memory]] = {name: {} for name in topology.workers}
-    built: dict[str, Any] = {}
-    for name, worker in topology.workers.items():
-        for node in worker.nodes:
-            label = (
-                f"{node} in {name}"
-                if sum(node in each.nodes for each in topology.workers.values()) > 1
-                else node
-            )
-            try:
-                weights, cache = needs[name][node] = estimate(topology, node, built, name)
-                kind = (
-                    "KV cache" if isinstance(topology.settings[node], EngineSettings) else "cache"
-                )
-                lines.append(
-                    f"{label}: weights {in_words(weights)}"
-                    + f", {kind} {in_words(cache)}" * bool(cache)
-                )
-            except CheckpointError as error:
-                lines.append(f"{label}: unknown. {str(error).splitlines()[0]}")
-    complete = all(
+    lines = [f"{processes} processes: {format_bytes(processes * PROCESS_BYTES)}"]
+    needs, node_lines = _estimate_nodes(topology)
+    lines += node_lines
+
+    all_nodes_known = all(
         len(needs[name]) == len(worker.nodes) for name, worker in topology.workers.items()
     )
-    bound = "about" if complete and needs != known_needs(topology) else "at least"
+    # Published sizes leave out the caches.
+    bound = "about" if all_nodes_known and needs != known_needs(topology) else "at least"
     sums = {host: totals(topology, host, needs) for host in topology.hosts}
+
     for name, worker in topology.workers.items():
-        if worker.device != "cpu":
-            pools, workspaces, unknown = estimate_graphs(topology, name)
-            workspaces += DEVICE_ARENA_BYTES if name in topology.ipc_workers else 0
-            line = (
-                f"worker {name}: graph pools {in_words(pools)}, workspaces {in_words(workspaces)}"
-            )
-            if unknown:
-                line += f", not counting {', '.join(unknown)}"
-                bound = "at least"
+        if worker.device == "cpu":
+            continue
+        pools, workspaces, unknown = estimate_graphs(topology, name)
+        if name in topology.ipc_workers:
+            workspaces += DEVICE_ARENA_BYTES
+        line = f"worker {name}: graph pools {format_bytes(pools)}"
+        line += f", workspaces {format_bytes(workspaces)}"
+        if unknown:
+            line += f", not counting {', '.join(unknown)}"
+            bound = "at least"
+        lines.append(line)
+        by_device = sums[worker.host]
+        by_device[worker.device] = by_device.get(worker.device, 0) + pools + workspaces
+
+    for host, by_device in sums.items():
+        for device, total in by_device.items():
+            place = _device(topology, host, device)
+            lines.append(f"total on {place}: {bound} {format_bytes(total)}")
+    return lines
+
+
+def _estimate_nodes(topology: Topology) -> tuple[Needs, list[str]]:
+    """Returns the needs that can be estimated, and a line for each node of each worker."""
+    needs: dict[str, dict[str, Memory]] = {name: {} for name in topology.workers}
+    built: dict[str, Any] = {}
+    lines = []
+    for name, worker in topology.workers.items():
+        for node in worker.nodes:
+            holders = [each for each in topology.workers.values() if node in each.nodes]
+            label = f"{node} in {name}" if len(holders) > 1 else node
+            try:
+                memory = estimate(topology, node, built, name)
+            except CheckpointError as error:
+                lines.append(f"{label}: unknown. {str(error).splitlines()[0]}")
+                continue
+            needs[name][node] = memory
+
+            line = f"{label}: weights {format_bytes(memory.weights)}"
+            if memory.cache:
+                is_kv = isinstance(topology.settings[node], EngineSettings)
+                line += f", {'KV cache' if is_kv else 'cache'} {format_bytes(memory.cache)}"
             lines.append(line)
-            sums[worker.host][worker.device] = (
-                sums[worker.host].get(worker.device, 0) + pools + workspaces
-            )
-    return lines + [
-        f"total on {_device(topology, host, device)}: {bound} {in_words(total)}"
-        for host, devices in sums.items()
-        for device, total in devices.items()
-    ]
+    return needs, lines

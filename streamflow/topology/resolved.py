@@ -1,6 +1,7 @@
 """A topology with every default filled in and every name checked."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,9 +25,9 @@ class Worker(NamedTuple):
 
     device: str
     partitions: dict[str, list[str]]
-    """The nodes that it loads for each."""
+    """The nodes that it loads for each partition."""
     tp_sizes: dict[str, int]
-    """Each of those nodes'."""
+    """The number of ranks of each of those nodes."""
     host: str
     role: str
     """The worker's name in the file, which all its replicas and ranks have."""
@@ -56,11 +57,14 @@ def selectors(walk: Walk, stage: Stage) -> tuple[str, ...]:
 
 
 def placed(rules: Mapping[str, str], walk: Walk, stage: Stage) -> str:
+    """Looks a stage up in `rules`, by the most exact of its `selectors` that is there."""
     return next(rules[selector] for selector in selectors(walk, stage) if selector in rules)
 
 
 @dataclass(frozen=True)
 class Topology:
+    """What runs where. It never changes, and every process holds an equal copy."""
+
     model_name: str
     tasks: list[str]
     checkpoints: dict[str, str]
@@ -78,7 +82,7 @@ class Topology:
 
     @cached_property
     def nodes(self) -> dict[str, Node]:
-        """Those that the tasks use. No other is loaded."""
+        """The nodes that the served tasks use. No other is loaded."""
         return self.model.nodes(self.tasks)
 
     @cached_property
@@ -88,10 +92,11 @@ class Topology:
     @cached_property
     def replicas(self) -> dict[str, list[str]]:
         """Each role's rank 0 workers, which are those that run Walks."""
-        leaders = {name: worker.role for name, worker in self.workers.items() if not worker.rank}
-        return {
-            role: [name for name in leaders if leaders[name] == role] for role in leaders.values()
-        }
+        leaders: dict[str, list[str]] = {}
+        for name, worker in self.workers.items():
+            if worker.rank == 0:
+                leaders.setdefault(worker.role, []).append(name)
+        return leaders
 
     def ranks_of(self, leader: str) -> list[str]:
         return [name for name, worker in self.workers.items() if worker.leader == leader]
@@ -101,34 +106,35 @@ class Topology:
 
     @cached_property
     def ipc_workers(self) -> list[str]:
-        """Those that pass tensors in GPU memory to others among them on their host."""
-        able = {
+        """The workers that pass tensors in GPU memory to another of them on the same host."""
+        host_of = {
             name: worker.host
             for name, worker in self.workers.items()
-            if worker.device != "cpu" and worker.cuda_ipc and not worker.rank
+            if worker.device != "cpu" and worker.cuda_ipc and worker.rank == 0
         }
-        return [name for name, host in able.items() if list(able.values()).count(host) > 1]
+        per_host = Counter(host_of.values())
+        return [name for name, host in host_of.items() if per_host[host] > 1]
 
     @cached_property
     def audio_nodes(self) -> set[str]:
-        """Those that lead to sound and to no text. A listener notices when they are late."""
+        """The nodes that lead to audio and to no text. Playback has a gap when they are late."""
+        return self._nodes_leading_to(AudioKind) - self._nodes_leading_to(TextKind)
 
-        def leading_to(kind: type[Kind]) -> set[str]:
-            return {
-                node.name
-                for task in map(self.model.tasks.__getitem__, self.tasks)
-                for walk in task.walks
-                for output in walk.outputs
-                if isinstance(task.outputs.get(output), kind)
-                for node in walk._nodes_behind(output)
-            }
-
-        return leading_to(AudioKind) - leading_to(TextKind)
+    def _nodes_leading_to(self, kind: type[Kind]) -> set[str]:
+        names: set[str] = set()
+        for task_name in self.tasks:
+            task = self.model.tasks[task_name]
+            for walk in task.walks:
+                for output in walk.outputs:
+                    if isinstance(task.outputs.get(output), kind):
+                        names.update(node.name for node in walk._nodes_behind(output))
+        return names
 
     def fetch(self, checkpoint: str, *, weights: bool) -> Path:
-        kind = self.model.checkpoints[checkpoint]
-        made_up = self.random_weights and kind.builds_without_weights
-        return kind.fetch(self.checkpoints[checkpoint], weights=weights and not made_up)
+        checkpoint_format = self.model.checkpoints[checkpoint]
+        if self.random_weights and checkpoint_format.builds_without_weights:
+            weights = False
+        return checkpoint_format.fetch(self.checkpoints[checkpoint], weights=weights)
 
     def setup(
         self,
@@ -138,9 +144,9 @@ class Topology:
         estimating: bool = False,
         worker: str | None = None,
         tp_group: TPGroup | None = None,
-        shared: dict[Any, Any] | None = None,
+        shared: dict[Hashable, Any] | None = None,
     ) -> Setup:
-        """In the first worker that has the node, by default.
+        """Makes a node's `Setup`, by default for the first worker that has the node.
 
         `shared` is one dict for all the nodes of a worker.
         """
@@ -148,14 +154,13 @@ class Topology:
         device = torch.device(process.device)
         settings = self.settings[node].model_copy(update={"tp_size": process.tp_sizes[node]})
         if estimating:
-            tp_group = TPGroup(
-                DeviceStream(torch.device("meta")), Shard(process.rank, settings.tp_size)
-            )
-        own = {name: folders[name] for name in self.nodes[node].component.checkpoints}
+            shard = Shard(process.rank, settings.tp_size)
+            tp_group = TPGroup(DeviceStream(torch.device("meta")), shard)
+        own_folders = {name: folders[name] for name in self.nodes[node].component.checkpoints}
         return Setup(
             settings,
             device,
-            own,
+            own_folders,
             self.random_weights,
             estimating,
             tp_group,
@@ -167,9 +172,8 @@ class Topology:
 
     def to_json(self) -> dict[str, Any]:
         settings = {name: values.model_dump(mode="json") for name, values in self.settings.items()}
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
-            "settings": settings
-        }
+        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        return plain | {"settings": settings}
 
     @classmethod
     def from_json(cls, given: dict[str, Any]) -> "Topology":

@@ -9,22 +9,30 @@ FORMAT_VERSION = 1
 
 
 def parse_device(text: str) -> str:
-    if not (match := re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", text.strip().lower())):
+    """Returns `cpu` or `cuda:N`."""
+    match = re.fullmatch(r"cpu|cuda(?::(\d{1,2}))?", text.strip().lower())
+    if not match:
         raise ValueError(f"{text!r} is not a device. Write cpu, cuda or cuda:N.")
-    return "cpu" if match[0] == "cpu" else f"cuda:{int(match[1] or 0)}"
+    if match[0] == "cpu":
+        return "cpu"
+    return f"cuda:{int(match[1] or 0)}"
 
 
-def _listed(value: Any) -> Any:
+def _parse_devices(texts: list[str]) -> list[str]:
+    return [parse_device(text) for text in texts]
+
+
+def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _no_flag(value: Any) -> Any:
+def _reject_yaml_booleans(value: object) -> object:
     if isinstance(value, bool):  # YAML's `yes` and `on` would pass for 1
         raise ValueError("Expected a number, not a yes or no.")
     return value
 
 
-Count = Annotated[int, BeforeValidator(_no_flag)]
+Count = Annotated[int, BeforeValidator(_reject_yaml_booleans)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_listed), Field(min_length=1)]
 
@@ -38,9 +46,7 @@ class _Section(BaseModel):
 class PartitionSection(_Section):
     nodes: Names
     walks: Names | None = None
-    device: Annotated[Names, AfterValidator(lambda devices: list(map(parse_device, devices)))] = [
-        "cpu"
-    ]
+    device: Annotated[Names, AfterValidator(_parse_devices)] = ["cpu"]
     worker: Name | None = None
     replicas: Count = Field(default=1, ge=1, le=64)
     tp_size: Count = Field(default=1, ge=1, le=64)
