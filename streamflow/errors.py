@@ -9,6 +9,9 @@ CONTEXT_FULL = "context_length_exceeded"
 BUSY = "rate_limit_exceeded"
 """The `code` of a refusal for want of capacity."""
 
+_KEPT_AT_EACH_END = 450
+_MAX_CHOICES_LISTED = 24
+
 
 class StreamflowError(Exception):
     """Base class. The message is written for the user and needs no traceback."""
@@ -51,8 +54,10 @@ class GraphError(StreamflowError):
 
 
 def _shortened(text: str) -> str:
-    """It may quote a request of any size."""
-    return text if len(text) <= 900 else f"{text[:450]}...{text[-450:]}"
+    """Cuts the middle out of a long text, since a message may quote a request of any size."""
+    if len(text) <= 2 * _KEPT_AT_EACH_END:
+        return text
+    return f"{text[:_KEPT_AT_EACH_END]}...{text[-_KEPT_AT_EACH_END:]}"
 
 
 def error_to_json(error: StreamflowError) -> dict[str, Any]:
@@ -70,9 +75,8 @@ def error_to_json(error: StreamflowError) -> dict[str, Any]:
 
 def error_from_json(fields: dict[str, Any]) -> StreamflowError:
     kinds = {each.kind: each for each in (RequestError, UnavailableError)}
-    error = kinds.get(fields["type"], StreamflowError)(
-        fields["message"], fields["param"], fields["code"]
-    )
+    error_class = kinds.get(fields["type"], StreamflowError)
+    error = error_class(fields["message"], fields["param"], fields["code"])
     if isinstance(error, UnavailableError):
         error.retry_after = fields.get("retry_after")
     return error
@@ -81,8 +85,11 @@ def error_from_json(fields: dict[str, Any]) -> StreamflowError:
 def suggest(wrong: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or else lists them."""
     choices = list(choices)
-    if near := difflib.get_close_matches(str(wrong)[:200].lower(), choices, n=1, cutoff=0.7):
+    near = difflib.get_close_matches(str(wrong)[:200].lower(), choices, n=1, cutoff=0.7)
+    if near:
         return f"Did you mean {near[0]!r}?"
     if not choices:
         return "There are none to choose from."
-    return f"Choose from: {', '.join(choices[:24])}{', ...' if len(choices) > 24 else '.'}"
+    listed = ", ".join(choices[:_MAX_CHOICES_LISTED])
+    ending = ", ..." if len(choices) > _MAX_CHOICES_LISTED else "."
+    return f"Choose from: {listed}{ending}"

@@ -14,7 +14,7 @@ from ..errors import CheckpointError
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """An optional file's keys; none if it is absent."""
+    """Reads the JSON object in an optional file. An absent file gives an empty dict."""
     try:
         value = json.loads(path.read_bytes()) if path.is_file() else {}
     except (OSError, ValueError) as error:
@@ -27,13 +27,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def stored_dtype(folder: Path) -> torch.dtype:
     config = read_json(folder / "config.json")
     dtypes = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-    return dtypes.get(config.get("dtype") or config.get("torch_dtype") or "", torch.float32)
+    name = config.get("dtype") or config.get("torch_dtype") or ""
+    return dtypes.get(name, torch.float32)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(
-        (folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")
-    )
+    names = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    return any((folder / name).exists() for name in names)
 
 
 def read_config(folder: Path, model_types: Collection[str]) -> Any:
@@ -43,7 +43,8 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
     logging.getLogger("transformers.modeling_rope_utils").setLevel(logging.ERROR)
     try:
         stored, _ = PreTrainedConfig.get_config_dict(folder)
-        if (model_type := stored.get("model_type")) not in model_types:
+        model_type = stored.get("model_type")
+        if model_type not in model_types:
             raise CheckpointError(
                 f"{folder} has model_type {model_type!r}; this node reads {', '.join(model_types)}."
             )
@@ -56,9 +57,9 @@ def read_config(folder: Path, model_types: Collection[str]) -> Any:
 
 @contextlib.contextmanager
 def _without_config(folder: Path) -> Iterator[Path]:
-    """Links to its other files.
+    """Yields a temporary folder that links to every file but config.json.
 
-    For a vocabulary of over 100,000, transformers reads config.json regardless.
+    For a vocabulary of over 100,000, transformers reads that file even if it is told the family.
     """
     with tempfile.TemporaryDirectory() as links:
         for path in folder.iterdir():
@@ -76,7 +77,8 @@ def read_tokenizer(folder: Path, family: str | None = None) -> Any:
             f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt."
         )
     try:
-        with _without_config(folder) if family else contextlib.nullcontext(folder) as source:
+        files = _without_config(folder) if family else contextlib.nullcontext(folder)
+        with files as source:
             return AutoTokenizer.from_pretrained(
                 source, trust_remote_code=False, tokenizer_type=family
             )

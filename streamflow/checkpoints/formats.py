@@ -41,9 +41,7 @@ class CheckpointFormat(ABC):
     """
 
     builds_without_weights = False
-    """Whether its components can be built with random weights, from what `fetch` gives without the
-    real ones.
-    """
+    """Whether the small files alone are enough to build its components with random weights."""
 
     @abstractmethod
     def check(self, location: str) -> None:
@@ -84,8 +82,9 @@ class TransformersFolder(CheckpointFormat):
                     f"{location} is not a folder with a {' or a '.join(self._configs)}."
                 )
             return
+        repository, _ = split_revision(location)
         try:
-            validate_repo_id(split_revision(location)[0])
+            validate_repo_id(repository)
         except HFValidationError:
             raise CheckpointError(
                 f"{location!r} is neither a folder nor a Hub id such as 'owner/name'."
@@ -95,7 +94,9 @@ class TransformersFolder(CheckpointFormat):
         if Path(location).is_absolute():
             return Path(location)
         repository, revision = split_revision(location)
-        patterns = [*_SMALL_FILES, *self._extras, *(self._weights if weights else ())]
+        patterns = [*_SMALL_FILES, *self._extras]
+        if weights:
+            patterns += self._weights
         with hub_errors(location):
             if not lists_files(repository, revision) and self._is_served(repository, revision):
                 return self._fetch_by_name(repository, revision, patterns)
@@ -103,15 +104,14 @@ class TransformersFolder(CheckpointFormat):
             options: dict[str, Any] = {
                 "allow_patterns": patterns,
                 "ignore_patterns": None if self._extras else "*/*",
-                "tqdm_class": None if weights else _NoBar,
+                "tqdm_class": None if weights else _NoProgressBar,
             }
             return Path(huggingface_hub.snapshot_download(repository, revision=revision, **options))
 
     def mentioned_files(self, folder: Path) -> list[str]:
-        """Those whose names only the small files in `folder` can give, where a mirror has no
-        listing.
-        """
-        return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+        """The files that the small files in `folder` name, for a mirror that has no listing."""
+        weight_map = read_json(folder / _INDEX).get("weight_map", {})
+        return sorted(set(weight_map.values()))
 
     def _is_served(self, repository: str, revision: str | None) -> bool:
         try:
@@ -120,24 +120,18 @@ class TransformersFolder(CheckpointFormat):
             return False
 
     def _fetch_by_name(self, repository: str, revision: str | None, patterns: list[str]) -> Path:
-        """From a mirror that serves files but no listing, so that globs have nothing to match."""
+        """Downloads from a mirror that has no listing, where globs would have nothing to match."""
         folders: set[Path] = set()
 
         def download(names: list[str]) -> None:
             for name in filter_repo_objects(dict.fromkeys(names), allow_patterns=patterns):
                 if ".." not in name and has_file(repository, name, revision):
-                    path = Path(
-                        huggingface_hub.hf_hub_download(repository, name, revision=revision)
-                    )
-                    folders.add(path.parents[name.count("/")])
+                    path = huggingface_hub.hf_hub_download(repository, name, revision=revision)
+                    snapshot = Path(path).parents[name.count("/")]
+                    folders.add(snapshot)
 
-        download(
-            [
-                *self._configs,
-                *_USUAL_FILES,
-                *(name for name in patterns if not glob.has_magic(name)),
-            ]
-        )
+        exact_names = [name for name in patterns if not glob.has_magic(name)]
+        download([*self._configs, *_USUAL_FILES, *exact_names])
         download(self.mentioned_files(min(folders)))
         if len(folders) > 1:
             raise CheckpointError(
@@ -146,6 +140,6 @@ class TransformersFolder(CheckpointFormat):
         return min(folders)
 
 
-class _NoBar(tqdm):
+class _NoProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"disable": True})

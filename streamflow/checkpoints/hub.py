@@ -15,7 +15,7 @@ from huggingface_hub.errors import (
 
 from ..errors import CheckpointError
 
-_ANSWER_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 def split_revision(location: str) -> tuple[str, str | None]:
@@ -26,7 +26,8 @@ def split_revision(location: str) -> tuple[str, str | None]:
     if Path(location).is_absolute() or "@" not in location:
         return location, None
     name, _, revision = location.partition("@")
-    if revision.split() != [revision] or ".." in revision or revision.startswith("/"):
+    is_one_word = revision.split() == [revision]
+    if not is_one_word or ".." in revision or revision.startswith("/"):
         raise CheckpointError(f"{location!r} needs a branch, a tag or a commit after its @.")
     return name, revision
 
@@ -51,29 +52,28 @@ def hub_errors(location: str) -> Iterator[None]:
             f"Could not download {location}: there is no such branch, tag or commit."
         ) from error
     except Exception as error:  # the HTTP client's own errors have no common base with the hub's
-        raise CheckpointError(
-            f"Could not download {location}: {str(error).strip() or repr(error)}"
-        ) from error
+        cause = str(error).strip() or repr(error)
+        raise CheckpointError(f"Could not download {location}: {cause}") from error
 
 
 def lists_files(repository: str, revision: str | None) -> bool:
     """Whether the two questions that `snapshot_download` starts with get answers."""
     try:
-        commit = huggingface_hub.model_info(
-            repository, revision=revision, timeout=_ANSWER_SECONDS
-        ).sha
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+        commit = info.sha
         return bool(commit and huggingface_hub.list_repo_files(repository, revision=commit))
     except Exception:  # a mirror may refuse, hang up, or send a web page
         return False
 
 
 def has_file(repository: str, name: str, revision: str | None) -> bool:
-    """Raises if the server does not say: a file that is taken for absent could change the model's
-    results.
+    """Whether the server has the file. Raises if the server does not say.
+
+    A file that was wrongly taken to be absent could change the model's results.
     """
     url = huggingface_hub.hf_hub_url(repository, name, revision=revision)
     try:
-        huggingface_hub.get_hf_file_metadata(url, timeout=_ANSWER_SECONDS)
+        huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS)
     except HfHubHTTPError as error:
         # A bucket that may not be listed answers 403 for what it lacks.
         if error.response.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):

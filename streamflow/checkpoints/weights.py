@@ -19,7 +19,7 @@ from ..kernels.collectives import Part, Shard
 from ..kernels.quantized import Quantization
 
 
-def _all(tensor: Tensor) -> Tensor:
+def _whole_tensor(tensor: Tensor) -> Tensor:
     return tensor
 
 
@@ -66,9 +66,7 @@ class Weights:
         return view
 
     def whole(self) -> "Weights":
-        """The same source, for layers that every rank holds all of: small ones, and those that ops
-        call.
-        """
+        """The same source, unsharded: for small layers, and for those that ops call directly."""
         view = copy.copy(self)
         view.shard = Shard()
         return view
@@ -79,13 +77,15 @@ class Weights:
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """For a size that no config gives. None if there is no such tensor, or no file."""
         name = self._full_name(name)
-        return tuple(self._file_of[name].get_tensor(name).shape) if name in self._file_of else None
+        if name not in self._file_of:
+            return None
+        return tuple(self._file_of[name].get_tensor(name).shape)
 
-    def take(self, name: str, *shape: int, part: Part = _all) -> Tensor:
+    def take(self, name: str, *shape: int, part: Part = _whole_tensor) -> Tensor:
         """The tensor, on the device and in the dtype. Only what `part` picks from it is read."""
         return self.stack([name], *shape, part=part)[0]
 
-    def stack(self, names: Sequence[str], *shape: int, part: Part = _all) -> Tensor:
+    def stack(self, names: Sequence[str], *shape: int, part: Part = _whole_tensor) -> Tensor:
         """Tensors of one shape along a new first axis.
 
         Each goes straight from its file to its place.
@@ -101,11 +101,12 @@ class Weights:
                 stacked[index] = part(_randomised(stacked.new_empty(shape), name))
         return stacked
 
-    def _matrices(self, names: Sequence[str], *shape: int, part: Part = _all) -> Tensor:
+    def _matrices(self, names: Sequence[str], *shape: int, part: Part = _whole_tensor) -> Tensor:
         """As `stack`, for a layer that will apply `_quantization` to them."""
         stacked = self.stack(names, *shape, part=part)
         if self._quantization:
-            self._bytes |= dict.fromkeys(map(self._full_name, names), stacked[0].numel())
+            for name in names:
+                self._bytes[self._full_name(name)] = stacked[0].numel()  # a byte for each value
         return stacked
 
     @property
@@ -113,8 +114,9 @@ class Weights:
         return sum(self._bytes.values())
 
     def finish(self, ignore: Iterable[str] | Callable[[str], bool] = ()) -> None:
-        """Check that every stored tensor was taken, but for those that match a glob in `ignore`, or
-        pass its test.
+        """Checks that every stored tensor was taken.
+
+        `ignore` exempts names. It is a list of globs, or a function that tests a name.
         """
         unused = set(self._file_of) - set(self.taken)
         if callable(ignore):
@@ -123,9 +125,9 @@ class Weights:
             unused -= {name for pattern in ignore for name in fnmatch.filter(unused, pattern)}
         self._file_of.clear()
         if unused:
-            names = ", ".join(sorted(unused)[:5]) + (
-                f" and {len(unused) - 5} more" if len(unused) > 5 else ""
-            )
+            names = ", ".join(sorted(unused)[:5])
+            if len(unused) > 5:
+                names += f" and {len(unused) - 5} more"
             raise CheckpointError(
                 f"{self._folder} has tensors that the model does not use: {names}."
             )
@@ -148,37 +150,39 @@ class Weights:
 
 
 def _randomised(tensor: Tensor, name: str) -> Tensor:
-    """Scaled so that activations stay finite, and seeded by the name so that every worker draws the
-    same.
+    """Fills the tensor at a scale that keeps activations finite.
+
+    The seed comes from the name, so that every worker draws the same values.
     """
     generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
     if tensor.ndim > 1:
         tensor.normal_(0, tensor[0].numel() ** -0.5, generator=generator)
     else:
-        tensor.normal_(float(name.endswith("weight")), 0.1, generator=generator)
+        mean = 1.0 if name.endswith("weight") else 0.0  # a norm's scale, or else a bias
+        tensor.normal_(mean, 0.1, generator=generator)
     return tensor.bfloat16()  # as published weights are, which decides the kernels that they get
 
 
-class _Pickled(dict[str, Tensor]):
+class _PickledFile(dict[str, Tensor]):
     """State dicts, nested under dotted names, with the methods of a safetensors file."""
 
     get_tensor = dict.__getitem__
 
 
-def _flattened(value: Any, *path: str) -> Iterator[tuple[str, Tensor]]:
+def _flattened(value: object, *path: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield ".".join(path), value
-    for key, inner in value.items() if isinstance(value, dict) else ():
-        yield from _flattened(inner, *path, str(key))
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _flattened(inner, *path, str(key))
 
 
 def _open(path: Path) -> Any:
     try:
         if path.suffix == ".safetensors":
             return safe_open(path, "pt")
-        return _Pickled(
-            _flattened(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
-        )
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return _PickledFile(_flattened(state))
     except (
         OSError,
         SafetensorError,
@@ -192,16 +196,16 @@ def _open(path: Path) -> Any:
 
 
 def _open_all(folder: Path, only: str | None) -> dict[str, Any]:
+    """Opens the files of weights, and returns the file that has each tensor."""
     if folder.is_file():
-        folder, only = folder.parent, folder.name
+        only = folder.name
+        folder = folder.parent
     index = folder / "model.safetensors.index.json"
     names = {only or "model.safetensors"}
     try:
-        names = (
-            set(json.loads(index.read_bytes())["weight_map"].values())
-            if index.exists() and not only
-            else names
-        )
+        if index.exists() and not only:
+            weight_map = json.loads(index.read_bytes())["weight_map"]
+            names = set(weight_map.values())
     except (OSError, ValueError, KeyError) as error:
         raise CheckpointError(f"Cannot read {index}: {error!r}") from error
     files = [_open(folder / name) for name in sorted(names)]

@@ -6,7 +6,7 @@ from ..errors import TopologyError
 from ..topology import Topology
 from ..transport.arena import map_arena
 from ..transport.link import Link
-from ..transport.mirrors import Mirrors
+from ..transport.mooncake import Mirrors
 from ..transport.packets import Address
 from ..transport.serializer import Serializer
 from .protocol import FRONT, Message

@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 
 
 def create_arena(size: int = ARENA_BYTES) -> int:
-    """A descriptor for children to inherit.
+    """Returns a descriptor of new shared memory, for children to inherit.
 
     The memory has no name, so no crash can leave it behind.
     """
@@ -31,11 +31,14 @@ def map_arena(descriptor: int) -> NDArray[np.uint8]:
 
 
 class Slots:
-    """First-fit allocation, which keeps to the low addresses and so touches little memory."""
+    """Owns the record of which ranges of an arena are in use.
+
+    Allocation is first-fit, which keeps to the low addresses and so touches little memory.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._taken: list[tuple[int, int]] = []
+        self._taken: list[tuple[int, int]] = []  # each slot's start and stop, in order
 
     def __len__(self) -> int:
         return len(self._taken)
@@ -44,7 +47,8 @@ class Slots:
         offset = 0
         for index, (start, stop) in enumerate([*self._taken, (self._size, self._size)]):
             if start - offset >= size:
-                self._taken.insert(index, (offset, offset + size + -size % _ALIGNMENT))
+                padding = -size % _ALIGNMENT
+                self._taken.insert(index, (offset, offset + size + padding))
                 return offset
             offset = stop
         return None

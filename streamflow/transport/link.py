@@ -12,7 +12,7 @@ import numpy as np
 import pynng
 
 from . import tls
-from .mirrors import Mirrors
+from .mooncake import Mirrors
 from .packets import (
     MAX_PACKET_BYTES,
     Address,
@@ -209,7 +209,7 @@ class Link(Generic[MessageT]):
             push.dial(address.ipc, block=False)
 
         if is_remote and self._mirrors and address.mirrors:
-            self.serializer.arenas[name] = self._mirrors.of[name]
+            self.serializer.arenas[name] = self._mirrors.by_sender[name]
         elif is_remote:
             self.serializer.arenas.pop(name, None)
 

@@ -1,6 +1,4 @@
-"""TLS between hosts, with a key that comes from the deployment's secret in place of
-certificates.
-"""
+"""TLS between hosts, with a key derived from the deployment's secret in place of certificates."""
 
 import hashlib
 
@@ -11,7 +9,7 @@ _IDENTITY = b"streamflow"
 
 
 def listen(socket: pynng.Socket, ip: str, secret: bytes) -> str:
-    """On that interface alone, at a port that the system picks. Returns the URL."""
+    """Listens on that interface alone, at a port that the system picks. Returns the URL."""
     host = f"[{ip}]" if ":" in ip else ip
     socket.tls_config = _config(pynng.TLSConfig.MODE_SERVER, secret)
     return str(socket.listen(f"tls+tcp://{host}:0").url)
@@ -23,11 +21,9 @@ def dial(socket: pynng.Socket, url: str, secret: bytes) -> None:
 
 
 def _config(mode: int, secret: bytes) -> pynng.TLSConfig:
-    """With no certificate to present or to trust, a handshake succeeds only if both ends have the
-    key.
-    """
+    """Has no certificate to present or trust, so a handshake needs the key at both ends."""
     config = pynng.TLSConfig(mode)
     key = hashlib.blake2b(b"tls", key=secret, digest_size=32).digest()
-    # Pynng has no method for it.
+    # pynng has no method that sets a pre-shared key.
     pynng.check_err(lib.nng_tls_config_psk(config._tls_config, _IDENTITY, key, len(key)))
     return config

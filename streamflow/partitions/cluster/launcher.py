@@ -30,7 +30,7 @@ _PR_SET_PDEATHSIG = 1
 _WAKE_WHEN_ORPHANED = (
     f"import ctypes; ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGCONT:d}); "
 )
-# Collections while libraries are imported find nothing, and take a fifth of the time.
+# Garbage collections while libraries are imported find nothing, and take a fifth of the time.
 _PROGRAM = "import gc; gc.disable(); from streamflow.partitions.worker.main import main; main()"
 
 
@@ -48,9 +48,9 @@ def usable_cores() -> int:
 
 
 def thread_counts(topology: Topology, cores: int, host: str | None = None) -> dict[str, int]:
-    """Workers on the CPU share the cores that are left by those with a `threads` key.
+    """Decides how many threads each worker gets.
 
-    Others need only one.
+    CPU workers with no `threads` key share the cores that the rest leave. A GPU worker needs one.
     """
     workers = topology.workers if host is None else topology.workers_on(host)
     counts = {}
@@ -101,12 +101,14 @@ class Launcher:
         self._fetched: dict[tuple[str, bool], str] = {}
 
     def check(self, needs: Mapping[str, Mapping[str, tuple[int, int]]] | None = None) -> None:
-        """Without `needs`, by what is known before any download."""
+        """Raises if a device is missing or too small.
+
+        Without `needs`, it goes by the sizes that are known before any download.
+        """
         check_devices(self._topology, self._host)
-        given = {
-            name: {node: Memory(*each) for node, each in nodes.items()}
-            for name, nodes in (needs or {}).items()
-        }
+        given = {}
+        for worker, nodes in (needs or {}).items():
+            given[worker] = {node: Memory(*sizes) for node, sizes in nodes.items()}
         check_memory(self._topology, self._host, given or known_needs(self._topology))
 
     def fetch(self, weights: bool) -> dict[str, str]:
@@ -123,9 +125,9 @@ class Launcher:
         return {name: self._fetched[name, weights] for name in names}
 
     def start(self, name: str, config: WorkerConfig) -> int:
-        """Returns the process id.
+        """Starts the worker, in place of any earlier process of its name. Returns the process id.
 
-        The config has the secret, so it goes by a pipe, whose end also ends the worker.
+        The config holds the secret, so it is sent by a pipe. Closing that pipe ends the worker.
         """
         self.stop(name)
         threads = str(self._threads[name])
@@ -143,9 +145,9 @@ class Launcher:
         with self._lock:
             if self._closed:
                 raise UnavailableError("The server is shutting down.")
-            # A new program, not a fork: nng cannot survive one. A new session, so that Ctrl-C
-            # reaches only us.
-            process = self._processes[name] = subprocess.Popen(
+            # It is a new program because nng cannot survive a fork. It gets a new session so that
+            # Ctrl-C reaches only this process.
+            process = subprocess.Popen(
                 [sys.executable, "-P", "-c", program, self.folder, name],
                 bufsize=0,
                 stdin=subprocess.PIPE,
@@ -153,19 +155,22 @@ class Launcher:
                 pass_fds=list(self.arenas.values()),
                 start_new_session=True,
             )
+            self._processes[name] = process
+
         assert process.stdin
         with contextlib.suppress(OSError, ValueError):  # it has died, as `wait` will tell
             process.stdin.write(msgspec.json.encode(config) + b"\n")
         return process.pid
 
     def wait(self, name: str) -> str:
-        """How its latest process ended."""
+        """Waits for the worker's latest process to end, and says how it ended."""
         status = self._processes[name].wait()
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def stop(self, name: str) -> None:
-        """A worker holds nothing that must be saved."""
-        if (process := self._processes.get(name)) and process.stdin:
+        """Kills the worker, which holds nothing that must be saved."""
+        process = self._processes.get(name)
+        if process and process.stdin:
             process.kill()
             process.wait()
             process.stdin.close()

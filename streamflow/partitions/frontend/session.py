@@ -19,9 +19,10 @@ request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
 class Session:
-    """Inputs go in, and `async for` gives `(name, value)` outputs.
+    """Owns a request's inputs, and the outputs that its client has not read.
 
-    Whoever opens one must see it end, or cancel it.
+    `async for` gives the outputs as `(name, value)`. Whoever opens a session must see it end, or
+    cancel it.
     """
 
     def __init__(
@@ -33,13 +34,13 @@ class Session:
     ) -> None:
         for name in inputs:
             if name not in task.inputs:
-                raise RequestError(
-                    f"The task has no input {name!r}. {suggest(name, task.inputs)}", name
-                )
+                advice = suggest(name, task.inputs)
+                raise RequestError(f"The task has no input {name!r}. {advice}", name)
         if len(set(inputs)) < len(inputs):
             raise RequestError(
                 "An input is named more than once. Give each either whole or as a stream."
             )
+
         self.task = task
         self.inputs = {name: StoredStream() for name in inputs}
         self.ended = False
@@ -54,18 +55,20 @@ class Session:
         self._withheld: list[tuple[str, Any]] | None = None
 
     async def send(self, name: str, value: Any) -> None:
-        with self._blaming(name):
+        with self._errors_of_input(name):
             accept = self._intakes[name].accept
-            # Decoding and resampling take long enough to delay other requests' audio.
-            items = (
-                accept(value) if isinstance(value, str) else await asyncio.to_thread(accept, value)
-            )
+            if isinstance(value, str):
+                items = accept(value)
+            else:
+                # Decoding and resampling take long enough to delay other requests' audio.
+                items = await asyncio.to_thread(accept, value)
         self.inputs[name].extend(items)
         self._on_change()
 
     async def end_input(self, name: str) -> None:
-        with self._blaming(name):
-            self.inputs[name].extend([*self._intakes.pop(name).finish(), END])
+        with self._errors_of_input(name):
+            last_items = self._intakes.pop(name).finish()
+            self.inputs[name].extend([*last_items, END])
         self._on_change()
 
     def cancel(self, error: StreamflowError | None = None) -> None:
@@ -75,7 +78,8 @@ class Session:
         """
         self._outputs.clear()
         self._withheld = None
-        self.cancelled |= not self.ended
+        if not self.ended:
+            self.cancelled = True
         self.end(error)
 
     def end(self, error: StreamflowError | None = None) -> None:
@@ -113,10 +117,11 @@ class Session:
             self.emit(*output)
 
     def poll(self) -> tuple[str, Any] | None:
+        """Takes the next output, if there is one."""
         if not self._outputs:
             return None
         if self.full:
-            self._on_change()
+            self._on_change()  # there is about to be room for another
         return self._outputs.popleft()
 
     def __aiter__(self) -> "Session":
@@ -131,7 +136,8 @@ class Session:
         return output
 
     @contextlib.contextmanager
-    def _blaming(self, name: str) -> Iterator[None]:
+    def _errors_of_input(self, name: str) -> Iterator[None]:
+        """Requires the input to be open, and makes it the `param` of errors that have none."""
         if name not in self._intakes:
             raise RequestError(
                 f"The input {name!r} is not open: it has ended, or was not named at the start.",
