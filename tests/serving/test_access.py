@@ -1,5 +1,6 @@
 """Who may come in, and how much they may bring."""
 
+import asyncio
 import contextlib
 import http.client
 import http.server
@@ -185,6 +186,7 @@ def test_a_body_of_no_stated_length_is_held_to_the_limit_too(office):
 class Gallery(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.visits.append(self.path)
+        self.server.last_host = self.headers["host"]
         elsewhere = f"http://localhost:{self.server.server_port}/picture"
         status, headers = {
             "/picture": (200, {}),
@@ -194,6 +196,7 @@ class Gallery(http.server.BaseHTTPRequestHandler):
             "/local": (302, {"location": self.server.private.as_uri()}),
             "/huge": (200, {"content-length": 2**40}),
             "/torn": (200, {"content-length": 100}),
+            "/gzip": (200, {"content-encoding": "gzip"}),
             "/trickle": (200, {}),
             "/trickle/sized": (200, {"content-length": 10_000}),
         }.get(self.path, (404, {}))
@@ -266,19 +269,42 @@ def test_a_local_path_is_never_read(guarded, gallery):
     assert "a path is never read" in describe(guarded, str(gallery.private))
 
 
+def fetch(hosts, url):
+    return asyncio.run(media_urls.MediaFetcher(hosts).resolve(url, "image"))
+
+
 def test_any_host_means_no_private_one(gallery):
-    with pytest.raises(ValueError, match="is private"):
-        media_urls.MediaFetcher(["*"])._download(f"{gallery.url}/picture")
+    with pytest.raises(RequestError, match="is private"):
+        fetch(["*"], f"{gallery.url}/picture")
     assert gallery.visits == []
+
+
+def test_a_name_is_looked_up_once_and_still_sent_as_the_host(gallery, monkeypatch):
+    names = []
+
+    def look_up(name, *arguments, real=socket.getaddrinfo, **options):
+        names.append(name)
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    host = f"gallery.test:{gallery.server_port}"
+    assert fetch(["gallery.test"], f"http://{host}/picture") == b"\0\1\2"
+    assert names == ["gallery.test"]
+    assert gallery.last_host == host
+
+
+def test_a_body_is_never_decompressed(gallery):
+    assert fetch(["127.0.0.1"], f"{gallery.url}/gzip") == b"\0\1\2"
+
+
+def test_a_body_with_no_length_is_held_to_the_limit(gallery, monkeypatch):
+    monkeypatch.setattr(media_urls, "_MAX_BYTES", 5)
+    with pytest.raises(RequestError, match="over the limit"):
+        fetch(["127.0.0.1"], f"{gallery.url}/trickle")
 
 
 @pytest.mark.parametrize("path", ["/trickle", "/trickle/sized"])
 def test_a_trickle_is_cut_off_and_never_taken_for_whole(gallery, monkeypatch, path):
-    def cut_and_linger(connection, how, shutdown=socket.socket.shutdown):
-        shutdown(connection, how)
-        time.sleep(0.1)  # the reader sees the end before the thread that made it goes on
-
-    monkeypatch.setattr(socket.socket, "shutdown", cut_and_linger)
-    monkeypatch.setattr(media_urls, "_SECONDS", 0.3)
-    with pytest.raises(ValueError, match=r"more than 0\.3 seconds"):
-        media_urls.MediaFetcher(["127.0.0.1"])._download(gallery.url + path)
+    monkeypatch.setattr(media_urls, "_TIMEOUT_SECONDS", 0.3)
+    with pytest.raises(RequestError, match=r"more than 0\.3 seconds"):
+        fetch(["127.0.0.1"], gallery.url + path)
