@@ -1,6 +1,4 @@
-"""Who may come in: the key, short-lived keys for browsers, origins, and the limit on
-connections.
-"""
+"""Access control: the API key, short-lived keys for browsers, origins and the connection limit."""
 
 import contextlib
 import hmac
@@ -8,7 +6,7 @@ import ipaddress
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from fastapi import FastAPI
@@ -35,48 +33,59 @@ class Access:
 
     def __post_init__(self) -> None:
         for origin in self.origins:
-            if origin != "*" and (not (parts := urlsplit(origin)).netloc or parts.path):
+            parts = urlsplit(origin)
+            if origin != "*" and (not parts.netloc or parts.path):
                 raise StreamflowError(
                     f"An origin is * or looks like https://example.com:8443, unlike {origin!r}."
                 )
 
 
+class _Grant(NamedTuple):
+    expires_at: int
+    settings: dict[str, Any]
+
+
 class ClientSecrets:
-    """Each opens Realtime sessions with given settings, and nothing else, until it expires."""
+    """Owns the short-lived keys. Each opens only Realtime sessions, with given settings."""
 
     def __init__(self) -> None:
-        self._granted: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._grants: dict[str, _Grant] = {}
 
     def grant(self, seconds: int, settings: dict[str, Any]) -> tuple[str, int]:
-        self._granted = {
-            secret: grant for secret, grant in self._granted.items() if grant[0] > time.time()
+        """Returns a new secret and the time at which it expires."""
+        now = time.time()
+        self._grants = {
+            secret: grant for secret, grant in self._grants.items() if grant.expires_at > now
         }
-        if len(self._granted) >= _MAX_SECRETS:
+        if len(self._grants) >= _MAX_SECRETS:
             raise UnavailableError(
                 f"The limit of {_MAX_SECRETS} unexpired client secrets has been reached."
             )
         secret = new_id("ek")
-        expires_at = int(time.time()) + seconds
-        self._granted[secret] = expires_at, settings
+        expires_at = int(now) + seconds
+        self._grants[secret] = _Grant(expires_at, settings)
         return secret, expires_at
 
     def settings_for(self, scope: Scope) -> dict[str, Any] | None:
-        expires_at, settings = self._granted.get(_key_of(scope), (0, {}))
-        return settings if expires_at > time.time() and scope["path"] == "/v1/realtime" else None
+        """Returns the settings of the request's secret, or None if it has no valid one."""
+        grant = self._grants.get(_key_of(scope))
+        if grant and grant.expires_at > time.time() and scope["path"] == "/v1/realtime":
+            return grant.settings
+        return None
 
 
 @dataclass
-class Traffic:
+class ServerActivity:
+    """Counts what the server has in flight, for the connection limit and for draining."""
+
     draining: bool = False
     connections: int = 0
     """HTTP requests that are being answered, and open WebSockets."""
     unfinished: int = 0
-    """What a drain waits for: requests, and sessions such as a call, which last between their
-    requests.
-    """
+    """What a drain waits for: requests, and sessions such as a call, which outlast a request."""
 
     @contextlib.contextmanager
-    def under_way(self) -> Iterator[None]:
+    def in_flight(self) -> Iterator[None]:
         self.unfinished += 1
         try:
             yield
@@ -84,71 +93,85 @@ class Traffic:
             self.unfinished -= 1
 
 
-class Guard:
+class AccessMiddleware:
+    """Gives every request an id, and refuses those that `Access` does not allow."""
+
     def __init__(self, app: FastAPI, public_paths: Sequence[str]) -> None:
         self._app = app
         self._public_paths = public_paths
         self._access: Access = app.state.access
         self._secrets: ClientSecrets = app.state.secrets
-        self._traffic: Traffic = app.state.traffic
+        self._activity: ServerActivity = app.state.activity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id.set(label := new_id("req"))
+        label = new_id("req")
+        request_id.set(label)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] in ("http.response.start", "websocket.accept"):
-                message["headers"] = [
-                    *(message.get("headers") or ()),
-                    (b"x-request-id", label.encode()),
-                ]
+                headers = message.get("headers") or ()
+                message["headers"] = [*headers, (b"x-request-id", label.encode())]
             await send(message)
 
         if scope["type"] == "http" and scope["path"] in self._public_paths:
             return await self._app(scope, receive, send_with_id)
         if refusal := self._refusal(scope):
             return await error_response(*refusal)(scope, receive, send_with_id)
-        self._traffic.connections += 1
+
+        # A WebSocket's route decides for itself what a drain waits for.
+        tracking = (
+            self._activity.in_flight() if scope["type"] == "http" else contextlib.nullcontext()
+        )
+        self._activity.connections += 1
         try:
-            with self._traffic.under_way() if scope["type"] == "http" else contextlib.nullcontext():
+            with tracking:
                 await self._app(scope, receive, send_with_id)
         finally:
-            self._traffic.connections -= 1
+            self._activity.connections -= 1
 
     def _refusal(self, scope: Scope) -> tuple[StreamflowError, int] | None:
+        """Returns the error and the HTTP status with which to refuse a request, if any."""
         access = self._access
         origin = Headers(scope=scope).get("origin")
-        if origin and not ({origin, "*"} & set(access.origins) or self._is_own(origin, scope)):
+        if origin and not self._is_allowed_origin(origin, scope):
             advice = "Start the server with --allow-origin to let its pages in."
-            return RequestError(
-                f"The origin {origin!r:.200} is not allowed. {advice}", code="origin_not_allowed"
-            ), 403
-        keyed = not access.api_key or hmac.compare_digest(
-            _key_of(scope).encode("latin-1"), access.api_key.encode()
-        )
-        if not keyed and self._secrets.settings_for(scope) is None:
+            message = f"The origin {origin!r:.200} is not allowed. {advice}"
+            return RequestError(message, code="origin_not_allowed"), 403
+        if not self._has_api_key(scope) and self._secrets.settings_for(scope) is None:
             return RequestError("The API key is missing or wrong.", code="invalid_api_key"), 401
-        if scope["path"] == "/metrics":  # most wanted when nothing else gets in
+        if scope["path"] == "/metrics":  # metrics are needed most when the server is full
             return None
-        if self._traffic.draining:
+        if self._activity.draining:
             return UnavailableError("The server is shutting down."), 503
-        if self._traffic.connections >= access.max_connections:
+        if self._activity.connections >= access.max_connections:
             self._app.state.served.supervisor.metrics.refusals.labels("connections").inc()
             message = f"The server is at its limit of {access.max_connections} connections."
             return UnavailableError(message, code=BUSY), 429
         return None
 
-    def _is_own(self, origin: str, scope: Scope) -> bool:
+    def _has_api_key(self, scope: Scope) -> bool:
+        api_key = self._access.api_key
+        return not api_key or hmac.compare_digest(
+            _key_of(scope).encode("latin-1"), api_key.encode()
+        )
+
+    def _is_allowed_origin(self, origin: str, scope: Scope) -> bool:
+        """Whether the operator has listed the origin, or it is that of the server's own page."""
+        if origin in self._access.origins or "*" in self._access.origins:
+            return True
         host = Headers(scope=scope).get("host", "")
         if origin.partition("://")[2].lower() != host.lower():
             return False
-        # Any site can point its own name at this machine, and its pages would then pass for ours.
-        reached = _address(scope["server"][0])
+
+        local_address = _parse_ip(scope["server"][0])
+        if local_address is None or not local_address.is_loopback or self._access.api_key:
+            return True
+        # DNS rebinding: any site can point its name at this machine, and so pass for our page.
         name = host if host.endswith("]") else host.rsplit(":", 1)[0]
-        private = reached is not None and reached.is_loopback and not self._access.api_key
-        return not private or name == "localhost" or _address(name.strip("[]")) is not None
+        return name == "localhost" or _parse_ip(name.strip("[]")) is not None
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _parse_ip(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name)
     except ValueError:
@@ -156,11 +179,12 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _key_of(scope: Scope) -> str:
-    """A browser cannot set a WebSocket's headers, so it offers the key as a subprotocol."""
     scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-    offered = (each for each in scope.get("subprotocols", ()) if each.startswith(_KEY_SUBPROTOCOL))
-    return (
-        key
-        if scheme.lower() in ("bearer", "api-key")
-        else next(offered, "").removeprefix(_KEY_SUBPROTOCOL)
-    )
+    if scheme.lower() in ("bearer", "api-key"):
+        return key
+    # A browser cannot set a WebSocket's headers, so it offers the key as a subprotocol.
+    subprotocol: str
+    for subprotocol in scope.get("subprotocols", ()):
+        if subprotocol.startswith(_KEY_SUBPROTOCOL):
+            return subprotocol.removeprefix(_KEY_SUBPROTOCOL)
+    return ""

@@ -1,4 +1,4 @@
-"""The application: its routes, its guard and its error bodies."""
+"""Builds the ASGI application from the routes, the access middleware and the error handlers."""
 
 import time
 from pathlib import Path
@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from ..errors import RequestError, StreamflowError
 from ..partitions.supervisor import Supervisor
 from . import openpi, stream
-from .access import Access, ClientSecrets, Guard, Traffic
+from .access import Access, AccessMiddleware, ClientSecrets, ServerActivity
 from .http import error_response
 from .openai import chat, images, speech, transcriptions
 from .openai.chat_reply import SpokenReplies
@@ -31,52 +31,72 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGIApp:
+def create_app(supervisor: Supervisor, access: Access, activity: ServerActivity) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
-    state = app.state
-    started = int(time.time())
-    state.served = served = Served(supervisor)
-    state.access = access
-    state.secrets = ClientSecrets()
-    state.spoken_replies = SpokenReplies()
-    state.traffic = traffic
-    state.upload_turns = UploadTurns(served)
+    served = Served(supervisor)
+    app.state.served = served
+    app.state.access = access
+    app.state.secrets = ClientSecrets()
+    app.state.spoken_replies = SpokenReplies()
+    app.state.activity = activity
+    app.state.upload_turns = UploadTurns(served)
+
     for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
         app.include_router(routes.router)
-
-    async def page(request: Request) -> FileResponse:
-        return FileResponse(_PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
-
     for path in _PAGE_FILES:
-        app.add_route(path, page)
+        app.add_route(path, _page_file)
+    _add_monitoring_routes(app, served, activity)
+    _add_model_routes(app, served)
+    _add_error_handlers(app)
+
+    guarded = AccessMiddleware(app, ["/health", "/healthz", *_PAGE_FILES])
+    if not access.origins:
+        return guarded
+    return CORSMiddleware(
+        guarded,
+        allow_origins=access.origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "retry-after"],
+    )
+
+
+async def _page_file(request: Request) -> FileResponse:
+    return FileResponse(_PAGE_FILES[request.scope["path"]], headers=_PAGE_HEADERS)
+
+
+def _status(supervisor: Supervisor, activity: ServerActivity) -> str:
+    if activity.draining:
+        return "draining"
+    if supervisor.outage:
+        return "restarting"
+    return "ready" if supervisor.ready else "starting"
+
+
+def _add_monitoring_routes(app: FastAPI, served: Served, activity: ServerActivity) -> None:
+    supervisor = served.supervisor
 
     @app.get("/health")
     async def health() -> JSONResponse:
-        outage = supervisor.outage
-        status = (
-            "draining"
-            if traffic.draining
-            else "restarting"
-            if outage
-            else "ready"
-            if supervisor.ready
-            else "starting"
-        )
+        status = _status(supervisor, activity)
         body = {
             "status": status,
             "model": served.name,
             "tasks": list(served.tasks),
             "workers": supervisor.health(),
         }
-        return JSONResponse(
-            body | ({"error": str(outage)} if outage else {}), 200 if status == "ready" else 503
-        )
+        if outage := supervisor.outage:
+            body["error"] = str(outage)
+        return JSONResponse(body, 200 if status == "ready" else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(
-            generate_latest(supervisor.metrics.registry), media_type=CONTENT_TYPE_LATEST
-        )
+        text = generate_latest(supervisor.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_model_routes(app: FastAPI, served: Served) -> None:
+    started = int(time.time())
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -84,34 +104,25 @@ def create_app(supervisor: Supervisor, access: Access, traffic: Traffic) -> ASGI
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        abilities = {
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "streamflow",
             "tasks": list(served.tasks),
             "voices": list(served.facts.get("voices", ())),
             "calls_tools": bool(served.facts.get("calls_tools")),
             "longest_image_edge": served.facts.get("longest_image_edge"),
             "partitions": list(dict.fromkeys(served.partition_of.values())),
         }
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "streamflow",
-            **abilities,
-        }
 
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(StreamflowError)
-    async def refused(request: Request, error: StreamflowError) -> JSONResponse:
+    async def on_error(request: Request, error: StreamflowError) -> Response:
         return error_response(error)
 
     @app.exception_handler(HTTPException)
-    async def misrouted(request: Request, error: HTTPException) -> JSONResponse:
-        return error_response(
-            RequestError(f"{request.method} {request.url.path}: {error.detail}."), error.status_code
-        )
-
-    guarded = Guard(app, ["/health", "/healthz", *_PAGE_FILES])
-    if not access.origins:
-        return guarded
-    return CORSMiddleware(
-        guarded, access.origins, ["*"], ["*"], expose_headers=["x-request-id", "retry-after"]
-    )
+    async def on_routing_error(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.url.path}: {error.detail}."
+        return error_response(RequestError(message), error.status_code)

@@ -1,5 +1,6 @@
-"""Connections that end when their peer is gone. uvicorn has no limit on headers, and its ping drops
-slow readers.
+"""HTTP and WebSocket connections that end when their peer is gone.
+
+They extend uvicorn's, which wait for ever for headers, and whose ping drops slow readers.
 """
 
 import asyncio
@@ -23,14 +24,14 @@ _STUCK_SECONDS = 120.0
 """How long a peer may leave unread what it has been sent."""
 _MIN_AUDIO_BYTES_PER_SECOND = 8000
 _BYTES_BETWEEN_PINGS = 1 << 16
-_UNSENT_BYTES = 1 << 14
+_MAX_UNSENT_BYTES = 1 << 14
 # All the frames or chunks of one read are parsed before anything else runs.
 _BYTES_PER_READ = 1 << 15
 
 
-def set_tcp_timeouts(listener: socket.socket) -> None:
+def set_tcp_timeouts(server_socket: socket.socket) -> None:
     """Has the kernel end a connection whose host has vanished, or that takes no more of a reply."""
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    server_socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     options = {
         "TCP_KEEPIDLE": 20,
         "TCP_KEEPINTVL": 10,
@@ -38,15 +39,13 @@ def set_tcp_timeouts(listener: socket.socket) -> None:
     }
     for name, value in options.items():
         if hasattr(socket, name):  # Linux has them all
-            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+            server_socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def limit_unsent_bytes(listener: socket.socket) -> None:
-    """The kernel would take megabytes for a client that has stopped reading: minutes of speech,
-    made for nobody.
-    """
+def limit_unsent_bytes(server_socket: socket.socket) -> None:
+    """Keeps the kernel from buffering minutes of speech for a client that has stopped reading."""
     if hasattr(socket, "TCP_NOTSENT_LOWAT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MAX_UNSENT_BYTES)
 
 
 def _watch(
@@ -63,15 +62,15 @@ def _watch(
 
 
 class HttpConnection(H11Protocol):
-    """Closed if it goes too long without a request's complete headers.
+    """A connection that is closed if a request's headers take too long to come.
 
-    `read_body` times the body.
+    `http.read_body` times the body.
     """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         transport.max_size = _BYTES_PER_READ
-        transport.set_write_buffer_limits(_UNSENT_BYTES)
+        transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
         self._idle_since = time.monotonic()
         _watch(self, transport, self._check)
 
@@ -86,7 +85,7 @@ class HttpConnection(H11Protocol):
 
 
 class WebSocketConnection(WebSocketsSansIOProtocol):
-    """Dropped if nothing at all comes from its peer, not even a pong.
+    """A connection that is dropped if nothing at all comes from its peer, not even a pong.
 
     A client that reads at playback speed sees a ping only after the audio before it. So pings are
     spread through the data, and the time that the data may take to play is added to the wait.
@@ -94,25 +93,27 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._heard_at = time.monotonic()
-        self._played_at = self._heard_at
+        self._last_seen_at = time.monotonic()
+        self._playback_ends_at = self._last_seen_at
         self._bytes_since_ping = 0
         self._fragmenter = Fragmenter(self.config.ws_max_size)
         self._message = bytearray()
         _watch(self, transport, self._check)
 
     def data_received(self, data: bytes) -> None:
-        self._heard_at = time.monotonic()
-        super().data_received(self._fragmenter.feed(data) if self.handshake_initiated else data)
+        self._last_seen_at = time.monotonic()
+        if self.handshake_initiated:
+            data = self._fragmenter.feed(data)
+        super().data_received(data)
 
     def resume_writing(self) -> None:
-        self._heard_at = time.monotonic()
+        self._last_seen_at = time.monotonic()
         super().resume_writing()
 
     def handle_cont(self, event: Frame) -> None:
-        """Routes get every message as a bytearray.
+        """Passes every message to the route as a bytearray, whether it is text or binary.
 
-        They decode it in slices, and can answer one that is not UTF-8.
+        The route can then decode it in slices, and answer one that is not UTF-8.
         """
         self._message += event.data
         if event.fin:
@@ -126,9 +127,8 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     async def send(self, message: Any) -> None:
         await super().send(message)
         size = len(message.get("text") or message.get("bytes") or "")
-        self._played_at = (
-            max(self._played_at, time.monotonic()) + size / _MIN_AUDIO_BYTES_PER_SECOND
-        )
+        playback_seconds = size / _MIN_AUDIO_BYTES_PER_SECOND
+        self._playback_ends_at = max(self._playback_ends_at, time.monotonic()) + playback_seconds
         self._bytes_since_ping += size
         if self._bytes_since_ping >= _BYTES_BETWEEN_PINGS:
             self._ping()
@@ -137,9 +137,9 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         now = time.monotonic()
         if not self.transport.is_reading() and not self.transport.get_write_buffer_size():
             # The route is busy with an earlier message, so a pong would go unseen.
-            self._heard_at = now
-        playing = max(self._played_at - self._heard_at, 0)
-        silence = now - self._heard_at
+            self._last_seen_at = now
+        playing = max(self._playback_ends_at - self._last_seen_at, 0)
+        silence = now - self._last_seen_at
         if silence > min(_SILENT_SECONDS + playing, _STUCK_SECONDS):
             self.transport.abort()
         elif silence > _PING_AFTER_SECONDS:

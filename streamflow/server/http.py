@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Collection, Mapping
 from typing import Annotated, Any
 
 from fastapi import Request
-from fastapi.responses import JSONResponse, Response
+from fastapi.responses import Response, StreamingResponse
 from pydantic import BeforeValidator
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
@@ -23,40 +23,39 @@ from .sliced_json import parse_object
 _STALL_SECONDS = 30
 _MIN_BYTES_PER_SECOND = 500
 _MAX_FORM_FIELDS_BYTES = 4 << 20
+_STATUS_OF_ERROR = {RequestError: 400, UnavailableError: 503}
 
 Body = AsyncGenerator[bytes, None]
-VoiceName = Annotated[
-    str | None, BeforeValidator(lambda v: v.get("id", v) if isinstance(v, dict) else v)
-]
+
+
+def _voice_name(voice: object) -> object:
+    return voice.get("id", voice) if isinstance(voice, dict) else voice
+
+
+VoiceName = Annotated[str | None, BeforeValidator(_voice_name)]
 """OpenAI's clients give a name, or an object with an id."""
 
 
-def error_response(error: StreamflowError, status: int | None = None) -> JSONResponse:
-    status = status or (
-        429
-        if error.code == BUSY
-        else {RequestError: 400, UnavailableError: 503}.get(type(error), 500)
-    )
+def error_response(error: StreamflowError, status: int | None = None) -> Response:
+    if status is None:
+        status = 429 if error.code == BUSY else _STATUS_OF_ERROR.get(type(error), 500)
     fields = error_to_json(error)
     headers = {"retry-after": str(fields.get("retry_after", 1))} if status == 429 else None
-    return _AsciiResponse({"error": fields}, status, headers)
-
-
-class _AsciiResponse(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content).encode()  # a message may quote input that UTF-8 cannot hold
+    # JSONResponse would not escape to ASCII, and a message may quote what UTF-8 cannot hold.
+    return Response(json.dumps({"error": fields}), status, headers, "application/json")
 
 
 def refuse_unless_neutral(
     fields: Mapping[str, Any], neutral: Mapping[str, tuple[Any, ...]]
 ) -> None:
-    """`neutral` has the fields that are not honoured, each with the values that ask for nothing."""
+    """Refuses an unsupported field, unless it has one of its `neutral` values, which do nothing."""
     for name, values in neutral.items():
         if fields.get(name) not in (None, *values):
             raise RequestError(f"`{name}` is not supported; leave it out.", name)
 
 
 async def read_body(request: Request, max_bytes: int) -> Body:
+    """Yields the body in pieces, and raises if it is too large, too slow or cut short."""
     too_large = RequestError(f"The body is over the limit of {max_bytes >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
@@ -66,15 +65,17 @@ async def read_body(request: Request, max_bytes: int) -> Body:
     allowance: float = _STALL_SECONDS
     try:
         while True:
-            asked = time.monotonic()
+            wait_began = time.monotonic()
             async with asyncio.timeout(allowance):
                 piece = await anext(pieces, b"")
             if not piece:
                 return
-            if (size := size + len(piece)) > max_bytes:
+            size += len(piece)
+            if size > max_bytes:
                 raise too_large
-            waited = time.monotonic() - asked
-            allowance = min(allowance - waited + len(piece) / _MIN_BYTES_PER_SECOND, _STALL_SECONDS)
+            waited = time.monotonic() - wait_began
+            earned = len(piece) / _MIN_BYTES_PER_SECOND
+            allowance = min(allowance - waited + earned, _STALL_SECONDS)
             yield piece
     except (ClientDisconnect, TimeoutError):
         raise RequestError(
@@ -83,6 +84,10 @@ async def read_body(request: Request, max_bytes: int) -> Body:
 
 
 async def read_object(request: Request, max_bytes: int) -> dict[str, Any]:
+    """Parses a JSON body in slices, for a pydantic model to validate.
+
+    FastAPI's own body parameters would parse it in one call, which holds the GIL throughout.
+    """
     body = bytearray()
     async for piece in read_body(request, max_bytes):
         body += piece
@@ -90,8 +95,9 @@ async def read_object(request: Request, max_bytes: int) -> dict[str, Any]:
 
 
 class _FormParser(MultiPartParser):
-    """Starlette would read a field that is not UTF-8 as Latin-1, and limits only each field's
-    size.
+    """Refuses a field that is not UTF-8, and limits the total size of the fields.
+
+    Starlette would read such a field as Latin-1, and limits only each field's own size.
     """
 
     _fields_bytes = 0
@@ -115,24 +121,29 @@ def is_form(request: Request) -> bool:
 async def read_form(
     request: Request, max_bytes: int, lists: Collection[str], most_files: int
 ) -> dict[str, Any]:
-    """`name[]` makes a list, as does a name in `lists`, and `name[key]` makes an object."""
+    """Reads a multipart form into the shape of a JSON body.
+
+    `name[]` makes a list, as does a name in `lists`, and `name[key]` makes an object.
+    """
     if not is_form(request):
         raise RequestError("The body must be multipart/form-data.")
+    parser = _FormParser(request.headers, read_body(request, max_bytes), max_files=most_files)
     try:
-        form = await _FormParser(
-            request.headers, read_body(request, max_bytes), max_files=most_files
-        ).parse()
+        form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"The form is malformed: {error}") from None
+
     fields: dict[str, Any] = {}
     for key, value in form.multi_items():
         name, bracket, inner = key.removesuffix("]").partition("[")
         if inner and not inner.isdigit():
-            fields[name] = (fields[name] if isinstance(fields.get(name), dict) else {}) | {
-                inner: value
-            }
+            if not isinstance(fields.get(name), dict):
+                fields[name] = {}
+            fields[name][inner] = value
         elif bracket or name in lists:
-            fields[name] = [*fields[name], value] if isinstance(fields.get(name), list) else [value]
+            if not isinstance(fields.get(name), list):
+                fields[name] = []
+            fields[name].append(value)
         elif value != "":
             fields[name] = value
     return fields
@@ -146,34 +157,31 @@ def sse_event(value: Mapping[str, Any]) -> bytes:
     return b"data: " + json.dumps(value).encode() + b"\n\n"
 
 
-class StreamedResponse(Response):
+class StreamedResponse(StreamingResponse):
     """Streams `body`, and closes it as soon as the client goes.
 
-    The status waits for the first piece, so an error before then is an ordinary error reply, with
-    its `param` as `renamed`. A later one is sent as an event, or else aborts the transfer: the body
-    cannot be taken for complete.
+    Unlike Starlette's, it sends the status only with the first piece. So an error before then is an
+    ordinary error reply, whose `param` is translated by `renamed`. A later error is sent as an
+    event, or else aborts the transfer, so that the client cannot take the body for complete.
     """
 
     def __init__(
         self, body: Body, media_type: str, renamed: Mapping[str, str] | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(body)
         self.raw_headers = [(b"content-type", media_type.encode())]
         self._pieces = body
         self._renamed = renamed or {}
         self._has_events = media_type == "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         tasks = [
             asyncio.create_task(self._send(scope, receive, send)),
-            asyncio.create_task(disconnect()),
+            asyncio.create_task(self.listen_for_disconnect(receive)),
         ]
         try:
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
                 task.result()
         finally:
             for task in tasks:
@@ -193,7 +201,7 @@ class StreamedResponse(Response):
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             await send({"type": "http.response.body"})
         except StreamflowError as error:
-            error = copy.copy(error)  # other requests may share the first
+            error = copy.copy(error)  # other requests may share the original
             error.param = self._renamed.get(error.param or "", error.param)
             if not started:
                 await error_response(error)(scope, receive, send)

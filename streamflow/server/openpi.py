@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from typing import Any
 
@@ -19,12 +18,12 @@ from .sliced_json import MAX_DEPTH, MAX_VALUES
 
 router = APIRouter()
 
-_FAILED = 1011
+_CLOSE_INTERNAL_ERROR = 1011
 _MAX_ELEMENTS = 4096
 _MAX_DTYPE_LENGTH = 32
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> dict[bytes, object]:
     if not isinstance(value, np.ndarray):
         raise TypeError(f"a {type(value).__name__} cannot be sent")
     return {
@@ -38,9 +37,11 @@ def _encode(value: Any) -> Any:
 def _decode(fields: dict[Any, Any]) -> Any:
     if b"__ndarray__" not in fields and b"__npgeneric__" not in fields:
         return fields
-    if len(name := as_name(fields[b"dtype"])) > _MAX_DTYPE_LENGTH:
+    name = as_name(fields[b"dtype"])
+    if len(name) > _MAX_DTYPE_LENGTH:
         raise ValueError("the dtype is not supported")
-    if (dtype := np.dtype(name)).kind not in "biufSU":
+    dtype = np.dtype(name)
+    if dtype.kind not in "biufSU":
         raise ValueError(f"the dtype {dtype} is not supported")
     if b"__npgeneric__" in fields:
         return fields[b"data"]
@@ -48,12 +49,13 @@ def _decode(fields: dict[Any, Any]) -> Any:
 
 
 def _read(data: bytes) -> Any:
-    """For a thread. The hooks are Python, so other threads get the GIL between one array or map and
-    the next.
+    """Unpacks an observation, on a thread.
+
+    The hooks are Python, so other threads get the GIL between one array or map and the next.
     """
     values = 0
 
-    def counted(container: Any) -> Any:
+    def count_and_decode(container: Any) -> Any:
         nonlocal values
         values += len(container)
         if values > MAX_VALUES:
@@ -64,7 +66,9 @@ def _read(data: bytes) -> Any:
 
     try:
         limits = {"max_array_len": _MAX_ELEMENTS, "max_map_len": _MAX_ELEMENTS}
-        observation = msgpack.unpackb(data, object_hook=counted, list_hook=counted, **limits)
+        observation = msgpack.unpackb(
+            data, object_hook=count_and_decode, list_hook=count_and_decode, **limits
+        )
     except (ValueError, KeyError, TypeError, OverflowError, SyntaxError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise RequestError(
@@ -74,30 +78,31 @@ def _read(data: bytes) -> Any:
     return observation
 
 
-def _require_shallow(value: Any, depth: int = 1) -> None:
+def _require_shallow(value: object, depth: int = 1) -> None:
     if isinstance(value, dict | list):
         if depth > MAX_DEPTH:
             raise RequestError(f"The observation is nested more than {MAX_DEPTH} deep.")
-        for part in value.values() if isinstance(value, dict) else value:
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
             _require_shallow(part, depth + 1)
 
 
 async def _answer(socket: WebSocket, served: Served) -> None:
     await socket.send_bytes(msgpack.packb(served.facts.get("policy_metadata", {})))
-    previous = math.nan
+    previous_ms: float | None = None
     while (frame := await socket.receive())["type"] != "websocket.disconnect":
         started = time.monotonic()
         observation = await asyncio.to_thread(_read, frame["bytes"])
         async with served.request("act", {}, {"observation": observation}) as session:
             reply = {name: value async for name, value in session}
-        timing = {"infer_ms": (time.monotonic() - started) * 1000}
-        whole = timing | ({} if math.isnan(previous) else {"prev_total_ms": previous})
-        await socket.send_bytes(
-            msgpack.packb(
-                reply | {"policy_timing": timing, "server_timing": whole}, default=_encode
-            )
-        )
-        previous = (time.monotonic() - started) * 1000
+
+        policy_timing = {"infer_ms": (time.monotonic() - started) * 1000}
+        server_timing = dict(policy_timing)
+        if previous_ms is not None:
+            server_timing["prev_total_ms"] = previous_ms
+        reply |= {"policy_timing": policy_timing, "server_timing": server_timing}
+        await socket.send_bytes(msgpack.packb(reply, default=_encode))
+        previous_ms = (time.monotonic() - started) * 1000
 
 
 @router.websocket("/")
@@ -109,19 +114,19 @@ async def policy(socket: WebSocket) -> None:
     except StreamflowError as error:
         return await socket.send_denial_response(error_response(error))
     await socket.accept()
-    # The errors are those of sending to a client that has gone.
+    # Sending to a client that has gone raises one of the suppressed errors.
     with (
-        socket.app.state.traffic.under_way(),
+        socket.app.state.activity.in_flight(),
         contextlib.suppress(WebSocketDisconnect, RuntimeError),
     ):
         try:
             await _answer(socket, served)
         except StreamflowError as error:
             await socket.send_text(str(error).encode(errors="replace").decode())
-            await socket.close(_FAILED)
+            await socket.close(_CLOSE_INTERNAL_ERROR)
 
 
 @router.get("/healthz")
 async def healthz(request: Request) -> PlainTextResponse:
-    ready = request.app.state.served.supervisor.ready and not request.app.state.traffic.draining
+    ready = request.app.state.served.supervisor.ready and not request.app.state.activity.draining
     return PlainTextResponse("OK\n" if ready else "Not ready\n", 200 if ready else 503)

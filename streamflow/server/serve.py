@@ -1,4 +1,4 @@
-"""Serving a topology until told to stop."""
+"""Runs the HTTP server and the workers of a topology until it is told to stop."""
 
 import asyncio
 import contextlib
@@ -12,14 +12,14 @@ from ..client.wire import MAX_MESSAGE_BYTES
 from ..errors import StreamflowError
 from ..media import vad
 from ..partitions.supervisor import Supervisor
-from .access import Access, Traffic
+from .access import Access, ServerActivity
 from .app import create_app
 from .connections import HttpConnection, WebSocketConnection, limit_unsent_bytes, set_tcp_timeouts
 
 _SHUTDOWN_SECONDS = 1
 _POLL_SECONDS = 0.05
-_QUIET_POLLS = 4
-_GIL_TURN_SECONDS = 0.001
+_IDLE_POLLS = 4
+_GIL_SWITCH_SECONDS = 0.001
 
 Drain = Callable[[float], Awaitable[None]]
 """Refuses new connections, and waits up to so many seconds for the requests and calls in flight."""
@@ -28,51 +28,51 @@ Drain = Callable[[float], Awaitable[None]]
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        # The command takes them, so that the workers stop before open connections are waited for.
+        # The command handles signals, so that it stops the workers before it waits for connections.
         yield
 
 
 def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        server_socket = socket.create_server((host, port), family=family)
     except OSError as error:
         raise StreamflowError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Try another --port or --host."
         ) from None
-    # Inherited by connections; small frames go at once.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    set_tcp_timeouts(listener)
-    limit_unsent_bytes(listener)
-    return listener
+    # Connections inherit these options. With TCP_NODELAY, small frames go at once.
+    server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    set_tcp_timeouts(server_socket)
+    limit_unsent_bytes(server_socket)
+    return server_socket
 
 
 @contextlib.asynccontextmanager
 async def serving(
-    supervisor: Supervisor, listener: socket.socket, access: Access
+    supervisor: Supervisor, server_socket: socket.socket, access: Access
 ) -> AsyncIterator[Drain]:
-    """/health answers while the workers load.
+    """Serves for the length of the block, which is entered once the workers are warm.
 
-    The block is entered once they are warm, and raises if they fail.
+    /health already answers while they load. If they fail to load, this raises.
     """
-    traffic = Traffic()
+    activity = ServerActivity()
     # While a thread checks a large input, the loop waits this long for the GIL after each of its
     # system calls.
-    sys.setswitchinterval(_GIL_TURN_SECONDS)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
 
     async def drain(seconds: float) -> None:
-        traffic.draining = True
-        quiet = 0
+        activity.draining = True
+        idle_polls = 0
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 # A client may follow one request on /v1/stream with another.
-                while quiet < _QUIET_POLLS:
+                while idle_polls < _IDLE_POLLS:
                     await asyncio.sleep(_POLL_SECONDS)
-                    quiet = quiet + 1 if supervisor.idle and not traffic.unfinished else 0
+                    is_idle = supervisor.idle and not activity.unfinished
+                    idle_polls = idle_polls + 1 if is_idle else 0
 
     config = uvicorn.Config(
-        create_app(supervisor, access, traffic),
+        create_app(supervisor, access, activity),
         log_level="warning",
         lifespan="off",
         http=HttpConnection,
@@ -83,7 +83,7 @@ async def serving(
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = _Server(config)
-    answering = asyncio.create_task(server.serve([listener]))
+    server_task = asyncio.create_task(server.serve([server_socket]))
     try:
         vad.load_model()
         await supervisor.start()
@@ -91,4 +91,4 @@ async def serving(
     finally:
         supervisor.stop()
         server.should_exit = True
-        await answering
+        await server_task

@@ -1,6 +1,6 @@
-"""What the model can do.
+"""The served model as the routes see it.
 
-The routes learn it from the tasks and facts, never from the model's name.
+They learn what it can do from its tasks and facts, never from its name.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from ..partitions.frontend.request_state import StepCallback
 from ..partitions.frontend.session import Session
 from ..partitions.supervisor import Supervisor
 
-_INABILITIES = {
+_MISSING_TASK_PHRASES = {
     "speak": "does not speak",
     "transcribe": "does not transcribe",
     "chat": "gives no text-only replies",
@@ -31,16 +31,17 @@ def new_id(prefix: str) -> str:
 
 
 class Served:
+    """Answers what the served model can do, and opens requests to it for the routes."""
+
     def __init__(self, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
         topology = supervisor.topology
         self.name = topology.model_name
         self.tasks = {name: topology.model.tasks[name] for name in topology.tasks}
-        workers = topology.workers.values()
         self.partition_of = {
-            node: name
-            for each in workers
-            for name, nodes in each.partitions.items()
+            node: partition
+            for worker in topology.workers.values()
+            for partition, nodes in worker.partitions.items()
             for node in nodes
         }
 
@@ -49,8 +50,11 @@ class Served:
         return self.supervisor.facts
 
     def task(self, name: str, param: str | None = None) -> Task:
+        """Returns the task. If it is not served, raises an error that blames `param`."""
         if name not in self.tasks:
-            raise RequestError(f"The topology that is being served {_INABILITIES[name]}.", param)
+            raise RequestError(
+                f"The topology that is being served {_MISSING_TASK_PHRASES[name]}.", param
+            )
         return self.tasks[name]
 
     def takes(self, task: str, param: str) -> bool:
@@ -61,8 +65,8 @@ class Served:
         assert isinstance(kind, AudioKind)
         return kind.rate
 
-    def honoured(self, task: str, params: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that ask for something. The task must have them all."""
+    def _given_params(self, task: str, params: Mapping[str, Any]) -> dict[str, Any]:
+        """Drops the empty parameters, and refuses any other that the task does not have."""
         given = {name: value for name, value in params.items() if value not in (None, "", [])}
         for name in given:
             if not self.takes(task, name):
@@ -70,9 +74,9 @@ class Served:
         return given
 
     def check(self, task: str, params: Mapping[str, Any]) -> None:
-        """Refuse now what a later request would be refused for."""
+        """Raises now the error that a later request with these parameters would get."""
         self.supervisor.require_started()
-        checked = validate_request(self.task(task).params, self.honoured(task, params))
+        checked = validate_request(self.task(task).params, self._given_params(task, params))
         for name in ("voice", "language"):
             chosen = getattr(checked, name, None)
             known = self.facts.get(f"{name}s")
@@ -90,10 +94,9 @@ class Served:
         on_step: StepCallback | None = None,
         live: bool = True,
     ) -> AsyncIterator[Session]:
-        """Leaving the block cancels what is left of it."""
-        session = await self.supervisor.open(
-            task, self.honoured(task, params), inputs, on_step=on_step, live=live
-        )
+        """Opens a request. Leaving the block cancels what is left of it."""
+        params = self._given_params(task, params)
+        session = await self.supervisor.open(task, params, inputs, on_step=on_step, live=live)
         try:
             yield session
         finally:

@@ -1,7 +1,8 @@
-"""JSON of any size, read and written on the event loop a few milliseconds at a time.
+"""Reads and writes JSON of any size on the event loop, a few milliseconds at a time.
 
-`json.loads` holds the GIL until it is done, so a thread is no help. Here it is given one window of
-whole members at a time. A member that is larger than a window is opened, and read in the same way.
+A library would parse a large body in one C call. That holds the GIL until it is done, even on a
+thread, and leaves a gap in the audio of other clients. So `json.loads` is given one window of whole
+members at a time. A member that is larger than a window is opened, and read in the same way.
 """
 
 import asyncio
@@ -26,7 +27,7 @@ _MAX_TEXT_LENGTH = 2_000_000  # only base64 has a use for more, and that is ASCI
 _WINDOW = 1 << 16
 _STRING_WINDOW = 1 << 18
 _BASE64_SLICE = 3 << 17
-_REST_SECONDS = 0.001
+_PAUSE_SECONDS = 0.001
 
 _SPACE = re.compile(rb"[ \t\n\r]*")
 _SCALAR = re.compile(rb"[^,\]} \t\n\r]*")
@@ -36,23 +37,24 @@ _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
 
-_turns: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = (
+_slice_locks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = (
     weakref.WeakKeyDictionary()
 )
 
 
 async def give_way() -> None:
-    """Call between slices of long work.
+    """Lets other tasks run. Call it between slices of long work.
 
-    However many callers have such work, the loop is free between any two.
+    Callers take turns, so the loop is free between any two slices, however many callers there are.
     """
-    async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-        await asyncio.sleep(_REST_SECONDS)
+    async with _slice_locks.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+        await asyncio.sleep(_PAUSE_SECONDS)
 
 
 async def parse_object(data: bytes | bytearray, what: str = "The message") -> dict[str, Any]:
-    """What is past the limits on size is checked but not kept: an `Oversized` stands in its
-    place.
+    """Parses a JSON object. `what` names it in errors.
+
+    A value that is over a limit on size is checked but not kept: an `Oversized` takes its place.
     """
     value = await _Parser(data, what).parse()
     if isinstance(value, Oversized):
@@ -65,20 +67,19 @@ async def parse_object(data: bytes | bytearray, what: str = "The message") -> di
 async def dump_in_pieces(
     value: Any, default: Callable[[Any], Any] | None = None
 ) -> AsyncIterator[bytes]:
-    """JSON in which each `memoryview` is a string of base64. Other unknown types go to
-    `default`.
-    """
+    """Yields JSON in which each `memoryview` is base64. Other unknown types go to `default`."""
     marker = secrets.token_hex(16)
     blobs: list[memoryview] = []
 
     def set_aside(item: Any) -> Any:
         if not isinstance(item, memoryview):
-            return (default or json.JSONEncoder().default)(item)
+            encode = default or json.JSONEncoder().default
+            return encode(item)
         blobs.append(item)
         return marker
 
-    first, *following = json.dumps(value, default=set_aside).encode().split(marker.encode())
-    pending = first
+    skeleton = json.dumps(value, default=set_aside).encode()
+    pending, *following = skeleton.split(marker.encode())
     for blob, text in zip(blobs, following, strict=True):
         for start in range(0, len(blob), _BASE64_SLICE):
             if len(pending) >= _BASE64_SLICE:
@@ -106,9 +107,9 @@ class _Run(NamedTuple):
 
 
 def _find_run(window: bytes | bytearray) -> _Run | None:
-    """The window begins at a member of an array or object.
+    """Measures the whole members in a window, which begins at a member of an array or object.
 
-    None if that member does not end within it.
+    Returns None if the first member does not end within the window.
     """
     unescaped = window.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     codes = np.frombuffer(unescaped, np.uint8)
@@ -117,23 +118,28 @@ def _find_run(window: bytes | bytearray) -> _Run | None:
     changes = _DEPTH_CHANGE[codes]
     depths = changes.cumsum(dtype=np.int32)
     commas = codes == ord(",")
-    if len(closers := np.flatnonzero(depths < 0)):
+
+    closers = np.flatnonzero(depths < 0)
+    if len(closers):
         length = int(closers[0])
-    elif len(separators := np.flatnonzero(commas & (depths == 0))):
-        length = int(separators[-1])
     else:
-        return None
+        separators = np.flatnonzero(commas & (depths == 0))
+        if not len(separators):
+            return None
+        length = int(separators[-1])
     values = 1 + np.count_nonzero(commas[:length]) + np.count_nonzero(changes[:length] > 0)
     return _Run(length, int(values), int(depths[:length].max(initial=0)))
 
 
 class _Parser:
+    """Parses one document, and lets other tasks run after each window of bytes."""
+
     def __init__(self, data: bytes | bytearray, what: str) -> None:
         self._data = data
         self._what = what
         self._position = len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
-        self._kept = 0  # the number of values
-        self._scanned = 0  # bytes, since other work last had a turn
+        self._values_kept = 0
+        self._bytes_scanned = 0  # since other tasks last ran
 
     async def parse(self) -> Any:
         refuse_wide_text(self._what, self._data)
@@ -144,7 +150,7 @@ class _Parser:
 
     async def _value(self, depth: int) -> Any:
         first = await self._peek()
-        self._kept += 1
+        self._values_kept += 1
         if first in _CLOSERS:
             return await self._container(first, depth + 1)
         if first == b'"':
@@ -154,32 +160,34 @@ class _Parser:
     async def _container(self, opener: bytes, depth: int) -> Any:
         self._check_depth(depth)
         closer = _CLOSERS[opener]
-        kept_before = self._kept
-        whole: Any = [] if opener == b"[" else {}
+        kept_before = self._values_kept
+        container: Any = [] if opener == b"[" else {}
         self._position += 1
         separator = await self._take(closer) if await self._peek() == closer else b","
         while separator == b",":
             members = await self._members(opener, depth)
-            if self._kept > MAX_VALUES or isinstance(whole, Oversized):
-                whole = Oversized(f"more than the limit of {MAX_VALUES:,} values in one message")
-                self._kept = kept_before
+            if self._values_kept > MAX_VALUES or isinstance(container, Oversized):
+                container = Oversized(
+                    f"more than the limit of {MAX_VALUES:,} values in one message"
+                )
+                self._values_kept = kept_before
             elif opener == b"[":
-                whole.extend(members)
+                container.extend(members)
             else:
-                whole.update(members)
+                container.update(members)
             separator = await self._take(b",", closer)
-        return whole
+        return container
 
     async def _members(self, opener: bytes, depth: int) -> Any:
-        """The next one or more, as a list or a dict."""
+        """Parses the next one or more members, and returns them as a list or a dict."""
         await self._peek()
         window = self._data[self._position : self._position + _WINDOW]
-        await self._spend(len(window))
+        await self._count_scanned(len(window))
         if run := _find_run(window):
             if not run.length:
                 raise self._invalid("Expecting value")
             self._check_depth(depth + run.depth)
-            self._kept += run.values
+            self._values_kept += run.values
             return self._load(window[: run.length], opener, _CLOSERS[opener])
         if opener == b"[":
             return [await self._value(depth)]
@@ -202,61 +210,59 @@ class _Parser:
             if may_be_cut:
                 part = part[: self._decode(part, final=False)[1]]  # whole characters only
             piece = self._load(part, b'"', b'"')
-            # The other half of the pair may follow.
+            # A surrogate pair may have been cut in two, so its first half is read again.
             if may_be_cut and "\ud800" <= piece[-1] <= "\udbff":
                 piece = piece[:-1]
                 self._position -= len(rb"\ud800")
-            too_long |= len(text) + len(piece) > _MAX_TEXT_LENGTH and not (
+            if len(text) + len(piece) > _MAX_TEXT_LENGTH and not (
                 text.isascii() and piece.isascii()
-            )
+            ):
+                too_long = True
             if not too_long:
                 # CPython grows it in place, whereas a join would copy all of it in one step.
                 text += piece
-            await self._spend(len(part) // (_STRING_WINDOW // _WINDOW))
+            await self._count_scanned(len(part) // (_STRING_WINDOW // _WINDOW))
         if self._data[self._position : self._position + 1] != b'"':
             raise self._invalid("Unterminated string or invalid escape")
         self._position += 1
-        return (
-            Oversized(f"a text that is over the limit of {_MAX_TEXT_LENGTH:,} characters")
-            if too_long
-            else text
-        )
+        if too_long:
+            return Oversized(f"a text that is over the limit of {_MAX_TEXT_LENGTH:,} characters")
+        return text
 
     async def _peek(self) -> bytes:
         """Skips white space, and returns the next byte, if there is one."""
         while space := self._match(_SPACE, _WINDOW):
             self._position += len(space)
-            await self._spend(len(space))
+            await self._count_scanned(len(space))
         return bytes(self._data[self._position : self._position + 1])
 
     async def _take(self, *expected: bytes) -> bytes:
-        if (found := await self._peek()) not in expected:
-            raise self._invalid(
-                f"Expecting {' or '.join(repr(each.decode()) for each in expected)}"
-            )
+        found = await self._peek()
+        if found not in expected:
+            choices = " or ".join(repr(each.decode()) for each in expected)
+            raise self._invalid(f"Expecting {choices}")
         self._position += 1
         return found
 
-    async def _spend(self, size: int) -> None:
-        self._scanned += size
-        if self._scanned >= _WINDOW:
-            self._scanned = 0
+    async def _count_scanned(self, size: int) -> None:
+        self._bytes_scanned += size
+        if self._bytes_scanned >= _WINDOW:
+            self._bytes_scanned = 0
             await give_way()
 
-    def _match(self, pattern: re.Pattern[bytes], most: int) -> bytes:
-        match = pattern.match(self._data, self._position, self._position + most)
+    def _match(self, pattern: re.Pattern[bytes], limit: int) -> bytes:
+        match = pattern.match(self._data, self._position, self._position + limit)
         assert match  # every pattern matches an empty string
         return match[0]
 
     def _load(self, data: bytes | bytearray, opener: bytes = b"", closer: bytes = b"") -> Any:
-        """Parses and passes `data`, the next bytes, as if they stood between these brackets or
-        quotes.
-        """
+        """Parses and consumes `data`, the next bytes, as if between these brackets or quotes."""
         text, _ = self._decode(data, final=True)
         try:
             value = json.loads(opener.decode() + text + closer.decode())
         except json.JSONDecodeError as error:
-            self._position += len(text[: max(error.pos - len(opener), 0)].encode())
+            valid_length = max(error.pos - len(opener), 0)
+            self._position += len(text[:valid_length].encode())
             raise self._invalid(error.msg.removesuffix(" at").removesuffix(" starting")) from None
         except (ValueError, RecursionError):
             raise self._invalid("A number that is too long, or nesting that is too deep,") from None

@@ -1,6 +1,4 @@
-"""The native WebSocket, /v1/stream: any task of any model, with several requests on one
-connection.
-"""
+"""The native WebSocket, /v1/stream: any task of any model, several requests at a time."""
 
 import asyncio
 import contextlib
@@ -25,7 +23,7 @@ router = APIRouter()
 RequestId = str | int | None
 _MAX_REQUESTS = 256
 _MAX_ID_LENGTH = 4096
-_DECODED_ON_THE_LOOP = 1 << 14
+_MAX_BYTES_ON_LOOP = 1 << 14
 _MESSAGE_OVERHEAD_BYTES = 1024
 
 log = logging.getLogger(__name__)
@@ -59,12 +57,12 @@ _MESSAGES: dict[str, type[_Message]] = {
 }
 
 
-def _checked(fields: dict[str, Any]) -> _Message:
-    """Inputs are left to their task, which checks them on a thread."""
-    if (kind := as_name(fields.get("type"))) not in _MESSAGES:
-        raise RequestError(
-            f"There is no message type {kind!r:.80}. {suggest(kind, _MESSAGES)}", "type"
-        )
+def _validate_message(fields: dict[str, Any]) -> _Message:
+    """Validates a message. Its inputs are left to their task, which checks them on a thread."""
+    kind = as_name(fields.get("type"))
+    if kind not in _MESSAGES:
+        advice = suggest(kind, _MESSAGES)
+        raise RequestError(f"There is no message type {kind!r:.80}. {advice}", "type")
     inputs = fields.get("inputs")
     if kind == "start" and isinstance(inputs, dict):
         message = validate_request(_Start, fields | {"inputs": dict.fromkeys(inputs)})
@@ -80,8 +78,9 @@ def _checked(fields: dict[str, Any]) -> _Message:
 
 
 class _Request:
-    """It takes its inputs on a task of its own, so that a slow one holds up neither a cancel nor
-    another request.
+    """One request of a connection.
+
+    An asyncio task of its own feeds it, so a slow input holds up no cancel and no other request.
     """
 
     def __init__(self) -> None:
@@ -91,7 +90,7 @@ class _Request:
         self.feeder: asyncio.Task[None] | None = None
         self.session: Session | None = None
         self.opened = asyncio.Event()
-        """Set also if it is stopped first."""
+        """Set when the session is open, or when the request is stopped before that."""
         self.stopped = False
         self.error: StreamflowError | None = None
 
@@ -107,6 +106,8 @@ class _Request:
 
 
 class _Connection:
+    """Owns the requests of one WebSocket. Each ends with one `done`, `cancelled` or `error`."""
+
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._served: Served = socket.app.state.served
@@ -119,10 +120,7 @@ class _Connection:
             while (frame := await self._socket.receive())["type"] != "websocket.disconnect":
                 await self._dispatch(frame["bytes"])
                 await asyncio.sleep(0)  # `receive` does not give way while it has messages
-                while (
-                    sum(request.unread_bytes for request in self._requests.values())
-                    > wire.MAX_MESSAGE_BYTES
-                ):
+                while self._unread_bytes() > wire.MAX_MESSAGE_BYTES:
                     self._room_made.clear()
                     await self._room_made.wait()
         finally:
@@ -131,6 +129,9 @@ class _Connection:
             for task in self._tasks:
                 task.cancel()
 
+    def _unread_bytes(self) -> int:
+        return sum(request.unread_bytes for request in self._requests.values())
+
     async def _dispatch(self, data: bytes) -> None:
         request_id = None
         try:
@@ -138,10 +139,9 @@ class _Connection:
             given = fields.get("id")
             if isinstance(given, int) or (isinstance(given, str) and len(given) <= _MAX_ID_LENGTH):
                 request_id = given
-            self._apply(_checked(fields), len(data))
+            self._apply(_validate_message(fields), len(data))
         except StreamflowError as error:
-            # An error is always a request's last message, so one that names a live request must end
-            # it.
+            # An error is always a request's last message, so it must end a request that it names.
             if request_id in self._requests:
                 self._requests[request_id].stop(error)
             else:
@@ -156,7 +156,8 @@ class _Connection:
                 raise UnavailableError(
                     f"A connection may have {_MAX_REQUESTS} requests in flight.", code=BUSY
                 )
-            request = self._requests[message.id] = _Request()
+            request = _Request()
+            self._requests[message.id] = request
             request.feeder = self._spawn(self._feed(request))
             self._spawn(self._send_outputs(message.id, request))
         if request is None:
@@ -190,7 +191,7 @@ class _Connection:
         if isinstance(message, _Start):
             task = self._served.tasks.get(message.task)
             inputs = {
-                name: await self._decoded(task, name, value, size)
+                name: await self._decode_input(task, name, value, size)
                 for name, value in message.inputs.items()
             }
             supervisor = self._served.supervisor
@@ -199,16 +200,15 @@ class _Connection:
             )
             request.opened.set()
         elif session and isinstance(message, _Input):
-            await session.send(
-                message.name, await self._decoded(session.task, message.name, message.value, size)
-            )
+            value = await self._decode_input(session.task, message.name, message.value, size)
+            await session.send(message.name, value)
         elif session and isinstance(message, _End):
             await session.end_input(message.name)
         request.unread_bytes -= size + _MESSAGE_OVERHEAD_BYTES
         self._room_made.set()
 
-    async def _decoded(self, task: Task | None, name: str, value: Any, size: int) -> Any:
-        if size <= _DECODED_ON_THE_LOOP:
+    async def _decode_input(self, task: Task | None, name: str, value: Any, size: int) -> Any:
+        if size <= _MAX_BYTES_ON_LOOP:
             value = wire.decode_value(value)
         else:
             value = await asyncio.to_thread(wire.decode_value, value)
@@ -217,7 +217,7 @@ class _Connection:
         return value
 
     async def _send_outputs(self, request_id: RequestId, request: _Request) -> None:
-        with self._socket.app.state.traffic.under_way():
+        with self._socket.app.state.activity.in_flight():
             await request.opened.wait()
             try:
                 if request.session:

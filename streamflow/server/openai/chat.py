@@ -1,6 +1,4 @@
-"""OpenAI's POST /v1/chat/completions, for any model with a task `chat` or, for speech,
-`converse`.
-"""
+"""OpenAI's POST /v1/chat/completions, for a model with a task `chat` or `converse`."""
 
 from typing import Any, Literal
 
@@ -54,9 +52,9 @@ class _StreamOptions(BaseModel):
 
 
 class _Body(BaseModel):
-    """Unknown fields are ignored.
+    """The fields that the route reads. Unknown fields are ignored.
 
-    The task checks the messages, and the fields that are passed on.
+    The task checks the messages, and the fields in `_PASSED_ON`.
     """
 
     model: str = Field("", max_length=4096)  # every chunk repeats it
@@ -74,14 +72,10 @@ class _Body(BaseModel):
 
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> StreamedResponse:
-    fields = await read_object(request, MAX_MESSAGE_BYTES)
     state = request.app.state
     served: Served = state.served
-    messages = fields.pop("messages", None)
-    if isinstance(messages, Oversized):
-        raise messages.refusal()
-    if not isinstance(messages, list):
-        raise RequestError("messages: A list of messages is required.", "messages")
+    fields = await read_object(request, MAX_MESSAGE_BYTES)
+    messages = _pop_messages(fields)
     body: _Body = validate_request(_Body, {"model": served.name} | fields)
     refuse_unless_neutral(fields, _NEUTRAL)
     if body.top_logprobs and not body.logprobs:
@@ -89,17 +83,10 @@ async def chat(request: Request) -> StreamedResponse:
 
     aloud = "audio" in body.modalities if body.modalities else body.audio is not None
     task = "converse" if aloud else "chat"
-    served.task(task, "modalities" if {"chat", "converse"} & set(served.tasks) else None)
-    params = {name: fields.get(name) for name in _PASSED_ON} | tool_params(
-        served, body.tools, body.tool_choice
-    )
-    params["logprobs"] = body.top_logprobs if body.logprobs else None
-    if body.reasoning_effort not in ("none", "minimal"):
-        if not served.takes(task, "think"):
-            raise RequestError(
-                "This model does not reason; leave `reasoning_effort` out.", "reasoning_effort"
-            )
-        params["think"] = True
+    can_reply = "chat" in served.tasks or "converse" in served.tasks
+    served.task(task, "modalities" if can_reply else None)
+
+    params = _task_params(served, task, body, fields)
     renamed = {"voice": "audio.voice"}
     if fields.get("max_completion_tokens") is not None:
         params["max_tokens"] = fields["max_completion_tokens"]
@@ -110,25 +97,46 @@ async def chat(request: Request) -> StreamedResponse:
         params["voice"] = options.voice
         audio_format = options.format or ("pcm" if body.stream else "wav")
         writer = AudioWriter(audio_format.removesuffix("16"), served.rate_of(task))
+
     for index, message in enumerate(messages[:MAX_PARTS]):  # the task refuses more
         messages[index] = state.spoken_replies.resolve(index, message)
     reply = ChatReply(body.model, writer, body.logprobs, body.parallel_tool_calls)
 
     async def pieces() -> Body:
         await MediaFetcher(state.access.media_hosts).fill_in("messages", messages)
-        async with served.request(
-            task, params, {"messages": messages}, live=body.stream
-        ) as session:
+        inputs = {"messages": messages}
+        async with served.request(task, params, inputs, live=body.stream) as session:
             with_usage = bool(body.stream_options.include_usage)
+            encoded = reply.events(session, with_usage) if body.stream else reply.whole(session)
             try:
-                async for piece in (
-                    reply.events(session, with_usage) if body.stream else reply.whole(session)
-                ):
+                async for piece in encoded:
                     yield piece
             finally:
                 if aloud:  # a client that interrupts a reply still refers to it
                     state.spoken_replies.remember(reply.audio_id, reply.text)
 
-    return StreamedResponse(
-        pieces(), "text/event-stream" if body.stream else "application/json", renamed
-    )
+    media_type = "text/event-stream" if body.stream else "application/json"
+    return StreamedResponse(pieces(), media_type, renamed)
+
+
+def _pop_messages(fields: dict[str, Any]) -> list[object]:
+    """Takes the messages out of the body. They may be large, so a thread checks them later."""
+    messages = fields.pop("messages", None)
+    if isinstance(messages, Oversized):
+        raise messages.refusal()
+    if not isinstance(messages, list):
+        raise RequestError("messages: A list of messages is required.", "messages")
+    return messages
+
+
+def _task_params(served: Served, task: str, body: _Body, fields: dict[str, Any]) -> dict[str, Any]:
+    params = {name: fields.get(name) for name in _PASSED_ON}
+    params |= tool_params(served, body.tools, body.tool_choice)
+    params["logprobs"] = body.top_logprobs if body.logprobs else None
+    if body.reasoning_effort not in ("none", "minimal"):
+        if not served.takes(task, "think"):
+            raise RequestError(
+                "This model does not reason; leave `reasoning_effort` out.", "reasoning_effort"
+            )
+        params["think"] = True
+    return params

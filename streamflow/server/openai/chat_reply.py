@@ -2,9 +2,11 @@
 
 import io
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
+
+from cachetools import LRUCache
 
 from ...errors import RequestError
 from ...media.audio_encoder import HEADER_BYTES, AudioWriter
@@ -16,30 +18,33 @@ from ..sliced_json import dump_in_pieces
 
 _AUDIO_LIFETIME_SECONDS = 3600
 _REMEMBERED_CHARACTERS = 32 << 20
+_ID_CHARACTERS = len(new_id("audio"))
 
 Logprobs = list[dict[str, Any]]
+_Piece = str | bytes | dict[str, Any]
+"""Text, encoded audio or a tool call."""
 
 
 class SpokenReplies:
-    """What recent ones said, since a later message may give only a reply's id."""
+    """Keeps the text of recent spoken replies, since a later message may give only an id."""
 
     def __init__(self) -> None:
-        self._texts: OrderedDict[str, str] = OrderedDict()
-        self._characters = 0
+        self._texts: LRUCache[str, str] = LRUCache(
+            _REMEMBERED_CHARACTERS, getsizeof=lambda text: _ID_CHARACTERS + len(text)
+        )
 
     def remember(self, audio_id: str, text: str) -> None:
-        self._texts[audio_id] = text
-        self._characters += len(audio_id) + len(text)
-        while self._characters > _REMEMBERED_CHARACTERS:
-            self._characters -= sum(map(len, self._texts.popitem(last=False)))
+        if self._texts.getsizeof(text) <= self._texts.maxsize:
+            self._texts[audio_id] = text
 
     def resolve(self, index: int, message: Any) -> Any:
+        """Fills in the content of a message that only refers to a spoken reply."""
         match message:
             case {"role": "assistant", "audio": dict(audio)} if not message.get("content"):
                 text = audio.get("transcript")
-                if (
-                    text := self._texts.get(as_name(audio.get("id"))) if text is None else text
-                ) is None:
+                if text is None:
+                    text = self._texts.get(as_name(audio.get("id")))
+                if text is None:
                     where = f"messages[{index}].audio.id"
                     raise RequestError(
                         f"{where}: No recent reply has this id. Send its text as `content`.", where
@@ -48,13 +53,19 @@ class SpokenReplies:
         return message
 
 
+def _without_id(token: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in token.items() if key != "id"}
+
+
 class ChatReply:
+    """Encodes the outputs of one request, by either `whole` or `events`."""
+
     def __init__(
-        self, model: str, writer: AudioWriter | None, scored: bool, several_calls: bool
+        self, model: str, writer: AudioWriter | None, with_logprobs: bool, parallel_tool_calls: bool
     ) -> None:
         self._writer = writer
-        self._scored = scored
-        self._several_calls = several_calls
+        self._with_logprobs = with_logprobs
+        self._parallel_tool_calls = parallel_tool_calls
         created = int(time.time())
         self._head = {
             "id": new_id("chatcmpl").replace("_", "-"),
@@ -64,28 +75,33 @@ class ChatReply:
         self.audio_id = new_id("audio")
         self._expires_at = created + _AUDIO_LIFETIME_SECONDS
         self.text = ""
-        self._calls: list[dict[str, Any]] = []
+        self._tool_calls: list[dict[str, Any]] = []
         self._counts: dict[str, Any] = {}
 
     async def whole(self, session: Session) -> AsyncIterator[bytes]:
-        sound = io.BytesIO()
-        scores: Logprobs = []
+        audio_file = io.BytesIO()
+        all_logprobs: Logprobs = []
         async for piece, logprobs in self._pieces(session):
-            scores += logprobs
+            all_logprobs += logprobs
             if isinstance(piece, bytes):
-                sound.write(piece)
-        text = self.text or (None if self._calls else "")
-        message: dict[str, Any] = {"role": "assistant", "content": text, "refusal": None}
+                audio_file.write(piece)
+
+        message: dict[str, Any] = {"role": "assistant", "content": self.text, "refusal": None}
         if self._writer:
-            sound.seek(0)
-            sound.write(self._writer.sealed(sound.getbuffer()[:HEADER_BYTES].tobytes()))
-            audio = {"data": sound.getbuffer(), "transcript": self.text}
-            message |= {
-                "content": None,
-                "audio": {"id": self.audio_id, "expires_at": self._expires_at, **audio},
+            header = audio_file.getbuffer()[:HEADER_BYTES].tobytes()
+            audio_file.seek(0)
+            audio_file.write(self._writer.finalize_header(header))
+            message["content"] = None
+            message["audio"] = {
+                "id": self.audio_id,
+                "expires_at": self._expires_at,
+                "data": audio_file.getbuffer(),
+                "transcript": self.text,
             }
-        message |= {"tool_calls": self._calls} if self._calls else {}
-        choice = self._choice(scores, self._finish_reason())
+        if self._tool_calls:
+            message["content"] = message["content"] or None
+            message["tool_calls"] = self._tool_calls
+        choice = self._choice(all_logprobs, self._finish_reason())
         reply = {
             "object": "chat.completion",
             "choices": [choice | {"message": message}],
@@ -96,42 +112,42 @@ class ChatReply:
 
     async def events(self, session: Session, with_usage: bool) -> AsyncIterator[bytes]:
         opening = self._delta({"role": "assistant", "content": None if self._writer else ""}, [])
-        # Nothing goes before it, so an early error has a status.
+        # The opening waits for the first piece, so that an early error still gets an HTTP status.
         async for piece, logprobs in self._pieces(session):
-            yield opening + self._delta(self._fields(piece), logprobs)
+            yield opening + self._delta(self._delta_fields(piece), logprobs)
             opening = b""
-        closing = (
-            {"audio": {"id": self.audio_id, "expires_at": self._expires_at}} if self._writer else {}
-        )
+        closing = {}
+        if self._writer:
+            closing["audio"] = {"id": self.audio_id, "expires_at": self._expires_at}
         yield opening + self._delta(closing, [], self._finish_reason())
         if with_usage:
             yield self._chunk([], usage=self._usage())
         yield b"data: [DONE]\n\n"
 
-    async def _pieces(self, session: Session) -> AsyncIterator[tuple[Any, Logprobs]]:
-        """Text, encoded audio and calls."""
+    async def _pieces(self, session: Session) -> AsyncIterator[tuple[_Piece, Logprobs]]:
+        # A text and its logprobs are separate outputs, and either may come first.
         unpaired: dict[str, deque[Any]] = {"text": deque(), "logprobs": deque()}
         async for name, value in session:
             if name in unpaired:
                 unpaired[name].append(value)
-                if unpaired["text"] and (unpaired["logprobs"] or not self._scored):
-                    self.text += (text := unpaired["text"].popleft())
-                    logprobs = unpaired["logprobs"].popleft() if self._scored else []
-                    yield (
-                        text,
-                        [{key: each[key] for key in each if key != "id"} for each in logprobs],
-                    )
-            elif name == "audio" and self._writer and (encoded := await self._writer.write(value)):
-                yield encoded, []
-            elif name == "tool_calls" and (self._several_calls or not self._calls):
-                self._calls.append({"id": new_id("call"), "type": "function", "function": value})
-                yield {"index": len(self._calls) - 1, **self._calls[-1]}, []
+                if unpaired["text"] and (unpaired["logprobs"] or not self._with_logprobs):
+                    text = unpaired["text"].popleft()
+                    logprobs = unpaired["logprobs"].popleft() if self._with_logprobs else []
+                    self.text += text
+                    yield text, [_without_id(token) for token in logprobs]
+            elif name == "audio" and self._writer:
+                if encoded := await self._writer.write(value):
+                    yield encoded, []
+            elif name == "tool_calls" and (self._parallel_tool_calls or not self._tool_calls):
+                call = {"id": new_id("call"), "type": "function", "function": value}
+                self._tool_calls.append(call)
+                yield {"index": len(self._tool_calls) - 1, **call}, []
             elif name == "usage":
                 self._counts = value
         if self._writer and (encoded := self._writer.close()):
             yield encoded, []
 
-    def _fields(self, piece: Any) -> dict[str, Any]:
+    def _delta_fields(self, piece: _Piece) -> dict[str, Any]:
         if isinstance(piece, dict):
             return {"tool_calls": [piece]}
         if not self._writer:
@@ -140,8 +156,8 @@ class ChatReply:
         return {"audio": {"id": self.audio_id, **field}}
 
     def _choice(self, logprobs: Logprobs, finish_reason: str | None) -> dict[str, Any]:
-        scores = {"content": logprobs, "refusal": None} if self._scored else None
-        return {"index": 0, "logprobs": scores, "finish_reason": finish_reason}
+        field = {"content": logprobs, "refusal": None} if self._with_logprobs else None
+        return {"index": 0, "logprobs": field, "finish_reason": finish_reason}
 
     def _delta(
         self, delta: dict[str, Any], logprobs: Logprobs, finish_reason: str | None = None
@@ -155,15 +171,14 @@ class ChatReply:
 
     def _finish_reason(self) -> str:
         reason: str = self._counts.get("finish_reason", "stop")
-        return "tool_calls" if self._calls and reason == "stop" else reason
+        return "tool_calls" if self._tool_calls and reason == "stop" else reason
 
     def _usage(self) -> dict[str, Any]:
-        prompt, completion, cached = (
-            self._counts.get(f"{what}_tokens", 0) for what in ("prompt", "completion", "cached")
-        )
-        counts = {
+        prompt = self._counts.get("prompt_tokens", 0)
+        completion = self._counts.get("completion_tokens", 0)
+        return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": self._counts.get("cached_tokens", 0)},
         }
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request
 from PIL import Image
@@ -45,8 +45,9 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 
 class _Body(BaseModel):
-    """A field that is not here is passed on if the task has a parameter of its name, and is
-    otherwise ignored.
+    """The fields that the route reads.
+
+    Any other is passed on if the task has a parameter of its name, and is otherwise ignored.
     """
 
     prompt: str
@@ -62,7 +63,15 @@ class _Body(BaseModel):
     seed: int | None = None
 
 
-class _Commission:
+class _Output(NamedTuple):
+    image_index: int
+    name: str
+    value: Any
+
+
+class _ImageRequest:
+    """One HTTP request for `n` images. Each image is a request of its own to the model."""
+
     def __init__(
         self, request: Request, task: str, fields: dict[str, Any], images: list[Any]
     ) -> None:
@@ -72,57 +81,56 @@ class _Commission:
         self._body: _Body = validate_request(_Body, fields)
         refuse_unless_neutral(fields, _NEUTRAL)
         body = self._body
-        own = self._served.task(task).params.model_fields
+        task_fields = self._served.task(task).params.model_fields
         if not body.prompt.strip():
             raise RequestError("The prompt is blank.", "prompt")
         if not body.stream and (body.partial_images or body.progress):
-            raise RequestError(
-                "That needs `stream` to be true.", "progress" if body.progress else "partial_images"
-            )
-        self._params = {name: fields.get(name) for name in own} | {"size": _size(body.size)}
+            param = "progress" if body.progress else "partial_images"
+            raise RequestError("That needs `stream` to be true.", param)
+
+        self._params = {name: fields.get(name) for name in task_fields}
+        self._params["size"] = _parse_size(body.size)
         self._params["previews"] = body.partial_images or None
         if body.quality in _SHARE_OF_STEPS and self._params.get("steps") is None:
-            usual = own["steps"].default if "steps" in own else 1
-            self._params["steps"] = max(round(usual * _SHARE_OF_STEPS[body.quality]), 1)
+            default_steps = task_fields["steps"].default if "steps" in task_fields else 1
+            self._params["steps"] = max(round(default_steps * _SHARE_OF_STEPS[body.quality]), 1)
         parts = [{"type": "image", "image": image} for image in images]
         self._messages = [{"role": "user", "content": [*parts, body.prompt]}]
         self._created = int(time.time())
         self._usage = [dict[str, int]() for _ in range(body.n)]
 
     def response(self) -> StreamedResponse:
-        renamed = {f"messages[0].content[{index}]": "image" for index in range(_MAX_IMAGES)} | {
-            "messages": "prompt"
-        }
+        renamed = {f"messages[0].content[{index}]": "image" for index in range(_MAX_IMAGES)}
+        renamed["messages"] = "prompt"
         if self._body.stream:
             return StreamedResponse(self._events(), "text/event-stream", renamed)
         return StreamedResponse(self._whole(), "application/json", renamed)
 
     async def _whole(self) -> Body:
         data = [dict[str, Any]() for _ in range(self._body.n)]
-        described = {}
+        image_fields = {}
         async with contextlib.aclosing(self._outputs()) as outputs:
             async for index, name, value in outputs:
                 if name == "text":
                     data[index]["revised_prompt"] = data[index].get("revised_prompt", "") + value
                 elif name == "image":
-                    described = await self._described(value)
-                    data[index]["b64_json"] = described.pop("b64_json")
-        for each in data if self._body.response_format == "url" else ():
-            each["url"] = f"data:image/{self._body.output_format};base64,{each.pop('b64_json')}"
+                    image_fields = await self._encode_image(value)
+                    data[index]["b64_json"] = image_fields.pop("b64_json")
+        if self._body.response_format == "url":
+            for image in data:
+                encoded = image.pop("b64_json")
+                image["url"] = f"data:image/{self._body.output_format};base64,{encoded}"
+
         # An image at a time: ten of them are tens of megabytes.
-        for index, each in enumerate(data):
-            yield (b", " if index else b'{"data": [') + json.dumps(each).encode()
+        for index, image in enumerate(data):
+            prefix = b", " if index else b'{"data": ['
+            yield prefix + json.dumps(image).encode()
             await give_way()
-        rest = json.dumps({"created": self._created, **described, "usage": _usage(self._usage)})
+        rest = json.dumps({"created": self._created, **image_fields, "usage": _usage(self._usage)})
         yield b"], " + rest.removeprefix("{").encode()
 
     async def _events(self) -> Body:
-        def event(kind: str, index: int, **fields: Any) -> bytes:
-            kind = f"image_{'edit' if self._task == 'edit' else 'generation'}.{kind}"
-            fields |= {"type": kind, "created_at": self._created, "index": index}
-            return f"event: {kind}\n".encode() + sse_event(fields)
-
-        previews = [0] * self._body.n
+        previews_sent = [0] * self._body.n
         images = {}
         async with contextlib.aclosing(self._outputs()) as outputs:
             async for index, name, value in outputs:
@@ -130,56 +138,60 @@ class _Commission:
                     images[index] = value
                 elif name == "end":
                     usage = _usage([self._usage[index]])
-                    yield event(
-                        "completed", index, usage=usage, **await self._described(images.pop(index))
-                    )
+                    image_fields = await self._encode_image(images.pop(index))
+                    yield self._event("completed", index, usage=usage, **image_fields)
                 elif name == "preview":
-                    previews[index] += 1
-                    described = await self._described(value)
-                    yield event(
-                        "partial_image", index, partial_image_index=previews[index] - 1, **described
+                    number = previews_sent[index]
+                    previews_sent[index] += 1
+                    image_fields = await self._encode_image(value)
+                    yield self._event(
+                        "partial_image", index, partial_image_index=number, **image_fields
                     )
-                elif self._body.progress and name in ("progress", "text"):
-                    yield event(
-                        "progress", index, **value if name == "progress" else {"delta": value}
-                    )
+                elif name == "progress" and self._body.progress:
+                    yield self._event("progress", index, **value)
+                elif name == "text" and self._body.progress:
+                    yield self._event("progress", index, delta=value)
 
-    async def _outputs(self) -> AsyncGenerator[tuple[int, str, Any], None]:
-        """Those of all the images as they come, each with the image's index.
+    def _event(self, kind: str, index: int, **fields: object) -> bytes:
+        family = "image_edit" if self._task == "edit" else "image_generation"
+        event_type = f"{family}.{kind}"
+        fields |= {"type": event_type, "created_at": self._created, "index": index}
+        return f"event: {event_type}\n".encode() + sse_event(fields)
 
-        Its last is named `end`.
-        """
+    async def _outputs(self) -> AsyncGenerator[_Output, None]:
+        """Yields the outputs of all the images as they come. Each image's last is named `end`."""
         await self._fetcher.fill_in("messages", self._messages)
-        arrived: asyncio.Queue[Any] = asyncio.Queue(1)
+        arrived: asyncio.Queue[_Output | Exception] = asyncio.Queue(1)
 
         async def forward(index: int, session: Session) -> None:
             try:
                 async for name, value in session:
-                    await arrived.put((index, name, value))
-                await arrived.put((index, "end", None))
+                    await arrived.put(_Output(index, name, value))
+                await arrived.put(_Output(index, "end", None))
             except Exception as error:
                 await arrived.put(error)
 
         async with contextlib.AsyncExitStack() as stack:
-            for index in range(unfinished := self._body.n):
-                params = self._params | {
-                    "seed": None if self._body.seed is None else self._body.seed + index
-                }
-                opened = self._served.request(self._task, params, {"messages": self._messages})
-                stack.callback(
-                    asyncio.create_task(
-                        forward(index, await stack.enter_async_context(opened))
-                    ).cancel
-                )
+            for index in range(self._body.n):
+                seed = None if self._body.seed is None else self._body.seed + index
+                params = self._params | {"seed": seed}
+                request = self._served.request(self._task, params, {"messages": self._messages})
+                session = await stack.enter_async_context(request)
+                forwarder = asyncio.create_task(forward(index, session))
+                stack.callback(forwarder.cancel)
+
+            unfinished = self._body.n
             while unfinished:
-                if isinstance(output := await arrived.get(), Exception):
+                output = await arrived.get()
+                if isinstance(output, Exception):
                     raise output
-                if output[1] == "usage":
-                    self._usage[output[0]] = output[2]
-                unfinished -= output[1] == "end"
+                if output.name == "usage":
+                    self._usage[output.image_index] = output.value
+                elif output.name == "end":
+                    unfinished -= 1
                 yield output
 
-    async def _described(self, pixels: Any) -> dict[str, Any]:
+    async def _encode_image(self, pixels: Any) -> dict[str, Any]:
         body = self._body
         file = io.BytesIO()
         image = Image.fromarray(pixels)
@@ -195,34 +207,33 @@ class _Commission:
         }
 
 
-def _size(written: str) -> tuple[int, int] | None:
-    if not (edges := re.fullmatch(r"(\d{1,9})x(\d{1,9})", written)) and written != "auto":
+def _parse_size(text: str) -> tuple[int, int] | None:
+    if text == "auto":
+        return None
+    edges = re.fullmatch(r"(\d{1,9})x(\d{1,9})", text)
+    if not edges:
         raise RequestError(
-            f"size: Write auto, or a width and height such as 1024x768, not {written!r:.80}.",
-            "size",
+            f"size: Write auto, or a width and height such as 1024x768, not {text!r:.80}.", "size"
         )
-    return (int(edges[1]), int(edges[2])) if edges else None
+    return int(edges[1]), int(edges[2])
 
 
 def _usage(counts: list[dict[str, int]]) -> dict[str, Any]:
-    read, seen, made = (
-        sum(each.get(f"{what}_tokens", 0) for each in counts)
-        for what in ("prompt", "image", "completion")
-    )
-    details = {"image_tokens": seen, "text_tokens": read - seen}
+    prompt = sum(each.get("prompt_tokens", 0) for each in counts)
+    image = sum(each.get("image_tokens", 0) for each in counts)
+    completion = sum(each.get("completion_tokens", 0) for each in counts)
     return {
-        "input_tokens": read,
-        "input_tokens_details": details,
-        "output_tokens": made,
-        "total_tokens": read + made,
+        "input_tokens": prompt,
+        "input_tokens_details": {"image_tokens": image, "text_tokens": prompt - image},
+        "output_tokens": completion,
+        "total_tokens": prompt + completion,
     }
 
 
 @router.post("/v1/images/generations")
 async def generations(request: Request) -> StreamedResponse:
-    return _Commission(
-        request, "draw", await read_object(request, MAX_MESSAGE_BYTES), []
-    ).response()
+    fields = await read_object(request, MAX_MESSAGE_BYTES)
+    return _ImageRequest(request, "draw", fields, []).response()
 
 
 @router.post("/v1/images/edits")
@@ -241,4 +252,4 @@ async def edits(request: Request) -> StreamedResponse:
         raise RequestError(
             f"image: Give 1 to {_MAX_IMAGES} images, as files or in `images`.", "image"
         )
-    return _Commission(request, "edit", fields, images).response()
+    return _ImageRequest(request, "edit", fields, images).response()

@@ -26,9 +26,9 @@ _BYTES_PER_PIECE = 1 << 18
 
 
 class _Body(BaseModel):
-    """Unknown fields, `model` among them, are ignored.
+    """The fields that the route reads. Unknown fields, `model` among them, are ignored.
 
-    The task checks the values of those that it is passed.
+    The task checks the values of those that are passed on to it.
     """
 
     input: str
@@ -50,26 +50,23 @@ async def speech(request: Request) -> StreamedResponse:
     served: Served = request.app.state.served
     writer = AudioWriter(body.response_format, served.rate_of("speak"), body.speed)
     pieces = _speak(served, body, writer)
-    if patience := _patience(body, request.headers):
-        pieces = _with_length(pieces, writer, patience)
+    if hold_seconds := _max_hold_seconds(body, request.headers):
+        pieces = _with_length(pieces, writer, hold_seconds)
     media_type = (
         "text/event-stream" if body.stream_format == "sse" else MEDIA_TYPES[body.response_format]
     )
     return StreamedResponse(pieces, media_type, {"text": "input"})
 
 
-def _patience(body: _Body, headers: Mapping[str, str]) -> float:
-    """For how many seconds the file may be held back, so that its header can give its length."""
+def _max_hold_seconds(body: _Body, headers: Mapping[str, str]) -> float:
+    """Returns how long the file may be held back, so that its header can give its length."""
     if body.response_format not in FORMATS_WITH_A_LENGTH or body.stream_format == "sse":
         return 0
     if body.stream is not None:
         return 0 if body.stream else math.inf
-    # OpenAI's Python SDK reads the whole reply before it returns, unless it says that it is
-    # streaming.
-    if (
-        headers.get("x-stainless-lang") != "python"
-        or headers.get("x-stainless-raw-response") == "stream"
-    ):
+    # OpenAI's Python SDK reads the whole reply before it returns, unless it says that it streams.
+    is_python_sdk = headers.get("x-stainless-lang") == "python"
+    if not is_python_sdk or headers.get("x-stainless-raw-response") == "stream":
         return 0
     try:
         return float(headers["x-stainless-read-timeout"]) / 2
@@ -77,9 +74,12 @@ def _patience(body: _Body, headers: Mapping[str, str]) -> float:
         return math.inf
 
 
-async def _with_length(pieces: Body, writer: AudioWriter, patience: float) -> Body:
-    """If patience runs out it streams after all, since the client would otherwise give up."""
-    deadline = time.monotonic() + patience
+async def _with_length(pieces: Body, writer: AudioWriter, hold_seconds: float) -> Body:
+    """Holds the file back until it is complete, and then writes its length in its header.
+
+    After `hold_seconds` it streams after all, since the client would otherwise give up.
+    """
+    deadline = time.monotonic() + hold_seconds
     async with contextlib.aclosing(pieces):
         with tempfile.SpooledTemporaryFile(_HELD_IN_MEMORY_BYTES) as held:
             finished = True
@@ -90,7 +90,7 @@ async def _with_length(pieces: Body, writer: AudioWriter, patience: float) -> Bo
                     break
             held.seek(0)
             start = held.read(_BYTES_PER_PIECE)
-            yield writer.sealed(start) if finished else start
+            yield writer.finalize_header(start) if finished else start
             while piece := held.read(_BYTES_PER_PIECE):
                 yield piece
                 await asyncio.sleep(0)
@@ -100,12 +100,9 @@ async def _with_length(pieces: Body, writer: AudioWriter, patience: float) -> Bo
 
 async def _speak(served: Served, body: _Body, writer: AudioWriter) -> Body:
     def framed(audio: bytes) -> bytes:
-        as_event = audio and body.stream_format == "sse"
-        return (
-            sse_event({"type": "speech.audio.delta", "audio": to_base64(audio)})
-            if as_event
-            else audio
-        )
+        if audio and body.stream_format == "sse":
+            return sse_event({"type": "speech.audio.delta", "audio": to_base64(audio)})
+        return audio
 
     params = body.model_dump(include={"voice", "instructions", "seed", "temperature"})
     async with served.request("speak", params, {"text": body.input}) as session:
@@ -114,7 +111,11 @@ async def _speak(served: Served, body: _Body, writer: AudioWriter) -> Body:
                 yield framed(encoded)
     yield framed(writer.close())
     if body.stream_format == "sse":
-        read = len(body.input)
-        spoken = round(writer.seconds * _USAGE_UNITS_PER_SECOND)
-        usage = {"input_tokens": read, "output_tokens": spoken, "total_tokens": read + spoken}
+        input_tokens = len(body.input)
+        output_tokens = round(writer.seconds * _USAGE_UNITS_PER_SECOND)
+        usage = {
+            "input_tokens": input_tokens,
+            "output_tokens": output_tokens,
+            "total_tokens": input_tokens + output_tokens,
+        }
         yield sse_event({"type": "speech.audio.done", "usage": usage})

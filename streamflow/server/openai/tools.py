@@ -18,21 +18,20 @@ def tool_params(served: Served, tools: list[dict[str, Any]], choice: Any) -> dic
             "`strict` tools are not supported: arguments are not held to the schema.", "tools"
         )
     kept = ("name", "description", "parameters")
-    return {
-        "tools": [
-            {key: each[key] for key in kept if each.get(key) is not None} for each in functions
-        ],
-        "tool_choice": {"name": _function(choice, "tool_choice").get("name")}
-        if isinstance(choice, dict)
-        else choice,
-    }
+    declarations = [
+        {key: function[key] for key in kept if function.get(key) is not None}
+        for function in functions
+    ]
+    if isinstance(choice, dict):
+        choice = {"name": _function(choice, "tool_choice").get("name")}
+    return {"tools": declarations, "tool_choice": choice}
 
 
-def _function(given: dict[str, Any], param: str) -> dict[str, Any]:
-    if given.get("type", "function") != "function" or not isinstance(
-        function := given.get("function", given), dict
-    ):
+def _function(tool: dict[str, Any], param: str) -> dict[str, Any]:
+    """The chat route nests a tool's fields under `function`, and Realtime does not."""
+    function = tool.get("function", tool)
+    if tool.get("type", "function") != "function" or not isinstance(function, dict):
         raise RequestError(
-            f"{param}: Only the type 'function' is supported, not {given.get('type')!r:.80}.", param
+            f"{param}: Only the type 'function' is supported, not {tool.get('type')!r:.80}.", param
         )
     return function

@@ -1,3 +1,1 @@
-"""OpenAI's Realtime protocol, over whichever of the tasks speak, transcribe, chat and converse are
-served.
-"""
+"""OpenAI's Realtime protocol, over any of the tasks speak, transcribe, chat and converse."""

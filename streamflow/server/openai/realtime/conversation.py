@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....errors import RequestError
-from .items import Item, Part, Recording, Speech
+from .items import Item, Part, Recording, SpokenReply
 from .outbox import Outbox
 
 _MAX_ITEMS = 4096
@@ -12,6 +12,8 @@ _MAX_BYTES = 128 << 20
 
 
 class Conversation:
+    """Owns a call's items, keeps them within the limits, and tells the client of each change."""
+
     def __init__(self, outbox: Outbox) -> None:
         self.items: list[Item] = []
         self.revision = 0
@@ -33,21 +35,22 @@ class Conversation:
                 "item.id",
                 "item_create_duplicate_item_id",
             )
-        index = (
-            len(self.items)
-            if not after
-            else 0
-            if after == "root"
-            else self.items.index(self.find(after, "create")) + 1
-        )
+        if not after:
+            index = len(self.items)
+        elif after == "root":
+            index = 0
+        else:
+            index = self.items.index(self.find(after, "create")) + 1
         self.items.insert(index, item)
         self.announce("added", item)
-        # Only a model's context is finite otherwise, and what has left that can still be retrieved.
+
+        # Items that have left the model's context can still be retrieved, so they need a limit too.
         while len(self.items) > _MAX_ITEMS or sum(each.nbytes for each in self.items) > _MAX_BYTES:
             others = [each for each in self.items if each is not item]
             if not others:
                 break
-            self.delete(min(others, key=lambda each: each.role == "system"))
+            oldest = next((each for each in others if each.role != "system"), others[0])
+            self.delete(oldest)
 
     def announce(self, what: str, item: Item) -> None:
         self.revision += 1
@@ -65,7 +68,7 @@ class Conversation:
 
 
 def oldest_turns(items: Sequence[Item], kept_share: float, transcribed: bool) -> list[Item]:
-    """The items to forget: whole turns, and never the last or a system message."""
+    """Returns the items to evict: whole turns, but never the last turn or a system message."""
     turns: list[list[Item]] = []
     for item in items:
         if item.role == "system":
@@ -85,9 +88,9 @@ def oldest_turns(items: Sequence[Item], kept_share: float, transcribed: bool) ->
 
 
 def as_messages(items: Sequence[Item], transcribed: bool) -> list[dict[str, Any]]:
-    """If `transcribed`, a recording is given as its transcript.
+    """Returns the chat messages for these items, without those that are empty.
 
-    Items with nothing in them are left out.
+    If `transcribed`, a recording is given as its transcript.
     """
     messages: list[dict[str, Any]] = []
     for item in items:
@@ -105,7 +108,11 @@ def as_messages(items: Sequence[Item], transcribed: bool) -> list[dict[str, Any]
             messages.append(
                 {"role": "tool", "tool_call_id": fields["call_id"], "content": [fields["output"]]}
             )
-        elif content := [given for part in item.parts if (given := _given(part, transcribed))]:
+        else:
+            converted = (_message_part(part, transcribed) for part in item.parts)
+            content = [part for part in converted if part]
+            if not content:
+                continue
             if item.role == last_role == "user":  # some templates insist that the roles alternate
                 messages[-1]["content"] += [" ", *content]
             else:
@@ -113,14 +120,14 @@ def as_messages(items: Sequence[Item], transcribed: bool) -> list[dict[str, Any]
     return messages
 
 
-def _given(part: Part, transcribed: bool) -> Any:
+def _message_part(part: Part, transcribed: bool) -> str | dict[str, object] | None:
     match part:
         case Recording() if transcribed:
             return part.text
         case Recording():
             return None if part.is_silent else {"type": "audio", "audio": part.audio}
-        case Speech():
-            return part.heard
+        case SpokenReply():
+            return part.played_text
         case bytes():
             return {"type": "image", "image": part}
     return part if part.strip() else None

@@ -6,16 +6,17 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from ....errors import CONTEXT_FULL, RequestError, StreamflowError
-from .context import prompt_budget, trim_threshold
+from .call_context import CallContext
 from .conversation import as_messages, oldest_turns
 from .items import Item
-from .line import Line
 from .settings import Settings
+from .token_budget import prompt_budget, trim_threshold
 
 _NOTHING_SAID = "Greet the user."
 # The protocol has no word for text to speech, so clients ask for it in their instructions.
 _READ_THE_INPUT = re.compile(
-    r"\b(?:read|say|speak|repeat)\b[^.]{0,120}\b(?:verbatim|word[ -]for[ -]word|exactly as|(?:out loud|aloud) exactly)",
+    r"\b(?:read|say|speak|repeat)\b[^.]{0,120}"
+    r"\b(?:verbatim|word[ -]for[ -]word|exactly as|(?:out loud|aloud) exactly)",
     re.IGNORECASE,
 )
 _READ_THE_REST = re.compile(
@@ -27,35 +28,35 @@ Output = tuple[str, Any]
 
 
 class Generation:
-    """Unread, it goes only a little way, since nothing is written without credit."""
+    """Owns the model's request for one reply, or for a prefill with no reply.
+
+    Until its outputs are read it gets only a little way, since backpressure stops the model.
+    """
 
     def __init__(
-        self, line: Line, settings: Settings, items: Sequence[Item], own_input: bool = False
+        self, call: CallContext, settings: Settings, items: Sequence[Item], own_input: bool = False
     ) -> None:
-        """Unless the items are the response's `own_input`, the oldest are forgotten if they do not
-        fit.
-        """
-        self._line = line
+        """The oldest items are evicted if they do not fit, unless they are `own_input`."""
+        self._call = call
         self._settings = settings
         self._items = list(items)
         self._own_input = own_input
         self._outputs: asyncio.Queue[Output | Exception | None] = asyncio.Queue(1)
         self._task: asyncio.Task[None] | None = None
-        self._rehearsing = False
-        self.task = settings.task if settings.task in line.served.tasks else "speak"
+        self._prefill_only = False
+        self.task = settings.task if settings.task in call.served.tasks else "speak"
 
     def start(self) -> None:
-        self._task = self._task or self._line.spawn(self._run())
+        if self._task is None:
+            self._task = self._call.spawn(self._run())
 
-    def rehearse(self) -> None:
-        """Only put the prompt in the prefix cache.
+    def prefill(self) -> None:
+        """Only puts the prompt in the prefix cache.
 
-        If it is growing long, that is the prompt less its oldest turns.
-
-        They are forgotten once the rest has been read. If a reply comes first, it has them and
-        waits for nothing.
+        If the prompt is growing long, it is prefilled without its oldest turns, and they are then
+        evicted. A reply that comes before that still has them, and waits for nothing.
         """
-        self._rehearsing = True
+        self._prefill_only = True
         self._items.append(Item("user", ["."]))
         if self.task != "speak":
             self.start()
@@ -73,7 +74,8 @@ class Generation:
 
     async def _run(self) -> None:
         try:
-            if (script := self._script()) is not None:
+            script = self._text_to_read()
+            if script is not None:
                 await self._read_aloud(script)
             elif await self._has_a_question():
                 while not await self._reply():
@@ -83,14 +85,14 @@ class Generation:
         else:
             await self._outputs.put(None)
 
-    def _script(self) -> str | None:
+    def _text_to_read(self) -> str | None:
         """The text to read out, if this is text to speech."""
         settings = self._settings
         parts = [part for item in self._items[-1:] for part in item.parts]
         text = " ".join(part for part in parts if isinstance(part, str))
         if self.task == "speak" and not text:
             raise RequestError("This model only reads text aloud, and the last item has none.")
-        if settings.aloud and self._own_input and "speak" in self._line.served.tasks:
+        if settings.aloud and self._own_input and "speak" in self._call.served.tasks:
             if not self._items and (rest := _READ_THE_REST.match(settings.instructions)):
                 return rest[1].strip()
             if len(self._items) == 1 and text and _READ_THE_INPUT.search(settings.instructions):
@@ -98,93 +100,104 @@ class Generation:
         return text if self.task == "speak" else None
 
     async def _read_aloud(self, text: str) -> None:
-        self.task, delivery = "speak", _DELIVERY.search(self._settings.instructions)
-        params = self._settings.voice_params | {"instructions": delivery and delivery[1].strip()}
-        if any(map(str.isalnum, text)):
-            async with self._line.served.request(
-                "speak", params, {"text": text}, self._line.on_step
-            ) as session:
-                await self._outputs.put(("text", text))
-                async for output in session:
-                    await self._outputs.put(output)
+        self.task = "speak"
+        if not any(map(str.isalnum, text)):
+            return
+        delivery = _DELIVERY.search(self._settings.instructions)
+        instructions = delivery[1].strip() if delivery else None
+        params = self._settings.voice_params | {"instructions": instructions}
+        call = self._call
+        async with call.served.request("speak", params, {"text": text}, call.on_step) as session:
+            await self._outputs.put(("text", text))
+            async for output in session:
+                await self._outputs.put(output)
 
     async def _has_a_question(self) -> bool:
-        """Audio with no speech gets no reply."""
-        self._items = [item for item in self._items if self._own_input or not item.forgotten]
-        for item in self._items if self._line.hears_text else ():
-            for recording in item.recordings.values():
-                if (
-                    isinstance(result := await recording.transcript(), StreamflowError)
-                    and item is self._items[-1]
-                ):
-                    raise result
+        """Whether there is something to answer. Audio with no speech gets no reply."""
+        self._items = self._visible_items()
+        if self._call.uses_transcripts:
+            await self._wait_for_transcripts()
+
         unanswered: list[Item] = []
         for item in self._items:
-            unanswered = [*unanswered, item] if item.role == "user" else []
-        return not any(item.recordings for item in unanswered) or bool(
-            as_messages(unanswered, self._line.hears_text)
-        )
+            if item.role == "user":
+                unanswered.append(item)
+            else:
+                unanswered.clear()
+        if not any(item.recordings for item in unanswered):
+            return True
+        return bool(as_messages(unanswered, self._call.uses_transcripts))
+
+    async def _wait_for_transcripts(self) -> None:
+        """Only a failure in the last item fails the reply."""
+        for item in self._items:
+            for recording in item.recordings.values():
+                result = await recording.transcript()
+                if isinstance(result, StreamflowError) and item is self._items[-1]:
+                    raise result
+
+    def _visible_items(self) -> list[Item]:
+        return [item for item in self._items if self._own_input or not item.evicted]
+
+    def _messages(self, items: list[Item]) -> list[dict[str, Any]]:
+        messages = as_messages(items, self._call.uses_transcripts)
+        instructions = self._settings.instructions.strip()
+        if instructions or not messages:
+            messages.insert(0, {"role": "system", "content": instructions or _NOTHING_SAID})
+        return messages
 
     async def _reply(self) -> bool:
-        """False if it did not fit, and is to be tried again with less."""
-        line = self._line
+        """Runs the request. Returns False if the prompt did not fit, and has been shortened."""
+        call = self._call
         settings = self._settings
-        forgets = not self._own_input and settings.truncation != "disabled"
-        items = [item for item in self._items if self._own_input or not item.forgotten]
-        leaving = [item for item in items if item.leaving] if forgets else []
-        if self._rehearsing and leaving:
-            items = [item for item in items if not item.leaving]
-        messages = as_messages(items, line.hears_text)
-        if settings.instructions.strip() or not messages:
-            messages.insert(
-                0, {"role": "system", "content": settings.instructions.strip() or _NOTHING_SAID}
-            )
-        params = settings.reply_params(line.served)
-        if forgets and sum(item.role == "user" for item in items) > 1:
-            limit = trim_threshold if self._rehearsing else prompt_budget
-            params["max_prompt_tokens"] = limit(line.served, settings)
+        may_evict = not self._own_input and settings.truncation != "disabled"
+        items = self._visible_items()
+        evicting = [item for item in items if item.evicting] if may_evict else []
+        if self._prefill_only and evicting:
+            items = [item for item in items if not item.evicting]
+
+        inputs = {"messages": self._messages(items)}
+        params = settings.reply_params(call.served)
+        if may_evict and sum(item.role == "user" for item in items) > 1:
+            limit = trim_threshold if self._prefill_only else prompt_budget
+            params["max_prompt_tokens"] = limit(call.served, settings)
+
         began = False
+        live = not self._prefill_only
         try:
-            inputs = {"messages": messages}
-            live = not self._rehearsing
-            async with line.served.request(
-                self.task, params, inputs, line.on_step, live
+            async with call.served.request(
+                self.task, params, inputs, call.on_step, live
             ) as session:
-                async for output in session:
-                    if not self._rehearsing:
+                async for name, value in session:
+                    if not self._prefill_only:
                         began = True
-                        await self._outputs.put(output)
-                    elif output[0] != "transcript":  # that comes before the prompt is read
+                        await self._outputs.put((name, value))
+                    elif name != "transcript":  # a transcript comes before the prefill
                         break
         except RequestError as error:
-            if (
-                began
-                or error.code != CONTEXT_FULL
-                or not forgets
-                or not self._make_room(items, leaving)
-            ):
-                raise
-            return False
-        if self._rehearsing:
-            _forget(leaving)
+            can_retry = may_evict and not began and error.code == CONTEXT_FULL
+            if can_retry and self._make_room(items, evicting):
+                return False
+            raise
+        if self._prefill_only:
+            _evict(evicting)
         return True
 
-    def _make_room(self, items: list[Item], leaving: list[Item]) -> bool:
-        """False if nothing more can go."""
+    def _make_room(self, items: list[Item], evicting: list[Item]) -> bool:
+        """Evicts the oldest turns, or for a prefill marks them. Returns False if none can go."""
         kept_share = self._settings.retention.retention_ratio
-        if self._rehearsing:
-            # Its last turn is a blank, and the one before it may be the one that the caller takes
-            # up.
-            oldest = oldest_turns(items[:-1], kept_share, self._line.hears_text)
+        if self._prefill_only:
+            # The last item is a placeholder, and the caller may yet refer to the turn before it.
+            oldest = oldest_turns(items[:-1], kept_share, self._call.uses_transcripts)
             for item in oldest:
-                item.leaving = True
+                item.evicting = True
         else:
-            # Some of the history without those that are leaving may have been read already.
-            oldest = leaving or oldest_turns(items, kept_share, self._line.hears_text)
-            _forget(oldest)
+            # The history without the marked items may be partly in the prefix cache already.
+            oldest = evicting or oldest_turns(items, kept_share, self._call.uses_transcripts)
+            _evict(oldest)
         return bool(oldest)
 
 
-def _forget(items: list[Item]) -> None:
+def _evict(items: list[Item]) -> None:
     for item in items:
-        item.forgotten = True
+        item.evicted = True

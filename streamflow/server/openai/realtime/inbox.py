@@ -9,7 +9,7 @@ from ....errors import RequestError
 from ....model.validation import as_name
 
 # Past either limit the socket is not read, and the client is made to wait.
-_MAX_EVENTS = 2048  # a microphone's, for longer than a download may take
+_MAX_EVENTS = 2048  # more than a microphone sends during the longest download
 _MAX_BYTES = 4 << 20
 
 
@@ -26,7 +26,7 @@ class Event:
 
 
 class Inbox:
-    """For one writer and one reader."""
+    """A bounded queue for one writer and one reader, who may look ahead and take out of order."""
 
     def __init__(self) -> None:
         self._events: deque[Event] = deque()
@@ -44,8 +44,9 @@ class Inbox:
             await self._removed.wait()
 
     async def take(self) -> Event:
-        while (event := await self.peek(0)) is None:
-            pass
+        event = None
+        while event is None:
+            event = await self.peek(0)
         self.remove(event)
         return event
 

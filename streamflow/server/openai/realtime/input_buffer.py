@@ -13,8 +13,8 @@ from ...sliced_json import give_way
 
 MAX_APPEND_BYTES = 15 << 20
 _MAX_SECONDS = 600
-_DECODED_ON_THE_LOOP = 1 << 18
-_CONVERTED_ON_THE_LOOP = 2 << 20
+_MAX_BASE64_ON_LOOP = 1 << 18
+_MAX_PCM_BYTES_ON_LOOP = 2 << 20
 
 
 async def decode_audio(encoded: str, param: str) -> bytes:
@@ -23,7 +23,7 @@ async def decode_audio(encoded: str, param: str) -> bytes:
             f"The audio is over the limit of {MAX_APPEND_BYTES >> 20} MiB for one event.", param
         )
     try:
-        if len(encoded) <= _DECODED_ON_THE_LOOP:
+        if len(encoded) <= _MAX_BASE64_ON_LOOP:
             return from_base64(encoded)
         return await asyncio.to_thread(from_base64, encoded)
     except ValueError:
@@ -31,11 +31,15 @@ async def decode_audio(encoded: str, param: str) -> bytes:
 
 
 class InputBuffer:
-    """Times are in milliseconds since the connection's first audio, and None is the end."""
+    """Owns the uncommitted audio, as 16-bit PCM, and runs the VAD over it as it comes.
+
+    Times are in milliseconds since the connection's first audio, and None is the end.
+    """
 
     def __init__(self, audio_format: str, start: int = 0) -> None:
         self.format = audio_format
         self._rate = rate_of(audio_format)
+        self._bytes_per_sample = 2 if audio_format == "pcm" else 1  # as the client sends it
         self._first_sample = start * self._rate // 1000
         self._pcm = bytearray()
         self._odd_byte = b""
@@ -54,17 +58,15 @@ class InputBuffer:
         return not self._pcm
 
     def require_room(self, data: bytes) -> None:
-        samples = len(self._pcm) // 2 + len(data) // (2 if self.format == "pcm" else 1)
+        samples = len(self._pcm) // 2 + len(data) // self._bytes_per_sample
         if samples > _MAX_SECONDS * self._rate:
             raise RequestError(
                 f"The buffer would be over the limit of {_MAX_SECONDS} seconds. Commit it.", "audio"
             )
 
     def extend(self, data: bytes) -> Iterator[list[float]]:
-        """A second at a time, each with the probability of speech in the frames that it
-        completes.
-        """
-        second = self._rate * (2 if self.format == "pcm" else 1)
+        """Adds a second at a time, and yields the probability of speech in each new VAD frame."""
+        second = self._rate * self._bytes_per_sample
         for start in range(0, len(data), second):
             pcm = self._odd_byte + to_pcm16(self.format, data[start : start + second])
             whole = len(pcm) // 2 * 2
@@ -75,11 +77,11 @@ class InputBuffer:
     async def between(self, start: int, end: int | None) -> Audio:
         pcm: Any = bytearray()
         last = self._offset(end)
-        for first in range(self._offset(start), last, _CONVERTED_ON_THE_LOOP):
+        for first in range(self._offset(start), last, _MAX_PCM_BYTES_ON_LOOP):
             if pcm:
                 await give_way()
-            pcm += self._pcm[first : min(first + _CONVERTED_ON_THE_LOOP, last)]
-        if len(pcm) <= _CONVERTED_ON_THE_LOOP:
+            pcm += self._pcm[first : min(first + _MAX_PCM_BYTES_ON_LOOP, last)]
+        if len(pcm) <= _MAX_PCM_BYTES_ON_LOOP:
             return Audio.from_pcm16(pcm, self._rate)
         return await asyncio.to_thread(Audio.from_pcm16, pcm, self._rate)
 
@@ -89,7 +91,7 @@ class InputBuffer:
         self._first_sample += offset // 2
 
     def _offset(self, time: int | None) -> int:
-        wanted = (
-            len(self._pcm) if time is None else 2 * (time * self._rate // 1000 - self._first_sample)
-        )
+        if time is None:
+            return len(self._pcm)
+        wanted = 2 * (time * self._rate // 1000 - self._first_sample)
         return min(max(wanted, 0), len(self._pcm))

@@ -19,6 +19,7 @@ _SILENT_PEAK = 0.01
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_SECOND = 13
 _TOKENS_PER_IMAGE = 1000
+_FIRST_UNSPACED_SCRIPT = "\u0e00"  # Thai; it and many later scripts put no space between words
 _BROKEN_WORD = re.compile(r"[\w'\u2019-]+$")
 
 
@@ -26,9 +27,12 @@ class Recording:
     """A caller's audio. It is transcribed once, when something first needs that."""
 
     def __init__(
-        self, audio: Audio, has_speech: bool, start: Callable[[Audio], "asyncio.Task[Any]"]
+        self,
+        audio: Audio,
+        has_speech: bool,
+        start: Callable[[Audio], asyncio.Task[Transcript | StreamflowError]],
     ) -> None:
-        """The task that `start` makes gives a `Transcript` or an error."""
+        """`start` begins the transcription."""
         self.audio = audio
         self.has_speech = has_speech
         self._start = start
@@ -36,23 +40,21 @@ class Recording:
 
     @functools.cached_property
     def is_silent(self) -> bool:
+        if self.has_speech:
+            return False
         samples = self.audio.samples
-        return (
-            not self.has_speech
-            and float(max(samples.max(initial=0), -samples.min(initial=0))) < _SILENT_PEAK
-        )
+        peak = max(samples.max(initial=0), -samples.min(initial=0))
+        return float(peak) < _SILENT_PEAK
 
     @property
     def text(self) -> str | None:
-        """None unless the transcript is at hand."""
+        """The transcript, or None if it is not ready or has failed."""
         if not self.has_speech:
             return ""
-        done = self._task and self._task.done() and not self._task.cancelled()
-        return (
-            result.text
-            if self._task and done and isinstance(result := self._task.result(), Transcript)
-            else None
-        )
+        if self._task is None or not self._task.done() or self._task.cancelled():
+            return None
+        result = self._task.result()
+        return result.text if isinstance(result, Transcript) else None
 
     def begin(self) -> None:
         if self.has_speech and self._task is None:
@@ -72,7 +74,7 @@ class Recording:
 
 
 @dataclass
-class Speech:
+class SpokenReply:
     """A spoken reply, and how much of its text a given length of its audio says."""
 
     text: str = ""
@@ -83,38 +85,45 @@ class Speech:
     cut_at: float | None = None
 
     @property
-    def heard(self) -> str:
+    def played_text(self) -> str:
+        """The text as far as the client has played it, without a word that was cut in two."""
         if self.cut_at is None or (self.complete and self.cut_at >= self.seconds - 0.001):
             return self.text
-        whole = (
-            self.seconds if self.complete else len(self.text.encode()) / _SPOKEN_BYTES_PER_SECOND
-        )
-        marks = [(0.0, 0), *(self.marks or [(max(whole, 1e-3), len(self.text))])]
-        count = int(np.interp(min(self.cut_at, self.seconds), *np.array(marks).T))
-        said = self.text[:count]
+
+        if self.complete:
+            total_seconds = self.seconds
+        else:
+            total_seconds = len(self.text.encode()) / _SPOKEN_BYTES_PER_SECOND
+        marks = self.marks or [(max(total_seconds, 1e-3), len(self.text))]
+        mark_seconds, mark_characters = np.array([(0.0, 0), *marks]).T
+        count = int(np.interp(min(self.cut_at, self.seconds), mark_seconds, mark_characters))
+
+        played = self.text[:count]
         following = self.text[count : count + 1]
-        return (
-            _BROKEN_WORD.sub("", said) if following.isalnum() and following < "\u0e00" else said
-        ).rstrip()
+        if following.isalnum() and following < _FIRST_UNSPACED_SCRIPT:
+            played = _BROKEN_WORD.sub("", played)
+        return played.rstrip()
 
 
-Part = str | bytes | Recording | Speech
+Part = str | bytes | Recording | SpokenReply
 """Bytes are an image's file."""
 
 
 @dataclass(eq=False)
 class Item:
+    """One entry of a conversation: a message, a function call or a function's output."""
+
     role: str
     """user, assistant or system; or else the item's type, function_call or function_call_output."""
     parts: list[Part] = field(default_factory=list)
     fields: dict[str, str] = field(default_factory=dict)
-    """Those of a call or its output."""
+    """The fields of a function call or of its output."""
     id: str = field(default_factory=lambda: new_id("item"))
     status: str = "completed"
-    forgotten: bool = False
+    evicted: bool = False
     """Whether the model no longer sees it."""
-    leaving: bool = False
-    """Whether it is to be forgotten, once the model has read the conversation without it."""
+    evicting: bool = False
+    """Whether it is to be evicted, once the conversation has been prefilled without it."""
 
     @property
     def recordings(self) -> dict[int, Recording]:
@@ -122,12 +131,9 @@ class Item:
 
     @property
     def nbytes(self) -> int:
-        media = sum(each.audio.samples.nbytes for each in self.recordings.values())
-        return media + sum(
-            len(part)
-            for part in (*self.parts, *self.fields.values())
-            if isinstance(part, str | bytes)
-        )
+        audio = sum(recording.audio.samples.nbytes for recording in self.recordings.values())
+        values = (*self.parts, *self.fields.values())
+        return audio + sum(len(value) for value in values if isinstance(value, str | bytes))
 
     def estimate_tokens(self, transcribed: bool) -> float:
         texts = [*self.fields.values(), self.role]
@@ -137,33 +143,28 @@ class Item:
                 tokens += part.audio.seconds * _TOKENS_PER_SECOND
             elif isinstance(part, bytes):
                 tokens += _TOKENS_PER_IMAGE
+            elif isinstance(part, str):
+                texts.append(part)
+            elif isinstance(part, SpokenReply):
+                texts.append(part.played_text)
             else:
-                texts.append(
-                    part
-                    if isinstance(part, str)
-                    else part.heard
-                    if isinstance(part, Speech)
-                    else part.text or ""
-                )
+                texts.append(part.text or "")
         return tokens + len("".join(texts).encode()) / _BYTES_PER_TOKEN
 
     def to_json(self) -> dict[str, Any]:
-        """Without its media, which could be more than a client takes in one message."""
+        """Leaves out the media, which could be more than a client takes in one message."""
         head = {"id": self.id, "object": "realtime.item", "status": self.status}
         if self.fields:
             return head | {"type": self.role, **self.fields}
-        return head | {
-            "type": "message",
-            "role": self.role,
-            "content": list(map(self._content, self.parts)),
-        }
+        content = [self._content(part) for part in self.parts]
+        return head | {"type": "message", "role": self.role, "content": content}
 
     def _content(self, part: Part) -> dict[str, Any]:
         match part:
             case Recording():
                 return {"type": "input_audio", "transcript": part.text}
-            case Speech():
-                return {"type": "output_audio", "transcript": part.heard}
+            case SpokenReply():
+                return {"type": "output_audio", "transcript": part.played_text}
             case bytes():
                 return {"type": "input_image"}
         return {"type": "output_text" if self.role == "assistant" else "input_text", "text": part}

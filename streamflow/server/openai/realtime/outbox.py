@@ -11,7 +11,7 @@ from ...served import new_id
 
 
 class Outbox:
-    """Adding never waits, so a run of events is never split by another's."""
+    """Owns the unsent events. `emit` never waits, so no other task's event splits a run of them."""
 
     def __init__(self) -> None:
         self._events: deque[tuple[str, object]] = deque()
@@ -23,11 +23,9 @@ class Outbox:
         self._add(json.dumps({"type": event_type, "event_id": new_id("event"), **fields}), owner)
 
     async def emit_large(self, event_type: str, /, **fields: Any) -> None:
-        """Each `memoryview` in it is sent as base64."""
-        self._add(
-            await sliced_json.dump({"type": event_type, "event_id": new_id("event"), **fields}),
-            None,
-        )
+        """Encodes the event in slices. Each `memoryview` in it is sent as base64."""
+        text = await sliced_json.dump({"type": event_type, "event_id": new_id("event"), **fields})
+        self._add(text, None)
 
     def _add(self, text: str, owner: object) -> None:
         self._events.append((text, owner))
@@ -35,11 +33,13 @@ class Outbox:
         self._added.set()
 
     def withdraw(self, owner: object) -> None:
+        """Drops the unsent events that were emitted with this owner."""
         self._events = deque(event for event in self._events if event[1] is not owner)
         self._bytes = sum(len(text) for text, _ in self._events)
         self._sent.set()
 
     async def drained_to(self, size: int) -> None:
+        """Waits until at most `size` bytes are unsent."""
         while self._bytes > size:
             self._sent.clear()
             await self._sent.wait()

@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from ....errors import RequestError, StreamflowError
 from ...http import error_response, read_object
 from ...served import Served, new_id
+from .call_context import CallContext
 from .connection import Connection
-from .line import Line
-from .settings import Settings, checked
+from .settings import Settings, validate_fields
 
 router = APIRouter()
 
@@ -29,11 +29,10 @@ class _SecretRequest(BaseModel):
 
 @router.post("/v1/realtime/client_secrets")
 async def client_secrets(request: Request) -> dict[str, Any]:
-    body = checked(_SecretRequest, await read_object(request, _MAX_BODY_BYTES))
+    body = validate_fields(_SecretRequest, await read_object(request, _MAX_BODY_BYTES))
     served: Served = request.app.state.served
-    settings = Settings.initial(served, served.name, transcribing=False).updated(
-        served, body.session
-    )
+    settings = Settings.initial(served, served.name, transcribing=False)
+    settings = settings.updated(served, body.session)
     secret, expires_at = request.app.state.secrets.grant(body.expires_after.seconds, body.session)
     return {"value": secret, "expires_at": expires_at, "session": settings.to_json(new_id("sess"))}
 
@@ -44,23 +43,18 @@ async def realtime(socket: WebSocket) -> None:
     query = socket.query_params
     offered = socket.scope.get("subprotocols", ())
     try:
-        if (
-            "realtime=v1" in socket.headers.get("openai-beta", "")
-            or "openai-beta.realtime-v1" in offered
-        ):
+        has_beta_header = "realtime=v1" in socket.headers.get("openai-beta", "")
+        if has_beta_header or "openai-beta.realtime-v1" in offered:
             raise RequestError(
                 "This server speaks the GA protocol. Connect without the beta header."
             )
-        settings = Settings.initial(
-            served, query.get("model", served.name), query.get("intent") == "transcription"
-        )
-        settings = settings.updated(
-            served, socket.app.state.secrets.settings_for(socket.scope) or {}
-        )
+        transcribing = query.get("intent") == "transcription"
+        settings = Settings.initial(served, query.get("model", served.name), transcribing)
+        granted = socket.app.state.secrets.settings_for(socket.scope)
+        settings = settings.updated(served, granted or {})
     except StreamflowError as error:
         return await socket.send_denial_response(error_response(error))
     await socket.accept("realtime" if "realtime" in offered else None)
-    with socket.app.state.traffic.under_way():
-        await Connection(
-            socket, Line(served, settings, timeline=query.get("timeline") == "true")
-        ).serve()
+    with socket.app.state.activity.in_flight():
+        call = CallContext(served, settings, timeline=query.get("timeline") == "true")
+        await Connection(socket, call).serve()

@@ -33,7 +33,7 @@ _SILENCE_BY_EAGERNESS = {
     "auto": (500, 4000),
     "high": (300, 2000),
 }
-_WHERE_SET = {
+_PATH_OF_PARAM = {
     "voice": "audio.output.voice",
     "max_tokens": "max_output_tokens",
     **{name: f"audio.input.transcription.{name}" for name in ("language", "languages", "prompt")},
@@ -42,13 +42,13 @@ _WHERE_SET = {
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def checked(
+def validate_fields(
     schema: type[Schema],
     fields: Mapping[str, Any],
     under: str = "",
     media_keys: Collection[str] = _MEDIA_KEYS,
 ) -> Schema:
-    """An error's `param` is the whole path."""
+    """Validates the fields with pydantic. An error's `param` is the whole path, from `under`."""
     fields = fields_read_by(schema, fields)
     require_small(fields, media_keys)
     require_portable(fields)
@@ -62,11 +62,11 @@ def checked(
         raise RequestError(f"{where}: {sentence}", where, "invalid_value") from None
 
 
-class _Part(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Format(_Part):
+class Format(_Frozen):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: Literal[24000, 8000] | None = None
 
@@ -75,10 +75,12 @@ class Format(_Part):
         return self.type.removeprefix("audio/")
 
     def to_json(self) -> dict[str, Any]:
-        return {"type": self.type} | ({"rate": 24000} if self.name == "pcm" else {})
+        if self.name == "pcm":
+            return {"type": self.type, "rate": 24000}
+        return {"type": self.type}
 
 
-class Transcription(_Part):
+class Transcription(_Frozen):
     model: str = "default"
     language: str | None = None
     languages: list[str] = []
@@ -87,22 +89,18 @@ class Transcription(_Part):
     delay: Literal["minimal", "low", "medium", "high", "xhigh"] | None = None
 
 
-class NoiseReduction(_Part):
+class NoiseReduction(_Frozen):
     type: Literal["near_field", "far_field"] = "near_field"
     strength: float | None = Field(None, ge=0, le=1)
 
     @property
     def decibels(self) -> float:
-        return (
-            max(24 * self.strength, 0.01)
-            if self.strength is not None
-            else 12
-            if self.type == "far_field"
-            else 6
-        )
+        if self.strength is not None:
+            return max(24 * self.strength, 0.01)
+        return 12 if self.type == "far_field" else 6
 
 
-class TurnDetection(_Part):
+class TurnDetection(_Frozen):
     type: Literal["server_vad", "semantic_vad"] = "server_vad"
     create_response: bool = True
     interrupt_response: bool = True
@@ -114,51 +112,50 @@ class TurnDetection(_Part):
 
     @property
     def silences(self) -> tuple[int, int]:
-        """What ends a turn that sounds finished, and one that does not."""
-        semantic = self.type == "semantic_vad"
-        return (
-            _SILENCE_BY_EAGERNESS[self.eagerness] if semantic else (self.silence_duration_ms,) * 2
-        )
+        """The milliseconds that end a turn which sounds finished, and one which does not."""
+        if self.type == "semantic_vad":
+            return _SILENCE_BY_EAGERNESS[self.eagerness]
+        return self.silence_duration_ms, self.silence_duration_ms
 
     def to_json(self) -> dict[str, Any]:
         timings = {"threshold", "prefix_padding_ms", "silence_duration_ms", "idle_timeout_ms"}
         return self.model_dump(exclude=timings if self.type == "semantic_vad" else {"eagerness"})
 
 
-class _Input(_Part):
+class _Input(_Frozen):
     format: Format = Format()
     transcription: Transcription | None = None
     noise_reduction: NoiseReduction | None = None
     turn_detection: TurnDetection | None = None
 
 
-class _Output(_Part):
+class _Output(_Frozen):
     format: Format = Format()
     voice: VoiceName = None
     speed: float = Field(1.0, ge=0.25, le=1.5)
 
 
-class _Audio(_Part):
+class _Audio(_Frozen):
     input: _Input = _Input()
     output: _Output = _Output()
 
 
-class _TokenLimits(_Part):
+class _TokenLimits(_Frozen):
     post_instructions: int | None = Field(None, ge=1)
 
 
-class Retention(_Part):
+class Retention(_Frozen):
     type: Literal["retention_ratio"] = "retention_ratio"
     retention_ratio: float = Field(0.5, ge=0, le=1)
     token_limits: _TokenLimits = _TokenLimits()
 
 
-class _Reasoning(_Part):
+class _Reasoning(_Frozen):
     effort: Literal["none", "minimal"] = "minimal"
 
 
-class Settings(_Part):
-    """Unknown fields are ignored."""
+class Settings(_Frozen):
+    """A session's settings, which are immutable. Unknown fields are ignored."""
 
     type: Literal["realtime", "transcription"] = "realtime"
     model: str = ""
@@ -177,36 +174,32 @@ class Settings(_Part):
 
     @classmethod
     def initial(cls, served: Served, model: str, transcribing: bool) -> Self:
-        replies = bool({"converse", "chat", "speak"} & set(served.tasks))
-        kind = "realtime" if replies and not transcribing else "transcription"
-        return cls().updated(
-            served, {"type": kind, "model": model, "audio": {"input": {"turn_detection": {}}}}
-        )
+        can_reply = any(task in served.tasks for task in ("converse", "chat", "speak"))
+        kind = "realtime" if can_reply and not transcribing else "transcription"
+        fields = {"type": kind, "model": model, "audio": {"input": {"turn_detection": {}}}}
+        return cls().updated(served, fields)
 
     def updated(self, served: Served, changes: Mapping[str, Any], under: str = "session") -> Self:
-        """An absent field is kept, and a null one is cleared."""
-        for name in filter(changes.get, _BETA_FIELDS):
-            raise RequestError(
-                f"`{name}` belongs to the beta protocol; this server speaks GA.", f"{under}.{name}"
-            )
+        """Returns the settings with these changes. An absent field is kept, a null one cleared."""
+        for name in _BETA_FIELDS:
+            if changes.get(name):
+                message = f"`{name}` belongs to the beta protocol; this server speaks GA."
+                raise RequestError(message, f"{under}.{name}")
         if changes.get("prompt"):
             raise RequestError(
                 "A stored `prompt` is not supported; send `instructions`.", f"{under}.prompt"
             )
         fields = _merged(self.model_dump(exclude_none=True), changes)
         if not fields.get("output_modalities"):
-            fields["output_modalities"] = [
-                "audio" if {"converse", "speak"} & set(served.tasks) else "text"
-            ]
-        settings = checked(type(self), fields, under, media_keys=())
+            can_speak = "converse" in served.tasks or "speak" in served.tasks
+            fields["output_modalities"] = ["audio" if can_speak else "text"]
+        settings = validate_fields(type(self), fields, under, media_keys=())
         try:
             settings._check(served)
         except RequestError as error:
-            where = (
-                f"{under}.{_WHERE_SET.get(error.param or '', error.param)}"
-                if error.param
-                else under
-            )
+            where = under
+            if error.param:
+                where += "." + _PATH_OF_PARAM.get(error.param, error.param)
             raise RequestError(str(error), where, "invalid_value") from None
         return settings
 
@@ -224,9 +217,9 @@ class Settings(_Part):
 
     @property
     def transcription(self) -> Transcription | None:
-        return self.audio.input.transcription or (
-            Transcription() if self.type == "transcription" else None
-        )
+        if self.audio.input.transcription is None and self.type == "transcription":
+            return Transcription()
+        return self.audio.input.transcription
 
     @property
     def voice_params(self) -> dict[str, Any]:
@@ -242,31 +235,27 @@ class Settings(_Part):
         return params if self.aloud else params | {"voice": None}
 
     def to_json(self, session_id: str) -> dict[str, Any]:
-        heard = self.audio.input
-        spoken = self.audio.output
+        output = self.audio.output
+        detection = self.audio.input.turn_detection
         audio_input = {
-            "format": heard.format.to_json(),
-            "transcription": self.transcription
-            and self.transcription.model_dump(exclude_none=True),
-            "noise_reduction": heard.noise_reduction
-            and heard.noise_reduction.model_dump(exclude_none=True),
-            "turn_detection": heard.turn_detection and heard.turn_detection.to_json(),
+            "format": self.audio.input.format.to_json(),
+            "transcription": _without_nulls(self.transcription),
+            "noise_reduction": _without_nulls(self.audio.input.noise_reduction),
+            "turn_detection": detection.to_json() if detection else None,
         }
         if self.type == "transcription":
             head = {"id": session_id, "object": "realtime.transcription_session", "type": self.type}
             return head | {"include": self.include, "audio": {"input": audio_input}}
         audio = {
             "input": audio_input,
-            "output": spoken.model_dump() | {"format": spoken.format.to_json()},
+            "output": output.model_dump() | {"format": output.format.to_json()},
         }
         return {"id": session_id, "object": "realtime.session", **self.model_dump(), "audio": audio}
 
     def _check(self, served: Served) -> None:
-        for side, each in (
-            ("input", self.audio.input.format),
-            ("output", self.audio.output.format),
-        ):
-            if each.name == "pcm" and each.rate == 8000:
+        formats = {"input": self.audio.input.format, "output": self.audio.output.format}
+        for side, audio_format in formats.items():
+            if audio_format.name == "pcm" and audio_format.rate == 8000:
                 raise RequestError("PCM is at 24000 Hz.", f"audio.{side}.format.rate")
         if self.transcription:
             served.task("transcribe", "audio.input.transcription")
@@ -274,12 +263,15 @@ class Settings(_Part):
         if self.type == "transcription":
             return
         if self.task not in served.tasks and self.aloud and "speak" in served.tasks:
-            served.check(
-                "speak", self.voice_params | tool_params(served, self.tools, self.tool_choice)
-            )
+            params = self.voice_params | tool_params(served, self.tools, self.tool_choice)
+            served.check("speak", params)
         else:
             served.task(self.task, "output_modalities")
             served.check(self.task, self.reply_params(served))
+
+
+def _without_nulls(part: BaseModel | None) -> dict[str, Any] | None:
+    return part.model_dump(exclude_none=True) if part else None
 
 
 def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -288,9 +280,12 @@ def _merged(old: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         if new is None:
             merged.pop(name, None)
         elif isinstance(new, dict):
-            before = old.get(name) if name not in _REPLACED_WHOLE else None
-            same_kind = isinstance(before, dict) and new.get("type") in (None, before.get("type"))
-            merged[name] = _merged(before if same_kind and before else {}, new)
+            before = old.get(name)
+            if name in _REPLACED_WHOLE or not isinstance(before, dict):
+                before = {}
+            elif new.get("type") not in (None, before.get("type")):
+                before = {}  # the fields of one type do not carry over to another
+            merged[name] = _merged(before, new)
         else:
             merged[name] = new
     return merged

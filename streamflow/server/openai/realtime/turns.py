@@ -6,200 +6,214 @@ from ....errors import RequestError
 from ....media import vad
 from ...served import new_id
 from . import phrases
+from .call_context import CallContext
 from .input_buffer import InputBuffer
 from .items import Item
-from .line import Line
-from .replies import Replies
 from .response import Response
+from .response_scheduler import ResponseScheduler
 from .settings import TurnDetection
 
 _MANUAL = TurnDetection()
 _MAX_TURN_MS = 120_000
 _KEPT_BEFORE_SPEECH_MS = 30_000
 _PAUSE_MS = 160
-"""Work on a turn begins after this much silence, and the model hears no more of it."""
-_MAX_MURMUR_MS = 640
+"""Work on a turn begins after this much silence, and the model is given no more of it."""
+_MAX_BACKCHANNEL_MS = 640
 """Over an answer, briefer speech interrupts only if its words say so."""
 _NO_ANSWER = "(The user says nothing.)"
 
 
-class Turns:
-    """Every decision is taken at a frame of the VAD, so none depends on how the audio was split
-    into events.
+class TurnTracker:
+    """Owns the input buffer, and decides when a turn starts, interrupts and ends.
+
+    Every decision is taken at a VAD frame, so none depends on how the audio was split into events.
     """
 
-    def __init__(self, line: Line, replies: Replies) -> None:
-        self._line = line
-        self._replies = replies
-        self._buffer = InputBuffer(line.settings.audio.input.format.name)
+    def __init__(self, call: CallContext, responses: ResponseScheduler) -> None:
+        self._call = call
+        self._responses = responses
+        self._buffer = InputBuffer(call.settings.audio.input.format.name)
         self._utterance = vad.Utterance()
         self._item_id: str | None = None  # once the client has been told that speech has started
         self._paused: Item | None = None
+        """The turn so far, while the caller is pausing."""
         self._interrupted: Response | None = None
         self._idle_since = 0
 
     async def append(self, data: bytes) -> None:
-        if self._buffer.format != (audio_format := self._line.settings.audio.input.format.name):
+        audio_format = self._call.settings.audio.input.format.name
+        if self._buffer.format != audio_format:
             self._buffer = InputBuffer(audio_format, self._buffer.end)
             self._utterance.now = self._buffer.end
-            self._forget_utterance()
+            self._reset_utterance()
         if not self._detection:
             self._buffer.require_room(data)
         for probabilities in self._buffer.extend(data):
             for probability in probabilities:
                 self._utterance.advance(probability, (self._detection or _MANUAL).threshold)
                 if self._detection:
-                    await self._follow(self._detection)
+                    await self._on_vad_frame(self._detection)
             await asyncio.sleep(0)
 
     async def commit(self) -> None:
         if self._buffer.is_empty:
             raise RequestError("The audio buffer is empty.", code="input_audio_buffer_commit_empty")
-        await self._commit(await self._turn(self._buffer.start, None), None)
+        turn = await self._make_turn(self._buffer.start, None)
+        await self._commit(turn, None)
 
     def clear(self) -> None:
         self._buffer.drop_until(None)
-        self._forget_utterance()
+        self._reset_utterance()
 
     @property
     def _detection(self) -> TurnDetection | None:
-        return self._line.settings.audio.input.turn_detection
+        return self._call.settings.audio.input.turn_detection
 
-    async def _follow(self, detection: TurnDetection) -> None:
+    async def _on_vad_frame(self, detection: TurnDetection) -> None:
         utterance = self._utterance
         if not utterance.speech:
             self._buffer.drop_until(utterance.now - _KEPT_BEFORE_SPEECH_MS)
-            return await self._watch_for_idleness(detection)
-        soonest, latest = (max(silence, vad.FRAME_MS) for silence in detection.silences)
+            await self._check_idle_timeout(detection)
+            return
+
+        min_silence, max_silence = (max(silence, vad.FRAME_MS) for silence in detection.silences)
+        is_pausing = utterance.silence >= min(min_silence, _PAUSE_MS)
         too_long = utterance.now - utterance.start >= _MAX_TURN_MS
         if utterance.speech < vad.MIN_SPEECH_MS:
-            return (
-                self._forget_utterance() if utterance.silence >= min(soonest, _PAUSE_MS) else None
-            )
+            if is_pausing:
+                self._reset_utterance()
+            return
+
         if not utterance.silence:
             was_paused = self._paused is not None
             self._discard_pause()
             if was_paused:
-                self._replies.resume_trimming()
-        is_new_pause = not self._paused and (
-            utterance.silence >= min(_PAUSE_MS, soonest) or too_long
-        )
+                self._responses.resume_trimming()
+
+        is_new_pause = not self._paused and (is_pausing or too_long)
         if is_new_pause:
-            self._paused = await self._turn(self._start(detection), utterance.now)
-        if not self._item_id and await self._takes_the_floor(detection):
-            self._announce(detection)
+            self._paused = await self._make_turn(self._start_ms(detection), utterance.now)
+        if not self._item_id and await self._starts_a_turn(detection):
+            self._begin_turn(detection)
             is_new_pause = bool(self._paused)
-        if self._paused and self._item_id and is_new_pause:
+        if not self._paused:
+            return
+
+        if self._item_id and is_new_pause:
             self._work_ahead(self._paused, detection)
-        if self._paused and (
-            utterance.silence >= latest or too_long or await self._sounds_finished(soonest)
-        ):
-            await self._end(self._paused, detection)
+        if utterance.silence >= max_silence or too_long or await self._sounds_finished(min_silence):
+            await self._end_turn(self._paused, detection)
 
-    async def _takes_the_floor(self, detection: TurnDetection) -> bool:
-        if not (detection.interrupt_response and self._replies.holding_the_floor):
+    async def _starts_a_turn(self, detection: TurnDetection) -> bool:
+        if not (detection.interrupt_response and self._responses.is_speaking):
             return True
-        if self._utterance.speech >= _MAX_MURMUR_MS:
+        if self._utterance.speech >= _MAX_BACKCHANNEL_MS:
             return True
-        return bool(self._paused) and not phrases.may_be_murmur(await self._words() or "")
+        if not self._paused:
+            return False
+        return not phrases.may_be_backchannel(await self._transcript_so_far())
 
-    async def _sounds_finished(self, after: int) -> bool:
-        return self._utterance.silence >= after and not phrases.sounds_unfinished(
-            await self._words() or ""
-        )
+    async def _sounds_finished(self, min_silence: int) -> bool:
+        if self._utterance.silence < min_silence:
+            return False
+        return not phrases.sounds_unfinished(await self._transcript_so_far())
 
-    async def _words(self) -> str | None:
-        """Those of the turn as far as its pause. None if they cannot be had."""
-        if not (self._paused and self._line.can_transcribe):
-            return None
+    async def _transcript_so_far(self) -> str:
+        """Returns the turn's transcript as far as its pause, or "" if there is none."""
+        if not (self._paused and self._call.can_transcribe):
+            return ""
         await self._paused.recordings[0].transcript()
-        return self._paused.recordings[0].text
+        return self._paused.recordings[0].text or ""
 
-    def _announce(self, detection: TurnDetection) -> None:
+    def _begin_turn(self, detection: TurnDetection) -> None:
         self._item_id = self._paused.id if self._paused else new_id("item")
-        start = self._start(detection)
-        self._line.emit(
+        start = self._start_ms(detection)
+        self._call.emit(
             "input_audio_buffer.speech_started", item_id=self._item_id, audio_start_ms=start
         )
-        self._interrupted = self._replies.interrupt() if detection.interrupt_response else None
-        self._replies.rehearse()
+        self._interrupted = self._responses.interrupt() if detection.interrupt_response else None
+        self._responses.prefill()
 
     def _work_ahead(self, turn: Item, detection: TurnDetection) -> None:
-        if self._line.hears_text or self._line.settings.transcription:
+        if self._call.uses_transcripts or self._call.settings.transcription:
             turn.recordings[0].begin()
-        if self._answers(detection):
-            self._replies.draft(turn)
+        if self._creates_responses(detection):
+            self._responses.speculate(turn)
 
-    async def _end(self, turn: Item, detection: TurnDetection) -> None:
+    async def _end_turn(self, turn: Item, detection: TurnDetection) -> None:
         now = self._utterance.now
         interrupted = self._interrupted
-        answers = self._answers(detection)
-        if not self._item_id:  # a murmur, of which the client hears nothing
+        answers = self._creates_responses(detection)
+        if not self._item_id:  # a backchannel, of which the client is not told
             self._buffer.drop_until(now)
-            return self._forget_utterance()
-        self._line.emit("input_audio_buffer.speech_stopped", item_id=turn.id, audio_end_ms=now)
-        draft = self._replies.take_draft(turn)
+            return self._reset_utterance()
+        self._call.emit("input_audio_buffer.speech_stopped", item_id=turn.id, audio_end_ms=now)
+        speculation = self._responses.take_speculation(turn)
         self._paused = None
         await self._commit(turn, now)
-        recording = turn.recordings[0]
-        if answers and (self._line.hears_text or (interrupted and self._line.can_transcribe)):
-            await recording.transcript()
-        unanswerable = recording.text is not None and (
-            phrases.is_murmur(recording.text)
-            if interrupted
-            else self._line.hears_text and not recording.text
-        )
-        if answers and not unanswerable:
-            return self._replies.answer(draft)
-        if draft:
-            draft[1].cancel()
-        if answers and interrupted:
-            turn.forgotten = True
-            self._replies.answer_again(interrupted)
 
-    async def _watch_for_idleness(self, detection: TurnDetection) -> None:
+        if answers and await self._needs_answer(turn, interrupted is not None):
+            return self._responses.answer(speculation)
+        if speculation:
+            speculation.generation.cancel()
+        if answers and interrupted:
+            turn.evicted = True
+            self._responses.answer_again(interrupted)
+
+    async def _needs_answer(self, turn: Item, has_interrupted: bool) -> bool:
+        """A backchannel over an answer needs none, nor does a turn with no words."""
+        recording = turn.recordings[0]
+        if self._call.uses_transcripts or (has_interrupted and self._call.can_transcribe):
+            await recording.transcript()
+        if recording.text is None:
+            return True
+        if has_interrupted:
+            return not phrases.is_backchannel(recording.text)
+        return bool(recording.text) or not self._call.uses_transcripts
+
+    async def _check_idle_timeout(self, detection: TurnDetection) -> None:
         now = self._utterance.now
-        latest = self._replies.latest
+        latest = self._responses.latest
         if not (detection.idle_timeout_ms and latest) or latest.active or latest.seconds_unplayed:
             self._idle_since = now
         elif now - self._idle_since >= detection.idle_timeout_ms:
             turn = Item("user", [_NO_ANSWER])
             times = {"audio_start_ms": self._idle_since, "audio_end_ms": now}
-            self._line.emit("input_audio_buffer.timeout_triggered", item_id=turn.id, **times)
+            self._call.emit("input_audio_buffer.timeout_triggered", item_id=turn.id, **times)
             await self._commit(turn, now)
-            self._replies.answer(None)
+            self._responses.answer(None)
 
-    async def _turn(self, start: int, end: int | None) -> Item:
+    async def _make_turn(self, start: int, end: int | None) -> Item:
         audio = await self._buffer.between(start, end)
         has_speech = self._utterance.speech >= vad.MIN_SPEECH_MS
-        recording = self._line.record(await self._line.denoised(audio), has_speech)
+        recording = self._call.record(await self._call.denoised(audio), has_speech)
         return Item("user", [recording], id=self._item_id or new_id("item"))
 
     async def _commit(self, turn: Item, until: int | None) -> None:
         self._buffer.drop_until(until)
-        self._forget_utterance()
+        self._reset_utterance()
         self._idle_since = self._utterance.now
-        conversation = self._line.conversation
+        conversation = self._call.conversation
         previous = conversation.items[-1].id if conversation.items else None
-        self._line.emit("input_audio_buffer.committed", item_id=turn.id, previous_item_id=previous)
+        self._call.emit("input_audio_buffer.committed", item_id=turn.id, previous_item_id=previous)
         conversation.add(turn)
         conversation.announce("done", turn)
-        await self._line.report_transcripts(turn)
+        await self._call.report_transcripts(turn)
 
-    def _answers(self, detection: TurnDetection) -> bool:
-        return detection.create_response and self._line.settings.type == "realtime"
+    def _creates_responses(self, detection: TurnDetection) -> bool:
+        return detection.create_response and self._call.settings.type == "realtime"
 
     def _discard_pause(self) -> None:
         if self._paused:
             self._paused.recordings[0].discard()
             self._paused = None
-        self._replies.drop_draft()
+        self._responses.drop_speculation()
 
-    def _forget_utterance(self) -> None:
+    def _reset_utterance(self) -> None:
         self._discard_pause()
         self._utterance.forget()
         self._item_id = None
         self._interrupted = None
 
-    def _start(self, detection: TurnDetection) -> int:
+    def _start_ms(self, detection: TurnDetection) -> int:
         return max(self._utterance.start - detection.prefix_padding_ms, self._buffer.start)
