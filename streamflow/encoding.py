@@ -1,4 +1,4 @@
-"""UTF-8 and base64, as clients send them."""
+"""Decodes UTF-8 and base64 as clients send them."""
 
 import base64
 import io
@@ -11,15 +11,13 @@ _BASE64_SLICE = 1 << 18
 
 
 def not_utf8(what: str, error: UnicodeDecodeError, offset: int = 0) -> RequestError:
-    """`offset` is where the bytes that failed to decode begin in the whole input."""
+    """Makes the error. `offset` is where the undecodable piece begins in the whole input."""
     found = f"the byte 0x{error.object[error.start]:02x} at position {offset + error.start}"
     return RequestError(f"{what} is not UTF-8: it has {found}. Convert it to UTF-8.")
 
 
 def refuse_wide_text(what: str, data: bytes | bytearray) -> None:
-    """UTF-16 and UTF-32 without a byte order mark can pass for UTF-8, with NULs between the
-    letters.
-    """
+    """Refuses UTF-16 and UTF-32, which without a byte order mark pass for UTF-8 with NULs."""
     if b"\0" in data[:4]:
         raise RequestError(
             f"{what} is not UTF-8: it looks like UTF-16 or UTF-32. Convert it to UTF-8."
@@ -27,7 +25,7 @@ def refuse_wide_text(what: str, data: bytes | bytearray) -> None:
 
 
 def decode_utf8(what: str, data: bytes | bytearray, offset: int = 0) -> str:
-    """Without the byte order mark, if it begins with one."""
+    """Returns the text without any byte order mark. `what` names the input in errors."""
     refuse_wide_text(what, data)
     try:
         return data.decode().removeprefix("\ufeff")
@@ -46,9 +44,12 @@ def from_base64(text: str, start: int = 0, lenient: bool = False) -> bytes:
     pending = b""
     for position in range(start, len(text), _BASE64_SLICE):
         digits = text[position : position + _BASE64_SLICE].encode("ascii")
-        pending += digits.translate(None, b" \t\n\r\v\f") if lenient else digits
+        if lenient:
+            digits = digits.translate(None, b" \t\n\r\v\f")
+        pending += digits
         # The last group is kept back, since only it may be padded.
-        ready = max(len(pending.rstrip(b"=")) - 1, 0) // 4 * 4
+        unpadded_length = len(pending.rstrip(b"="))
+        ready = max(unpadded_length - 1, 0) // 4 * 4
         if b"=" in pending[:ready] or len(pending) - ready > 8:
             raise ValueError("the padding is misplaced")
         decoded.write(_decode_groups(pending[:ready], lenient))

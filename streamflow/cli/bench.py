@@ -3,9 +3,9 @@
 import asyncio
 import dataclasses
 import json
-import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.console import Console
@@ -33,6 +33,9 @@ _TOPICS = (
     "how a bicycle stays upright",
 )
 _QUESTIONS = tuple(f"Question {{n}}: explain {topic}." for topic in _TOPICS)
+_DEFAULT_LEVELS = [Level(concurrency=count) for count in (1, 4, 16)]
+
+_Number = TypeVar("_Number", int, float)
 
 
 def bench(
@@ -78,49 +81,57 @@ def bench(
     ] = None,
 ) -> None:
     """Load servers, streamflow or not, and play what they say against a clock."""
-    for flag, argument in (("--model", model), ("--body", body), *(("A URL", url) for url in urls)):
-        require_utf8(flag, argument)
-    levels = [Level(concurrency=count) for count in _numbers("--concurrency", concurrency, int)]
-    levels += [Level(rate=each) for each in _numbers("--rate", rate, float)]
-    workload = Workload(route, _read_prompts(prompts or (), route), _fields(body), sample_rate)
-    for path in filter(None, (json_file, plot)):
-        require_writable(path)
-    if plot and plot.suffix[1:].lower() not in report.new_figure().canvas.get_supported_filetypes():
-        raise StreamflowError(f"--plot: {plot.name} should end in .png, .svg or .pdf.")
+    require_utf8("--model", model)
+    require_utf8("--body", body)
+    for url in urls:
+        require_utf8("A URL", url)
+    levels = [
+        Level(concurrency=count) for count in _parse_numbers("--concurrency", concurrency, int)
+    ]
+    levels += [Level(rate=each) for each in _parse_numbers("--rate", rate, float)]
+    workload = Workload(route, _read_prompts(prompts or (), route), _parse_body(body), sample_rate)
+    _check_outputs(json_file, plot)
+
     targets = [Target(url, api_key) for url in dict.fromkeys(urls)]
-    runs = list[report.Figures]()
+    runs: list[report.Figures] = []
 
     async def measure() -> None:
-        own = {target: await _warmed(target, workload, model) for target in targets}
-        for level in levels or [Level(concurrency=count) for count in (1, 4, 16)]:
+        workloads = {target: await _warm_up(target, workload, model) for target in targets}
+        for level in levels or _DEFAULT_LEVELS:
             for target in targets:
                 console.print(f"{target.url}: {level}", style="dim")
-                figures = report.summarise(
-                    await target.load(own[target], level, seconds, requests), gap_ms
-                )
-                runs.append(
-                    {"url": target.url, "load": str(level), **dataclasses.asdict(level), **figures}
-                )
+                exchanges = await target.load(workloads[target], level, seconds, requests)
+                figures = report.summarise(exchanges, gap_ms)
+                labels = {"url": target.url, "load": str(level), **dataclasses.asdict(level)}
+                runs.append(labels | figures)
                 for error, count in figures["errors"].items():
                     console.print(f"{count} failed: {error}")
 
     asyncio.run(measure())
+
     for target in targets:
-        Console(markup=False).print(
-            report.table([run for run in runs if run["url"] == target.url]), ""
-        )
+        table = report.table([run for run in runs if run["url"] == target.url])
+        Console(markup=False).print(table, "")
     if json_file:
-        json_file.write_text(
-            json.dumps({"route": route, "gap_ms": gap_ms, "runs": runs}, indent=2) + "\n"
-        )
+        results = {"route": route, "gap_ms": gap_ms, "runs": runs}
+        json_file.write_text(json.dumps(results, indent=2) + "\n")
     if plot:
         report.plot(runs, plot)
     if any(run["failed"] for run in runs):
         raise typer.Exit(1)
 
 
-async def _warmed(target: Target, workload: Workload, model: str | None) -> Workload:
-    """The workload with the server's model, once one request has shown that it is understood."""
+def _check_outputs(json_file: Path | None, plot: Path | None) -> None:
+    if json_file:
+        require_writable(json_file)
+    if plot:
+        require_writable(plot)
+        if plot.suffix[1:].lower() not in report.new_figure().canvas.get_supported_filetypes():
+            raise StreamflowError(f"--plot: {plot.name} should end in .png, .svg or .pdf.")
+
+
+async def _warm_up(target: Target, workload: Workload, model: str | None) -> Workload:
+    """Returns the workload with the server's model, once a trial request has been understood."""
     listed = await target.model()
     workload = dataclasses.replace(workload, fields={"model": model or listed, **workload.fields})
     (trial,) = await target.load(workload, Level(concurrency=1), 0, requests=1)
@@ -132,19 +143,21 @@ async def _warmed(target: Target, workload: Workload, model: str | None) -> Work
     return workload
 
 
-def _numbers(flag: str, text: str | None, kind: Any) -> list[Any]:
+def _parse_numbers(flag: str, text: str | None, kind: type[_Number]) -> list[_Number]:
+    if text is None:
+        return []
     try:
-        numbers = [] if text is None else list(map(kind, text.split(",")))
+        numbers = [kind(part) for part in text.split(",")]
     except ValueError:
-        numbers = [math.nan]
-    if not all(0 < number <= 10_000 for number in numbers):
+        numbers = []
+    if not numbers or not all(0 < number <= 10_000 for number in numbers):
         raise StreamflowError(
             f"{flag} takes numbers above 0 and up to 10000, such as 1,4,16, and not {text!r}."
         )
     return numbers
 
 
-def _fields(body: str) -> dict[str, Any]:
+def _parse_body(body: str) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except ValueError as error:
@@ -154,14 +167,15 @@ def _fields(body: str) -> dict[str, Any]:
     return fields
 
 
-def _read_prompts(paths: Any, route: Route) -> list[str | bytes]:
+def _read_prompts(paths: Sequence[Path], route: Route) -> list[str | bytes]:
     prompts: list[str | bytes] = []
     for path in paths:
         if not path.is_file():
             raise StreamflowError(f"--prompts: There is no file {path}.")
         if path.suffix.lower() == ".txt":
             text = decode_utf8(f"--prompts: {path}", path.read_bytes())
-            if not (lines := [line for line in text.splitlines() if line.strip()]):
+            lines = [line for line in text.splitlines() if line.strip()]
+            if not lines:
                 raise StreamflowError(f"--prompts: {path} is blank.")
             prompts += lines
         elif route is Route.SPEECH:

@@ -115,24 +115,25 @@ def up(
     resolved = load_topology(
         topology, device=device, checkpoint=checkpoint, random_weights=random_weights
     )
-    gc.freeze()  # and a later one would walk them all, a pause that listeners could hear
+    gc.freeze()  # a later collection would walk all these objects, and leave a gap in the audio
     gc.enable()
     progress = StartupProgress()
-    with listen(host, port) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    with listen(host, port) as server_socket:
+        url_host = f"[{host}]" if ":" in host else host
+        url = f"http://{url_host}:{server_socket.getsockname()[1]}"
         progress(f"listening on {url}")
 
         async def serve() -> None:
-            supervisor = Supervisor(
-                resolved, progress, pacing=Pacing(deadlines, max_wait), ray=ray, trace=trace
-            )
-            async with serving(supervisor, listener, access) as drain:
+            pacing = Pacing(deadlines, max_wait)
+            supervisor = Supervisor(resolved, progress, pacing=pacing, ray=ray, trace=trace)
+            async with serving(supervisor, server_socket, access) as drain:
                 progress.finish(f"Serving {resolved.model_name} on {url}")
-                _handle(signal.SIGTERM, (terminated := asyncio.Event()).set)
+                terminated = asyncio.Event()
+                _on_signal(signal.SIGTERM, terminated.set)
                 await terminated.wait()
-                _handle(
-                    signal.SIGTERM, (draining := asyncio.ensure_future(drain(drain_seconds))).cancel
-                )
+
+                draining = asyncio.ensure_future(drain(drain_seconds))
+                _on_signal(signal.SIGTERM, draining.cancel)  # a second one stops at once
                 await draining
 
         _run_until_signalled(serve())
@@ -153,9 +154,10 @@ def plan(
     from ..topology.plan import describe
 
     resolved = load_topology(topology, device=device, checkpoint=checkpoint)
-    print(
-        as_mermaid(resolved.model.walks(resolved.tasks).values()) if mermaid else describe(resolved)
-    )
+    if mermaid:
+        print(as_mermaid(resolved.model.walks(resolved.tasks).values()))
+    else:
+        print(describe(resolved))
 
 
 @app.command()
@@ -165,9 +167,7 @@ def verify(
     checkpoint: Checkpoint = None,
     random_weights: RandomWeights = False,
 ) -> None:
-    """Run each fast path against the plain one on this machine, and say how to switch off any that
-    fails.
-    """
+    """Run each fast path against the plain one here, and say how to switch off any that fails."""
     from ..partitions.verify import verify as verify_fast_paths
     from ..topology import load_topology
 
@@ -238,34 +238,38 @@ def talk(
         dialogue = Dialogue(voice, seed, out, aloud, barge_in)
 
         async def converse() -> None:
-            async with (
-                contextlib.nullcontext((url, api_key)) if url else own_server(topology) as server
-            ):
-                await dialogue.hold(*server)
+            server = contextlib.nullcontext((url, api_key)) if url else own_server(topology)
+            async with server as (server_url, key):
+                await dialogue.hold(server_url, key)
 
         return _run_until_signalled(converse())
     with _requester(url, api_key, topology, "converse") as requester:
-        said = play_reply(
+        texts = play_reply(
             lambda: requester.stream("converse", {"audio": recording}, voice=voice, seed=seed),
             out,
             aloud,
         )
-    if said.get("transcript") == "":
+    if texts.get("transcript") == "":
         raise RequestError(f"No speech was heard in {question}.")
 
 
 app.command()(bench)
 
 
-def _handle(number: int, handler: Callable[[], Any]) -> None:
+def _on_signal(number: int, handler: Callable[[], object]) -> None:
     asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
 def _run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
     async def run() -> None:
         running = asyncio.create_task(work)
+
+        def cancel_once() -> None:
+            if not running.cancelling():
+                running.cancel()
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            _handle(number, lambda: running.cancelling() or running.cancel())
+            _on_signal(number, cancel_once)
         with contextlib.suppress(asyncio.CancelledError):
             await running
 

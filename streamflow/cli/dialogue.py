@@ -24,6 +24,8 @@ _ECHO_SECONDS = 0.5
 
 
 class Dialogue:
+    """Holds one conversation: it sends the microphone's audio, and plays and prints replies."""
+
     def __init__(
         self, voice: str | None, seed: int | None, out: Path | None, aloud: bool, barge_in: bool
     ) -> None:
@@ -35,30 +37,29 @@ class Dialogue:
         self._aloud = aloud
         self._barge_in = barge_in
         self._canceller = EchoCanceller(_RATE) if aloud and barge_in else None
-        self._speakers = CallSpeakers(
-            _RATE, self._canceller.to_play if self._canceller else lambda block: block
-        )
-        self._deaf_until = 0.0
+        monitor = self._canceller.to_play if self._canceller else lambda block: block
+        self._speakers = CallSpeakers(_RATE, monitor)
+        self._muted_until = 0.0
         self._item_id = ""
         self._pieces: list[Audio] = []
 
     async def hold(self, url: str, api_key: str | None) -> None:
-        """Until it is cancelled."""
+        """Runs the conversation until the task is cancelled."""
         address = socket_address(url, "realtime")
+        headers = {"Authorization": f"Bearer {api_key or 'none'}"}
         try:
-            socket = await connect(
-                address, additional_headers={"Authorization": f"Bearer {api_key or 'none'}"}
-            )
+            socket = await connect(address, additional_headers=headers)
         except (OSError, ValueError, WebSocketException) as error:
             raise connection_error(address, error) from None
         async with socket:
             tasks = [
-                asyncio.create_task(self._listen(socket)),
+                asyncio.create_task(self._receive_events(socket)),
                 asyncio.create_task(self._send_microphone(socket)),
             ]
             try:
                 with contextlib.suppress(ConnectionClosed):
-                    for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
                         task.result()
                 raise UnavailableError("The server has closed the connection.")
             finally:
@@ -73,38 +74,33 @@ class Dialogue:
         async with contextlib.aclosing(microphone(_RATE)) as blocks:
             async for block in blocks:
                 if pcm := self._without_echo(block).to_pcm16():
-                    await _send(
-                        socket, "input_audio_buffer.append", audio=base64.b64encode(pcm).decode()
-                    )
+                    audio = base64.b64encode(pcm).decode()
+                    await _send(socket, "input_audio_buffer.append", audio=audio)
 
     def _without_echo(self, block: Audio) -> Audio:
         if self._canceller:
             return self._canceller.clean(block)
         if self._speakers.busy:
-            self._deaf_until = time.monotonic() + _ECHO_SECONDS
-        return Audio(block.samples * 0, _RATE) if time.monotonic() < self._deaf_until else block
+            self._muted_until = time.monotonic() + _ECHO_SECONDS
+        if time.monotonic() < self._muted_until:
+            return Audio(block.samples * 0, _RATE)
+        return block
 
-    async def _listen(self, socket: ClientConnection) -> None:
+    async def _receive_events(self, socket: ClientConnection) -> None:
         async for message in socket:
-            match event := json.loads(message):
+            event = json.loads(message)
+            match event:
                 case {"type": "session.updated"}:
                     advice = "Talk over the answer to interrupt it. " if self._barge_in else ""
                     console.print(f"Listening. {advice}Ctrl-C ends the conversation.")
                 case {"type": "input_audio_buffer.speech_started"} if self._speakers.busy:
-                    seconds = self._speakers.silence(self._item_id)
-                    heard = {"content_index": 0, "audio_end_ms": int(seconds * 1000)}
-                    await _send(
-                        socket, "conversation.item.truncate", item_id=self._item_id, **heard
-                    )
-                    console.print("(interrupted)", style="dim")
-                case {"type": "conversation.item.input_audio_transcription.completed"} if event[
-                    "transcript"
-                ]:
-                    print(f"You: {event['transcript']}", flush=True)
+                    await self._interrupt(socket)
+                case {"type": "conversation.item.input_audio_transcription.completed"}:
+                    if event["transcript"]:
+                        print(f"You: {event['transcript']}", flush=True)
                 case {"type": "response.output_audio.delta"}:
-                    self._play(
-                        event["item_id"], Audio.from_pcm16(base64.b64decode(event["delta"]), _RATE)
-                    )
+                    pcm = base64.b64decode(event["delta"])
+                    self._play(event["item_id"], Audio.from_pcm16(pcm, _RATE))
                 case {"type": "response.output_audio_transcript.done"}:
                     print(f"Reply: {event['transcript']}", flush=True)
                     if self._out and self._pieces:
@@ -113,6 +109,13 @@ class Dialogue:
                     console.print(f"error: {error['message']}")
                 case {"type": "error"}:
                     raise error_from_json(event["error"])
+
+    async def _interrupt(self, socket: ClientConnection) -> None:
+        """Stops the speakers, and tells the server how much of the reply was played."""
+        seconds = self._speakers.silence(self._item_id)
+        played = {"content_index": 0, "audio_end_ms": int(seconds * 1000)}
+        await _send(socket, "conversation.item.truncate", item_id=self._item_id, **played)
+        console.print("(interrupted)", style="dim")
 
     def _play(self, item_id: str, audio: Audio) -> None:
         if self._speakers.problem:
@@ -133,7 +136,7 @@ async def _send(socket: ClientConnection, event_type: str, **fields: Any) -> Non
 
 @contextlib.asynccontextmanager
 async def own_server(topology: str) -> AsyncIterator[tuple[str, str]]:
-    """Its URL, and a key that no other program has."""
+    """Starts a local server, and gives its URL and a key that no other program has."""
     from ..partitions.supervisor import Supervisor
     from ..server.access import Access
     from ..server.serve import listen, serving
@@ -142,7 +145,8 @@ async def own_server(topology: str) -> AsyncIterator[tuple[str, str]]:
 
     progress = StartupProgress()
     key = new_id("key")
-    with listen("127.0.0.1", 0) as listener:
-        async with serving(Supervisor(load_topology(topology), progress), listener, Access(key)):
+    with listen("127.0.0.1", 0) as server_socket:
+        supervisor = Supervisor(load_topology(topology), progress)
+        async with serving(supervisor, server_socket, Access(key)):
             progress.finish("Ready")
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}", key
+            yield f"http://127.0.0.1:{server_socket.getsockname()[1]}", key

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -15,6 +15,8 @@ from ..loadgen.meter import PlaybackMeter
 from ..media.audio import Audio
 from .sound import Speakers
 
+if TYPE_CHECKING:
+    from ..partitions.verify import Verdict
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
@@ -32,11 +34,10 @@ class StartupProgress:
 
 
 def require_writable(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise StreamflowError(
-            f"Cannot write {path}: "
-            f"{'it is a folder' if path.is_dir() else 'its folder does not exist'}."
-        )
+    if path.is_dir():
+        raise StreamflowError(f"Cannot write {path}: it is a folder.")
+    if not path.parent.is_dir():
+        raise StreamflowError(f"Cannot write {path}: its folder does not exist.")
 
 
 def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -> dict[str, str]:
@@ -73,9 +74,9 @@ def play_reply(request: Callable[[], Response], out: Path | None, aloud: bool) -
     for line in lines():
         print(line, flush=True)
     if pieces:
-        console.print(
-            summary + (f"\nWrote {meter.seconds:.1f} s of speech to {out}" if out else "")
-        )
+        if out:
+            summary += f"\nWrote {meter.seconds:.1f} s of speech to {out}"
+        console.print(summary)
     if speakers.problem and not out:
         raise StreamflowError(f"Cannot play: {speakers.problem}. Write a file with --out instead.")
     return texts
@@ -88,7 +89,7 @@ def save(audio: Audio, out: Path) -> None:
         raise StreamflowError(f"Cannot write {out}: {error.strerror}.") from None
 
 
-def print_verdicts(verdicts: Sequence[Any]) -> None:
+def print_verdicts(verdicts: Sequence["Verdict"]) -> None:
     words = {True: "ok", False: "FAILED", None: "-"}
     rows = [("Where", "Fast path", "Result", "Against the plain path")]
     rows += [(each.place, each.path, words[each.passed], each.detail) for each in verdicts]

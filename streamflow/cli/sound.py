@@ -49,7 +49,8 @@ class Speakers:
             self._blocks.put(audio.samples[start : start + _BLOCK_SAMPLES])
 
     def finish(self, *, at_once: bool = False) -> None:
-        self._silenced |= at_once
+        if at_once:
+            self._silenced = True
         self._blocks.put(None)
         if self._thread:
             self._thread.join()
@@ -66,10 +67,9 @@ class Speakers:
 
 
 class CallSpeakers:
-    """Plays a conversation's replies on one stream, with silence between them, as an echo canceller
-    needs.
+    """Plays a conversation's replies on one unbroken stream, as an echo canceller needs.
 
-    Each block passes through `monitor` just before it goes to the device.
+    It plays silence between replies. Each block passes through `monitor` on its way to the device.
     """
 
     def __init__(self, rate: int, monitor: Callable[[Samples], Samples]) -> None:
@@ -130,7 +130,7 @@ class CallSpeakers:
 
 
 async def microphone(rate: int) -> AsyncGenerator[Audio, None]:
-    """Blocks of about 20 ms. A device is opened at its own rate, since many have no other."""
+    """Yields blocks of about 20 ms. The device runs at its own rate, since many have no other."""
     import sounddevice
 
     blocks: asyncio.Queue[Samples] = asyncio.Queue()

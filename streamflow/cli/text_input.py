@@ -13,7 +13,7 @@ def require_utf8(what: str, argument: str | None) -> None:
 
 
 def standard_input() -> Iterator[str]:
-    """Its lines as they come, whatever the locale."""
+    """Yields the lines of standard input as they come, as UTF-8 whatever the locale."""
     offset = 0
     # Not sys.stdin's own buffer: Python cannot exit while another thread is waiting in that.
     with open(sys.stdin.fileno(), "rb", closefd=False) as lines:

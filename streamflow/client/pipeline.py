@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from ..errors import UnavailableError
 from .requests import Output, Requester
@@ -15,6 +15,8 @@ from .requests import Output, Requester
 if TYPE_CHECKING:
     from ..partitions.frontend.session import Session
     from ..partitions.supervisor import Supervisor
+
+_T = TypeVar("_T")
 
 
 class Pipeline(Requester):
@@ -44,10 +46,10 @@ class Pipeline(Requester):
             tasks=tasks,
             random_weights=random_weights,
         )
-        self._runner = _Runner(Supervisor(resolved, progress))
-        self._finalizer = weakref.finalize(self, self._runner.stop)
+        self._loop_thread = _LoopThread(Supervisor(resolved, progress))
+        self._finalizer = weakref.finalize(self, self._loop_thread.stop)
         try:
-            self._runner.wait_for(self._runner.supervisor.start())
+            self._loop_thread.wait_for(self._loop_thread.supervisor.start())
         except BaseException:
             self.close()
             raise
@@ -64,14 +66,12 @@ class Pipeline(Requester):
 
     def _open(
         self, task: str, params: dict[str, Any], inputs: dict[str, Any], streaming: list[str]
-    ) -> "_Embedded":
-        return _Embedded(
-            self,
-            self._runner.wait_for(self._runner.supervisor.open(task, params, inputs, streaming)),
-        )
+    ) -> "_EmbeddedChannel":
+        opening = self._loop_thread.supervisor.open(task, params, inputs, streaming)
+        return _EmbeddedChannel(self, self._loop_thread.wait_for(opening))
 
 
-class _Runner:
+class _LoopThread:
     """The supervisor's event loop, on a thread of its own."""
 
     def __init__(self, supervisor: "Supervisor") -> None:
@@ -83,7 +83,7 @@ class _Runner:
         self._thread = threading.Thread(target=self._run, name="streamflow", daemon=True)
         self._thread.start()
 
-    def wait_for(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    def wait_for(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
         with self._lock:  # what is handed to a loop that has stopped would never be answered
             if self._stopped:
                 coroutine.close()
@@ -110,25 +110,27 @@ class _Runner:
             runner.run(serve())
 
 
-class _Embedded:
+class _EmbeddedChannel:
+    """The `Channel` of a request to an embedded pipeline."""
+
     def __init__(self, pipeline: Pipeline, session: "Session") -> None:
         self._pipeline = pipeline  # keeps the workers alive for as long as a response is
-        self._runner = pipeline._runner
+        self._loop_thread = pipeline._loop_thread
         self._session = session
 
     def send(self, name: str, value: Any) -> None:
-        self._runner.wait_for(self._session.send(name, value))
+        self._loop_thread.wait_for(self._session.send(name, value))
 
     def end_input(self, name: str) -> None:
-        self._runner.wait_for(self._session.end_input(name))
+        self._loop_thread.wait_for(self._session.end_input(name))
 
     def receive(self) -> Output | None:
         async def next_output() -> Output | None:
             output = await anext(self._session, None)
             return Output(*output) if output else None
 
-        return self._runner.wait_for(next_output())
+        return self._loop_thread.wait_for(next_output())
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._runner.loop.call_soon_threadsafe(self._session.cancel)
+            self._loop_thread.loop.call_soon_threadsafe(self._session.cancel)

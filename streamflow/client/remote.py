@@ -19,7 +19,8 @@ _CLOSE_SECONDS = 0.2
 def socket_address(url: str, route: str) -> str:
     scheme, _, rest = url.rpartition("://")
     base = re.sub(rf"(/v1(/{route})?)?/*$", "", rest)
-    return f"{'wss' if scheme in ('https', 'wss') else 'ws'}://{base}/v1/{route}"
+    socket_scheme = "wss" if scheme in ("https", "wss") else "ws"
+    return f"{socket_scheme}://{base}/v1/{route}"
 
 
 def connection_error(address: str, error: Exception) -> StreamflowError:
@@ -34,7 +35,7 @@ def connection_error(address: str, error: Exception) -> StreamflowError:
 
 
 class Client(Requester):
-    """Safe to share between threads.
+    """A client of a running server. It is safe to share between threads.
 
     Each request has a connection of its own, so a slow reader delays no other.
     """
@@ -45,27 +46,31 @@ class Client(Requester):
 
     def _open(
         self, task: str, params: dict[str, Any], inputs: dict[str, Any], streaming: list[str]
-    ) -> "_Connection":
-        start = _encoded(
-            {
-                "type": "start",
-                "task": task,
-                "params": params,
-                "inputs": inputs,
-                "streaming": streaming,
-            }
-        )
-        return _Connection(self._address, self._headers, start)
+    ) -> "_RemoteChannel":
+        start = {
+            "type": "start",
+            "task": task,
+            "params": params,
+            "inputs": inputs,
+            "streaming": streaming,
+        }
+        return _RemoteChannel(self._address, self._headers, _encode_message(start))
 
 
-class _Connection:
+class _RemoteChannel:
+    """The `Channel` of a request to a server, which owns one WebSocket."""
+
     def __init__(self, address: str, headers: dict[str, str], start: str) -> None:
         self._closed = False
         self._cleanup = contextlib.ExitStack()
         try:
-            options: dict[str, Any] = {"compression": None, "max_size": None, "ping_interval": None}
             opening = connect(
-                address, additional_headers=headers, close_timeout=_CLOSE_SECONDS, **options
+                address,
+                additional_headers=headers,
+                close_timeout=_CLOSE_SECONDS,
+                compression=None,
+                max_size=None,
+                ping_interval=None,
             )
             self._socket = self._cleanup.enter_context(opening)
         except (OSError, ValueError, WebSocketException) as error:
@@ -73,10 +78,10 @@ class _Connection:
         self._send(start)
 
     def send(self, name: str, value: Any) -> None:
-        self._send(_encoded({"type": "input", "name": name, "value": value}))
+        self._send(_encode_message({"type": "input", "name": name, "value": value}))
 
     def end_input(self, name: str) -> None:
-        self._send(_encoded({"type": "end", "name": name}))
+        self._send(_encode_message({"type": "end", "name": name}))
 
     def receive(self) -> Output | None:
         try:
@@ -87,25 +92,23 @@ class _Connection:
             raise UnavailableError("The connection closed before the request had ended.") from None
         if message["type"] == "error":
             raise error_from_json(message["error"])
-        return (
-            Output(message["name"], wire.decode_value(message["value"]))
-            if message["type"] == "output"
-            else None
-        )
+        if message["type"] == "output":
+            return Output(message["name"], wire.decode_value(message["value"]))
+        return None
 
     def close(self) -> None:
         self._closed = True
-        threading.Thread(
-            target=self._cleanup.close, daemon=True
-        ).start()  # the closing handshake can queue behind audio
+        # On a thread, since the closing handshake can queue behind audio.
+        threading.Thread(target=self._cleanup.close, daemon=True).start()
 
     def _send(self, text: str) -> None:
         with contextlib.suppress(ConnectionClosed):  # `receive` reports it
             self._socket.send(text)
 
 
-def _encoded(message: dict[str, Any]) -> str:
-    if len(text := wire.dumps(message)) > wire.MAX_MESSAGE_BYTES:
+def _encode_message(message: dict[str, Any]) -> str:
+    text = wire.dumps(message)
+    if len(text) > wire.MAX_MESSAGE_BYTES:
         raise RequestError(
             f"A message of {len(text) >> 20} MiB is over the limit of "
             f"{wire.MAX_MESSAGE_BYTES >> 20} MiB."

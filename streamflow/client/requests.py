@@ -1,6 +1,4 @@
-"""Making requests. A client and an embedded pipeline differ only in the channel that carries
-one.
-"""
+"""The requests of `Client` and `Pipeline`, which differ only in the channel that they use."""
 
 import os
 import threading
@@ -44,7 +42,7 @@ class Response:
         for name, pieces in streamed.items():
             # Not given `self`, so that dropping the response still cancels the request.
             arguments = (channel, name, pieces, self._closed, self._input_errors)
-            threading.Thread(target=_pump, args=arguments, daemon=True).start()
+            threading.Thread(target=_send_pieces, args=arguments, daemon=True).start()
 
     def __iter__(self) -> Self:
         return self
@@ -87,15 +85,17 @@ class Response:
 
 
 class Requester(ABC):
-    def stream(self, task: str, inputs: Mapping[str, Any], **params: Any) -> Response:
-        """Start a request. An input that is an iterator is sent piece by piece, while outputs
-        already come back.
+    """The methods that `Client` and `Pipeline` share."""
 
+    def stream(self, task: str, inputs: Mapping[str, Any], **params: Any) -> Response:
+        """Start a request.
+
+        An input that is an iterator is sent piece by piece, while outputs already come back.
         A file goes in as its bytes or as a `pathlib.Path`, and audio also as `Audio`.
         """
         streamed = {name: value for name, value in inputs.items() if isinstance(value, Iterator)}
         whole = {
-            name: _loaded(name, value) for name, value in inputs.items() if name not in streamed
+            name: _read_files(name, value) for name, value in inputs.items() if name not in streamed
         }
         return Response(self._open(task, params, whole, list(streamed)), streamed)
 
@@ -109,18 +109,19 @@ class Requester(ABC):
     ) -> Channel: ...
 
 
-def _loaded(name: str, value: Any) -> Any:
+def _read_files(name: str, value: Any) -> Any:
+    """Returns the value with every path in it replaced by the bytes of its file."""
     if isinstance(value, list):
-        return [_loaded(name, part) for part in value]
+        return [_read_files(name, part) for part in value]
     if isinstance(value, dict):
-        return {key: _loaded(name, part) for key, part in value.items()}
+        return {key: _read_files(name, part) for key, part in value.items()}
     try:
         return Path(value).read_bytes() if isinstance(value, os.PathLike) else value
     except OSError as error:
         raise RequestError(f"Cannot read {value}: {error.strerror}.", name) from None
 
 
-def _pump(
+def _send_pieces(
     channel: Channel,
     name: str,
     pieces: Iterator[Any],
@@ -131,7 +132,7 @@ def _pump(
         for piece in pieces:
             if closed.is_set():
                 return
-            channel.send(name, _loaded(name, piece))
+            channel.send(name, _read_files(name, piece))
         channel.end_input(name)
     except Exception as error:
         if not closed.is_set():

@@ -1,5 +1,6 @@
-"""Values on the WebSocket: JSON, with audio, bytes and arrays as objects that have a `kind` and
-base64 `data`.
+"""Values on the WebSocket, as JSON.
+
+Audio, bytes and arrays are objects with a `kind` and base64 `data`.
 """
 
 import base64
@@ -28,11 +29,12 @@ def decode_value(value: Any) -> Any:
     try:
         match value:
             case {"kind": "audio", "data": data}:
-                return Audio.from_pcm16(from_base64(data), _brief(value, "rate"))
+                return Audio.from_pcm16(from_base64(data), _scalar_field(value, "rate"))
             case {"kind": "bytes", "data": data}:
                 return from_base64(data)
             case {"kind": "array", "data": data}:
-                if (dtype := np.dtype(_brief(value, "dtype"))).kind not in "biuf":
+                dtype = np.dtype(_scalar_field(value, "dtype"))
+                if dtype.kind not in "biuf":
                     raise ValueError(f"{dtype} is not a numeric type")
                 return np.frombuffer(from_base64(data), dtype).reshape(value["shape"]).copy()
     except KeyError as error:
@@ -42,8 +44,8 @@ def decode_value(value: Any) -> Any:
     return {key: decode_value(part) for key, part in value.items()}
 
 
-def _brief(fields: dict[str, Any], key: str) -> Any:
-    """A number or a short name. Anything else could take long to parse, or to quote in an error."""
+def _scalar_field(fields: dict[str, Any], key: str) -> Any:
+    """Returns a number or a short name. Anything else could be slow to parse or to quote."""
     value = fields[key]
     if isinstance(value, dict | list) or (isinstance(value, str) and len(value) > _MAX_NAME_LENGTH):
         raise ValueError(f"its {key} is neither a number nor a name")
@@ -55,10 +57,7 @@ def _encode(value: Any) -> Any:
 
 
 def to_tagged(value: Any) -> Any:
-    """For a value that JSON lacks.
-
-    Its `data` is a `memoryview`, which is to be written as base64.
-    """
+    """Converts a value that JSON lacks. The caller writes its `data`, a `memoryview`, as base64."""
 
     def tagged(kind: str, data: bytes, **fields: Any) -> dict[str, Any]:
         return {"kind": kind, **fields, "data": memoryview(data)}

@@ -1,3 +1,1 @@
-"""What `streamflow bench` does: it loads a server through OpenAI's routes, and knows nothing else
-of it.
-"""
+"""The load generator of `streamflow bench`. It knows a server only by OpenAI's routes."""

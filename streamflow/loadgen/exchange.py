@@ -36,9 +36,13 @@ class Workload:
 
     def request(self, number: int) -> tuple[str, dict[str, Any]]:
         prompt = self.prompts[number % len(self.prompts)]
-        content: Any = (
-            prompt.replace("{n}", str(number)) if isinstance(prompt, str) else [_recording(prompt)]
-        )
+        content: str | list[dict[str, Any]]
+        if isinstance(prompt, str):
+            content = prompt.replace("{n}", str(number))
+        else:
+            content = [_audio_part(prompt)]
+
+        body: dict[str, Any]
         if self.route is Route.SPEECH:
             path = "/v1/audio/speech"
             body = {"input": content, "response_format": "pcm"}
@@ -57,7 +61,7 @@ class Workload:
         return path, {name: value for name, value in whole.items() if value is not None}
 
 
-def _recording(wav: bytes) -> dict[str, Any]:
+def _audio_part(wav: bytes) -> dict[str, Any]:
     return {
         "type": "input_audio",
         "input_audio": {"data": base64.b64encode(wav).decode(), "format": "wav"},
@@ -65,6 +69,8 @@ def _recording(wav: bytes) -> dict[str, Any]:
 
 
 class Exchange:
+    """Sends one request, and records what came back and when. A failure is kept in `error`."""
+
     def __init__(self, workload: Workload) -> None:
         self.meter = PlaybackMeter()
         self.first_token: float | None = None
@@ -101,56 +107,61 @@ class Exchange:
         media_type = response.headers.get("content-type", "")
         if not response.is_success:
             self.refused = response.status_code == 429
-            self.error = (
-                f"{response.status_code} {(await response.aread())[:300].decode(errors='replace')}"
-            )
+            body = await response.aread()
+            self.error = f"{response.status_code} {body[:300].decode(errors='replace')}"
             return
+
+        may_be_pcm = not any(kind in media_type for kind in ("json", "mpeg", "ogg"))
         if "text/event-stream" in media_type:
             async for line in response.aiter_lines():
                 if line.startswith("data:"):
-                    self._note(line[5:].strip())
+                    self._on_event(line[5:].strip())
             if not self._complete:
                 raise ValueError("the stream ended with no word that it was complete")
-        elif self._workload.route is Route.SPEECH and not any(
-            kind in media_type for kind in ("json", "mpeg", "ogg")
-        ):
+        elif self._workload.route is Route.SPEECH and may_be_pcm:
             async for data in response.aiter_bytes():
-                self._hear(data)
+                self._on_audio(data)
         else:
             raise ValueError(f"the reply is {media_type}, and not a stream of events or of PCM")
         if self._workload.route is not Route.CHAT and not self.meter.seconds:
             raise ValueError("the reply had no audio")
 
-    def _note(self, data: str) -> None:
+    def _on_event(self, data: str) -> None:
         event: Any = {"type": "done"} if data == "[DONE]" else json.loads(data)
         if error := event.get("error"):
             raise ValueError(error.get("message") if isinstance(error, dict) else error)
-        self._complete |= event.get("type", "").endswith("done")
-        self.tokens = (event.get("usage") or {}).get("completion_tokens") or self.tokens
+        if event.get("type", "").endswith("done"):
+            self._complete = True
+        usage = event.get("usage") or {}
+        self.tokens = usage.get("completion_tokens") or self.tokens
         if event.get("type") == "speech.audio.delta":
-            self._hear(base64.b64decode(event["audio"]))
-        for delta in (choice.get("delta") or {} for choice in event.get("choices") or ()):
+            self._on_audio(base64.b64decode(event["audio"]))
+
+        for choice in event.get("choices") or ():
+            delta = choice.get("delta") or {}
             audio = delta.get("audio") or {}
             text = delta.get("content")
             # Some servers send a WAV file in place of the text.
             if event.get("modality") == "audio":
                 audio = {"data": text}
                 text = None
-            self._hear(base64.b64decode(audio.get("data") or ""))
+            self._on_audio(base64.b64decode(audio.get("data") or ""))
             if text or audio.get("transcript") or delta.get("reasoning_content"):
-                self._pieces_of_text = self._pieces_of_text + 1
+                self._pieces_of_text += 1
                 self.first_token = self.first_token or self.meter.now
 
-    def _hear(self, data: bytes) -> None:
-        """Samples, with a WAV header before the first piece or before each."""
+    def _on_audio(self, data: bytes) -> None:
+        """Counts samples, which may have a WAV header before the first piece or before each."""
         data = self._unread + data
         self._unread = b""
         if data.startswith(b"RIFF"):
-            if (start := data.find(b"data") + 8) < 8 or start > len(data):
+            start = data.find(b"data") + 8  # past the chunk's name and length
+            if start < 8 or start > len(data):
                 if len(data) > _MAX_WAV_HEADER_LENGTH:
                     raise ValueError("a WAV header has no data")
                 self._unread = data
                 return
             (self._bytes_per_second,) = struct.unpack_from("<I", data, data.index(b"fmt ") + 16)
             data = data[start:]
-        self.meter.add(len(data) / (self._bytes_per_second or 2 * self._workload.sample_rate))
+        bytes_per_second = self._bytes_per_second or 2 * self._workload.sample_rate
+        self.meter.add(len(data) / bytes_per_second)

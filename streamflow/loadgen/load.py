@@ -1,4 +1,4 @@
-"""When requests are sent."""
+"""Sends requests to a server, in a closed loop or as Poisson arrivals."""
 
 import asyncio
 import itertools
@@ -7,21 +7,18 @@ import ssl
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import httpx
 
 from ..errors import StreamflowError
 from .exchange import Exchange, Workload
 
-_PATIENCE_SECONDS = 300
+_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
 class Level:
-    """So many clients that each ask again when answered, or else Poisson arrivals at `rate` a
-    second.
-    """
+    """A load: `concurrency` clients in a closed loop, or else `rate` Poisson arrivals a second."""
 
     concurrency: int = 0
     rate: float = 0.0
@@ -31,6 +28,8 @@ class Level:
 
 
 class Target:
+    """A server under load. The numbers of its requests never repeat."""
+
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -39,7 +38,7 @@ class Target:
         self._numbers = itertools.count()
 
     async def model(self) -> str | None:
-        """The first that it lists."""
+        """Returns the first model that the server lists."""
         try:
             async with self._client() as http:
                 response = await http.get("/v1/models", timeout=10)
@@ -62,35 +61,40 @@ class Target:
     ) -> list[Exchange]:
         """Sends for `seconds`, or sends `requests` if that is given, and waits for the replies."""
         deadline = time.monotonic() + seconds
-        turns: Iterator[Any] = (
-            iter(range(requests)) if requests else iter(lambda: time.monotonic() < deadline, False)
-        )
+        # The clients share this iterator, and take an item from it for each request.
+        tickets: Iterator[object]
+        if requests:
+            tickets = iter(range(requests))
+        else:
+            tickets = iter(lambda: time.monotonic() < deadline, False)
+
         if level.concurrency:
-            clients = await asyncio.gather(
-                *(self._ask(workload, turns) for _ in range(level.concurrency))
-            )
+            loops = [self._run_client(workload, tickets) for _ in range(level.concurrency)]
+            clients = await asyncio.gather(*loops)
         else:
             rng = random.Random(seed)
             due = time.monotonic()
             started = []
-            for _ in turns:
-                started.append(asyncio.create_task(self._ask(workload, iter([0]))))
+            for _ in tickets:
+                started.append(asyncio.create_task(self._run_client(workload, iter([0]))))
                 due += rng.expovariate(level.rate)
-                await asyncio.sleep((due if requests else min(due, deadline)) - time.monotonic())
+                wake_at = due if requests else min(due, deadline)
+                await asyncio.sleep(wake_at - time.monotonic())
             clients = await asyncio.gather(*started)
         return [exchange for client in clients for exchange in client]
 
-    async def _ask(self, workload: Workload, turns: Iterator[Any]) -> list[Exchange]:
+    async def _run_client(self, workload: Workload, tickets: Iterator[object]) -> list[Exchange]:
         exchanges = []
-        # One each, since a shared pool's cost grows with its size.
+        # Each client has its own pool, since a shared pool's cost grows with its size.
         async with self._client() as http:
-            for _ in turns:
-                exchanges.append(await Exchange(workload).run(http, next(self._numbers)))
-                # Or failures would be the load.
-                await asyncio.sleep(0.1 if exchanges[-1].error else 0)
+            for _ in tickets:
+                exchange = await Exchange(workload).run(http, next(self._numbers))
+                exchanges.append(exchange)
+                # Without a pause, requests that fail at once would become the load.
+                await asyncio.sleep(0.1 if exchange.error else 0)
         return exchanges
 
     def _client(self) -> httpx.AsyncClient:
         return httpx.AsyncClient(
-            base_url=self.url, headers=self._headers, verify=self._tls, timeout=_PATIENCE_SECONDS
+            base_url=self.url, headers=self._headers, verify=self._tls, timeout=_TIMEOUT_SECONDS
         )

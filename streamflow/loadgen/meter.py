@@ -1,11 +1,11 @@
-"""A listener who starts playing at the first piece of audio, whether or not anyone does."""
+"""Measures audio as a client would play it, starting at the first piece."""
 
 import time
 from collections.abc import Callable
 
 
 class PlaybackMeter:
-    """Its times are seconds since it was made."""
+    """Records the pieces and stalls of one stream. Times are seconds since the meter was made."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -31,17 +31,18 @@ class PlaybackMeter:
     def add(self, seconds: float) -> None:
         if not seconds:
             return
-        if (now := self.now) > self.runs_dry_at and self.pieces:
+        now = self.now
+        if now > self.runs_dry_at and self.pieces:
             self.stalls.append(now - self.runs_dry_at)
         self.pieces.append((now, seconds))
         self.runs_dry_at = max(self.runs_dry_at, now) + seconds
-        self.seconds = self.seconds + seconds
+        self.seconds += seconds
 
     def __str__(self) -> str:
         if self.first_audio is None:
             return f"waiting for audio: {self.now:.1f} s"
+        buffered = max(self.runs_dry_at - self.now, 0)
         return (
-            f"first audio {self.first_audio * 1000:.0f} ms | buffer "
-            f"{max(self.runs_dry_at - self.now, 0):.1f} s | "
+            f"first audio {self.first_audio * 1000:.0f} ms | buffer {buffered:.1f} s | "
             f"real-time factor {self.real_time_factor:.2f} | stalls {len(self.stalls)}"
         )

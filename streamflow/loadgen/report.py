@@ -38,15 +38,15 @@ _PLOTTED = (
 
 
 def summarise(exchanges: Sequence[Exchange], gap_ms: float) -> Figures:
-    """A figure that does not apply is None.
+    """Returns the figures of one run. A figure that does not apply is None.
 
     All but the counts are of the requests that were completed.
     """
     done = [each for each in exchanges if not each.error]
     meters = [each.meter for each in done if each.meter.pieces]
-    seconds = max(e.meter.started + e.seconds for e in exchanges) - min(
-        e.meter.started for e in exchanges
-    )
+    began = min(each.meter.started for each in exchanges)
+    ended = max(each.meter.started + each.seconds for each in exchanges)
+    seconds = ended - began
     stalls = [[1000 * stall for stall in meter.stalls] for meter in meters]
     errors = Counter(each.error for each in exchanges if each.error and not each.refused)
     return {
@@ -69,29 +69,28 @@ def summarise(exchanges: Sequence[Exchange], gap_ms: float) -> Figures:
 def _percentiles(name: str, values: Iterable[float | None], scale: float) -> Figures:
     known = [value * scale for value in values if value is not None]
     return {
-        f"{name}_p{rank}": float(np.percentile(known, rank)) if known else None for rank in (50, 99)
+        f"{name}_p{percent}": float(np.percentile(known, percent)) if known else None
+        for percent in (50, 99)
     }
 
 
 def table(runs: Sequence[Figures]) -> Table:
-    """Of one server's runs, a column each."""
-    drawn = Table(runs[0]["url"], *(run["load"] for run in runs), box=None)
-    for column in drawn.columns[1:]:
+    """Lays out one server's runs, a column each."""
+    result = Table(runs[0]["url"], *(run["load"] for run in runs), box=None)
+    for column in result.columns[1:]:
         column.justify = "right"
     for key, label in _LABELS.items():
         if any(run[key] is not None for run in runs):
-            drawn.add_row(label, *(_cell(run[key]) for run in runs))
-    return drawn
+            result.add_row(label, *(_cell(run[key]) for run in runs))
+    return result
 
 
 def _cell(value: float | None) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:.0f}"
-        if isinstance(value, int) or value >= 100
-        else f"{value:.3g}"
-    )
+    if value is None:
+        return "-"
+    if isinstance(value, int) or value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.3g}"
 
 
 def new_figure() -> Any:
@@ -110,12 +109,9 @@ def plot(runs: Sequence[Figures], path: Path) -> None:
         key = next((key for key in keys if any(run[key] is not None for run in runs)), keys[0])
         for url in dict.fromkeys(run["url"] for run in runs):
             own = [run for run in runs if run["url"] == url]
-            axes.plot(
-                [run["load"] for run in own],
-                [np.nan if r[key] is None else r[key] for r in own],
-                "o-",
-                label=url,
-            )
+            loads = [run["load"] for run in own]
+            values = [np.nan if run[key] is None else run[key] for run in own]
+            axes.plot(loads, values, "o-", label=url)
         axes.set(title=_LABELS[key], ylim=(0, None))
         axes.grid(alpha=0.3)
     axes.legend()

@@ -32,13 +32,12 @@ _COMPRESSED: dict[str, tuple[str, dict[str, str], str]] = {
 _G711 = {"pcmu": "pcm_mulaw", "pcma": "pcm_alaw"}
 _BITS_PER_SECOND = 64_000
 _FLAC_SAMPLE_COUNT = slice(22, 26)
-_FILTERED_ON_THE_LOOP_SECONDS = 5
+_MAX_SECONDS_ON_LOOP = 5
 HEADER_BYTES = 44
 """Enough of a file's start to hold its length."""
 FORMATS_WITH_A_LENGTH = ("wav", "flac")
 
-# Not the shared pool, where a listener's next piece would wait behind other requests' images and
-# uploads.
+# Not the shared pool, where live audio would wait behind other requests' images and uploads.
 _encoders = ThreadPoolExecutor(thread_name_prefix="encode")
 
 
@@ -47,7 +46,7 @@ def rate_of(audio_format: str) -> int:
 
 
 def to_pcm16(audio_format: str, data: bytes) -> bytes:
-    """From one of the formats that have no container."""
+    """Decodes audio in one of the formats that have no container."""
     if audio_format not in _G711 or not data:
         return data
     decoder: Any = av.CodecContext.create(_G711[audio_format], "r")
@@ -57,7 +56,7 @@ def to_pcm16(audio_format: str, data: bytes) -> bytes:
 
 
 class _Pipe:
-    """It cannot seek, so a muxer never goes back over bytes that have been sent."""
+    """A file that cannot seek, so that a muxer never goes back over bytes that have been sent."""
 
     def __init__(self) -> None:
         self.pending = bytearray()
@@ -72,7 +71,8 @@ class AudioWriter:
 
     def __init__(self, audio_format: str, source_rate: int, speed: float = 1) -> None:
         self._format = audio_format
-        self._rate = rate = rate_of(audio_format)
+        rate = rate_of(audio_format)
+        self._rate = rate
         self._filters = FilterChain(source_rate, rate, at_speed(speed))
         self._pipe = _Pipe()
         self._samples = 0
@@ -93,10 +93,8 @@ class AudioWriter:
         return self._samples / self._rate
 
     async def write(self, audio: Audio) -> bytes:
-        if (
-            self._format in ("pcm", "wav", *_G711)
-            and audio.seconds <= _FILTERED_ON_THE_LOOP_SECONDS
-        ):
+        is_cheap = self._format in ("pcm", "wav", *_G711)
+        if is_cheap and audio.seconds <= _MAX_SECONDS_ON_LOOP:
             self._write(audio)
         else:
             await asyncio.get_running_loop().run_in_executor(_encoders, self._write, audio)
@@ -110,17 +108,15 @@ class AudioWriter:
             self._container.close()
         return self._take()
 
-    def sealed(self, start: bytes) -> bytes:
-        """The file's first `HEADER_BYTES` or more, with the length that they could not yet give."""
+    def finalize_header(self, start: bytes) -> bytes:
+        """Writes the final length into `start`, the file's first `HEADER_BYTES` or more."""
         if self._format == "wav":
             header = wav_header(self._rate, 2 * self._samples)
             return header + start[len(header) :]
         if self._format == "flac":
-            return (
-                start[: _FLAC_SAMPLE_COUNT.start]
-                + self._samples.to_bytes(4)
-                + start[_FLAC_SAMPLE_COUNT.stop :]
-            )
+            patched = bytearray(start)
+            patched[_FLAC_SAMPLE_COUNT] = self._samples.to_bytes(4)
+            return bytes(patched)
         return start
 
     def _write(self, audio: Audio) -> None:

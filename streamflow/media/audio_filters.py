@@ -17,28 +17,28 @@ Filter = tuple[str, str]
 
 
 def at_speed(speed: float) -> list[Filter]:
-    """At the same pitch. One stage does well only between half and twice the speed."""
+    """Returns filters that change the speed and keep the pitch.
+
+    One stage does well only between half and twice the speed.
+    """
     stages = math.ceil(abs(math.log2(speed)))
     return [("atempo", f"{speed ** (1 / stages):.6f}") for _ in range(stages)]
 
 
 def without_noise(audio: Audio, decibels: float) -> Audio:
-    """The quietest moments give the noise's level: the filter's own tracking is too slow for one
-    turn.
-    """
-    moments = np.array_split(audio.samples, max(int(audio.seconds * 30), 1))
-    level = np.percentile(
-        [np.linalg.norm(each) / math.sqrt(len(each) or 1) for each in moments], 10
-    )
-    floor = np.clip(20 * math.log10(level + 1e-9) + 3, -80, -30)
-    chain = FilterChain(
-        audio.rate, audio.rate, [("highpass", "f=80"), ("afftdn", f"nr={decibels}:nf={floor:.1f}")]
-    )
+    # The quietest windows give the noise level: the filter's own tracking is too slow for a turn.
+    windows = np.array_split(audio.samples, max(int(audio.seconds * 30), 1))
+    levels = [np.linalg.norm(window) / math.sqrt(len(window) or 1) for window in windows]
+    noise_level = np.percentile(levels, 10)
+    noise_floor = np.clip(20 * math.log10(noise_level + 1e-9) + 3, -80, -30)
+
+    filters = [("highpass", "f=80"), ("afftdn", f"nr={decibels}:nf={noise_floor:.1f}")]
+    chain = FilterChain(audio.rate, audio.rate, filters)
     return Audio.join([chain.process(audio), chain.finish()])
 
 
 class FilterChain:
-    """What comes out does not depend on how the input was split."""
+    """Filters and resamples one stream. The output does not depend on how the input was split."""
 
     def __init__(self, rate: int, output_rate: int, filters: Sequence[Filter] = ()) -> None:
         self._rate = rate
@@ -46,7 +46,7 @@ class FilterChain:
         self._samples = 0
         self._graph: Any = None
         if filters or rate != output_rate:
-            graph = self._graph = av.filter.Graph()
+            graph = av.filter.Graph()
             source = graph.add_abuffer(
                 sample_rate=rate, format="flt", layout="mono", time_base=self._time_base
             )
@@ -54,15 +54,16 @@ class FilterChain:
                 ("aformat", f"sample_fmts=flt:sample_rates={output_rate}"),
                 ("abuffersink", None),
             ]
-            graph.link_nodes(source, *(graph.add(*each) for each in (*filters, *last))).configure()
+            nodes = [graph.add(name, arguments) for name, arguments in (*filters, *last)]
+            graph.link_nodes(source, *nodes).configure()
+            self._graph = graph
 
     def process(self, audio: Audio) -> Audio:
         if self._graph is None:
             return audio
         if len(audio.samples):
-            frame = av.AudioFrame.from_ndarray(
-                np.ascontiguousarray(audio.samples)[None], "flt", "mono"
-            )
+            samples = np.ascontiguousarray(audio.samples)
+            frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
             frame.sample_rate = self._rate
             frame.pts = self._samples
             frame.time_base = self._time_base

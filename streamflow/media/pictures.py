@@ -20,7 +20,7 @@ _TIMESTAMP_ROUNDING = 0.002
 
 
 def read_image(data: bytes) -> Image.Image:
-    """In RGB, as a viewer would show it: upright, and with white behind whatever is transparent."""
+    """Decodes an image to RGB as a viewer shows it: upright, with white behind transparency."""
     Image.init()
     formats = [name for name in _IMAGE_FORMATS if name in Image.OPEN]
     try:
@@ -29,7 +29,7 @@ def read_image(data: bytes) -> Image.Image:
         _check_size("image", *opened.size, _MAX_IMAGE_PIXELS)
         opened.load()
         ImageOps.exif_transpose(opened, in_place=True)
-        # In strips, since some of Pillow's steps hold the GIL.
+        # The image is converted in strips, since some of Pillow's steps hold the GIL.
         image = Image.new("RGB", opened.size, None)
         rows = max(_STRIP_PIXELS // opened.width, 1)
         for top in range(0, opened.height, rows):
@@ -57,7 +57,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 class Video:
-    """Measured when it is made, from the container alone. Only `frames_at` decodes."""
+    """A video file. Its length is read from the container, and only `frames_at` decodes."""
 
     def __init__(self, data: bytes, max_seconds: float = 600) -> None:
         self._data = data
@@ -69,7 +69,7 @@ class Video:
                 stream = container.streams.video[0]
                 _check_size("video", stream.width, stream.height, _MAX_FRAME_PIXELS)
                 self.has_sound = bool(container.streams.audio)
-                self._spacing = float(1 / (stream.average_rate or stream.guessed_rate or 25))
+                self._frame_seconds = float(1 / (stream.average_rate or stream.guessed_rate or 25))
                 for packet in container.demux(stream):
                     if packet.size and not packet.is_discard:
                         times.append(self._time(packet, len(times)))
@@ -84,12 +84,13 @@ class Video:
         self.frame_count = len(times)
         self._start = min(times)
         span = max(times) - min(times)
-        self.seconds = span + (span / (len(times) - 1) if span else self._spacing)
+        last_frame_seconds = span / (len(times) - 1) if span else self._frame_seconds
+        self.seconds = span + last_frame_seconds
         if self.seconds > max_seconds:
             raise RequestError(f"The video is longer than the limit of {max_seconds:g} seconds.")
 
     def frames_at(self, times: Sequence[float]) -> Iterator[Image.Image]:
-        """What is on the screen at each of these rising times, upright and in RGB."""
+        """Yields the frame on the screen at each of these rising times, upright and in RGB."""
         done = 0
         shown = None
         try:
@@ -114,7 +115,11 @@ class Video:
 
     def _time(self, packet_or_frame: Any, index: int) -> float:
         stamp = packet_or_frame.pts
-        return index * self._spacing if stamp is None else float(stamp * packet_or_frame.time_base)
+        return (
+            index * self._frame_seconds
+            if stamp is None
+            else float(stamp * packet_or_frame.time_base)
+        )
 
 
 def _upright(frame: Any) -> Image.Image:
