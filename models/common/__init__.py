@@ -1,1 +1,1 @@
-"""What the families that hold a conversation share."""
+"""Code that several model families share."""

@@ -26,13 +26,12 @@ def read_lm_config(folder: Path) -> Any:
 
 
 def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
-    """Each channel pair's frequency, and the factor on sines and cosines."""
+    """Returns each channel pair's frequency, and the factor on sines and cosines."""
     kind = config.rope_parameters["rope_type"]
     if kind == "default":
-        return rope_frequencies(
-            config.rope_parameters["rope_theta"], head_size, torch.device("cpu")
-        ), 1.0
-    # The others change with the length, which stale keys cannot follow.
+        theta = config.rope_parameters["rope_theta"]
+        return rope_frequencies(theta, head_size, torch.device("cpu")), 1.0
+    # The other types change with the sequence's length, so cached keys would go stale.
     if kind not in ("linear", "llama3", "yarn"):
         raise CheckpointError(
             f"RoPE scaling of type {kind!r} is not supported; linear, llama3 and yarn are."
@@ -43,7 +42,7 @@ def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
 
 
 class Backbone:
-    """All but the head."""
+    """The embedding and the decoder: all of a language model but its head."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
         shape = decoder_config(config, **_FAMILIES[config.model_type])
@@ -51,19 +50,22 @@ class Backbone:
         self._frequencies = frequencies.to(weights.device)
         self.kv_shape = shape.kv_shape
         # A fine-tune's config may be out by a few added tokens.
-        self.vocabulary = (weights.shape_of("model.embed_tokens.weight") or (config.vocab_size,))[0]
+        stored_shape = weights.shape_of("model.embed_tokens.weight")
+        self.vocabulary = stored_shape[0] if stored_shape else config.vocab_size
         self.embed = Embedding(weights.under("model.embed_tokens"), self.vocabulary, shape.width)
         self._decoder = Decoder(weights.under("model"), shape)
         # A stored head counts even if the config says that it is tied.
         self.tied = config.tie_word_embeddings and "lm_head.weight" not in weights
 
     def __call__(self, step: TokenStep, ids: Tensor) -> Tensor:
-        """The final state of each request's last row."""
+        """Returns the final hidden state of each request's last row."""
         rotary = Rotary(step.positions[:, None] * self._frequencies, self._rope_scale)
         return self._decoder(self.embed(ids), step, rotary).index_select(0, step.last_rows)
 
 
 class CausalLM:
+    """A backbone and its head, which samples a token for each request of a step."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         self._backbone = backbone = Backbone(weights, config)
         self.kv_shape = backbone.kv_shape

@@ -14,12 +14,13 @@ from streamflow.model import Setup
 
 from .conversation import Message
 from .text_encoder import TextEncoder
-from .tool_calls import learn_syntax, one_call_a_turn, takes_parallel_calls
+from .tool_calls import learn_syntax, one_call_per_turn, takes_parallel_calls
 
 
 class ChatTemplate:
-    """Its methods may be called from several threads at once, and take time in proportion to their
-    text.
+    """Renders messages with a checkpoint's template, and tokenizes the result.
+
+    Its methods are thread-safe, and take time in proportion to their text.
     """
 
     def __init__(self, tokenizer: Any, fallback: str, **variables: Any) -> None:
@@ -30,12 +31,12 @@ class ChatTemplate:
             "chat_template": None if tokenizer.chat_template else fallback,
             **variables,
         }
-        # While the template runs, an index between two marks stands for what it must not see as
-        # text.
+        # The template must not see media or control tokens' names as text. While it runs, each is
+        # replaced by a placeholder: an index between two marks.
         self._mark = f"\ue000{secrets.token_hex(8)}\ue000"
-        self._spelt_controls = self.encoder.plain(self.encoder.controls)
-        self._stand_ins = {
-            name: self._stand_in(index) for index, name in enumerate(self.encoder.controls)
+        self._controls_as_text = self.encoder.plain(self.encoder.controls)
+        self._placeholders = {
+            name: self._placeholder(index) for index, name in enumerate(self.encoder.controls)
         }
         self.call_syntax = learn_syntax(self._render)
         self._takes_parallel_calls = takes_parallel_calls(self._render)
@@ -43,16 +44,14 @@ class ChatTemplate:
     def encode(
         self, messages: list[Message], tools: list[dict[str, Any]] | None = None, opening: str = ""
     ) -> list[Any]:
-        """Ids, and in their places the parts that are not text.
+        """Returns the prompt's ids, with each part that is not text left in its place.
 
-        A control token's name in a message stays text.
-
-        `opening` is the start of the reply.
+        A control token's name in a message stays text. `opening` is the start of the reply.
         """
-        held: list[list[Any]] = list(self._spelt_controls)
+        replaced: list[list[Any]] = list(self._controls_as_text)
         if not self._takes_parallel_calls:
-            messages = one_call_a_turn(messages)
-        flat = [self._flattened(message, held) for message in messages]
+            messages = one_call_per_turn(messages)
+        flat = [self._flattened(message, replaced) for message in messages]
         try:
             text = self._render(flat, self._escaped(tools) or None) + opening
         except jinja2.TemplateError as error:
@@ -60,40 +59,43 @@ class ChatTemplate:
                 f"The model's chat template refused the messages: {error}", "messages"
             ) from None
 
+        # Text and placeholders' indices alternate.
         pieces = text.split(self._mark)
         texts = list(dict.fromkeys(pieces[::2]))
         ids_of = dict(zip(texts, self.encoder.with_controls(texts), strict=True))
         encoded: list[Any] = []
         for index, piece in enumerate(pieces):
-            encoded += held[int(piece)] if index % 2 else ids_of[piece]
+            encoded += replaced[int(piece)] if index % 2 else ids_of[piece]
         return encoded
 
     def plain(self, text: str) -> list[int]:
-        """Ids for text alone: none of them is a control token."""
+        """Returns the ids of `text`, none of which is a control token."""
         return self.encoder.plain([text])[0]
 
-    def _stand_in(self, index: int) -> str:
+    def _placeholder(self, index: int) -> str:
         return f"{self._mark}{index}{self._mark}"
 
-    def _flattened(self, message: Message, held: list[list[Any]]) -> Message:
-        """With one string as its content. Its media are added to `held`."""
+    def _flattened(self, message: Message, replaced: list[list[Any]]) -> Message:
+        """Returns the message with one string as its content, and adds its media to `replaced`."""
         content = []
-        for is_text, run in itertools.groupby(
-            message["content"], key=lambda part: isinstance(part, str)
-        ):
+        runs = itertools.groupby(message["content"], key=lambda part: isinstance(part, str))
+        for is_text, run in runs:
             if is_text:
                 content.append(self._escaped("".join(run)))
             else:
-                content.append(self._stand_in(len(held)))
-                held.append(list(run))
+                content.append(self._placeholder(len(replaced)))
+                replaced.append(list(run))
+
         flat = message | {"content": "".join(content)}
-        return flat | {
-            key: self._escaped(message[key]) for key in message.keys() - {"role", "content"}
-        }
+        for key in message.keys() - {"role", "content"}:
+            flat[key] = self._escaped(message[key])
+        return flat
 
     def _escaped(self, value: Any) -> Any:
+        """Replaces control tokens' names by placeholders, in all the strings of a JSON value."""
         if isinstance(value, str):
-            return self.encoder.control_pattern.sub(lambda name: self._stand_ins[name[0]], value)
+            pattern = self.encoder.control_pattern
+            return pattern.sub(lambda name: self._placeholders[name[0]], value)
         if isinstance(value, dict):
             return {self._escaped(key): self._escaped(part) for key, part in value.items()}
         if isinstance(value, list | tuple):
@@ -122,19 +124,19 @@ def load_tokenizer(
     words: Mapping[str, int] | None = None,
     family: str | None = None,
 ) -> Any:
-    """The checkpoint's.
+    """Loads the checkpoint's tokenizer.
 
-    Random weights may come with none, and then get one of bytes and these `words`.
+    Random weights may come without one. They get a tokenizer of `size` tokens, which has the bytes
+    and `words`.
     """
     folder = setup.checkpoints[checkpoint]
     if setup.random_weights and not has_tokenizer(folder):
         return _byte_tokenizer(size, words or {})
     tokenizer = read_tokenizer(folder, family)
-    # A multimodal checkpoint keeps its template with the processor, where the tokenizer does not
-    # look.
-    tokenizer.chat_template = tokenizer.chat_template or read_json(
-        folder / "chat_template.json"
-    ).get("chat_template")
+    if not tokenizer.chat_template:
+        # A multimodal checkpoint keeps its template with the processor, where the tokenizer does
+        # not look.
+        tokenizer.chat_template = read_json(folder / "chat_template.json").get("chat_template")
     return tokenizer
 
 
@@ -142,12 +144,12 @@ def _byte_tokenizer(size: int, words: Mapping[str, int]) -> Any:
     from transformers import PreTrainedTokenizerFast
 
     byte_level = tokenizers.pre_tokenizers.ByteLevel
-    spellings = sorted(byte_level.alphabet()) + [f"\u0120t{token}" for token in range(256, size)]
+    pieces = sorted(byte_level.alphabet()) + [f"\u0120t{token}" for token in range(256, size)]
     for word, token in words.items():
-        spellings[token] = word
-    backend = tokenizers.Tokenizer(
-        tokenizers.models.BPE({word: token for token, word in enumerate(spellings)}, [])
-    )
+        pieces[token] = word
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     backend.pre_tokenizer = byte_level(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_tokens(list(words))

@@ -26,28 +26,31 @@ def gather(pieces: Stream) -> dict[str, Stream]:
 def items_of(
     request: Request, name: str, default: list[Any] | None = None
 ) -> Generator[Visit, dict[str, Any], list[Any]]:
-    """Those of an input, once it has ended.
+    """Returns an input's items, once it has ended.
 
-    Without a `default`, it must have been given, and not be empty.
+    Without a `default`, the input is required. If it is given, it must not be empty.
     """
     if default is not None and name not in request.inputs:
         return default
-    if not (items := (yield gather(pieces=request.input(name)))["pieces"]):
+    gathered = yield gather(pieces=request.input(name))
+    if not gathered["pieces"]:
         raise RequestError(f"The input {name!r} is empty.", name)
-    return list(items)
+    return list(gathered["pieces"])
 
 
 def read_messages(
     request: Request, audio_part: Callable[[Tensor], Any]
 ) -> Generator[Visit, dict[str, Any], list[Message]]:
-    """The input `messages`, then `text` or `audio` as one more from the user."""
+    """Returns the input `messages`, then `text` or `audio` as one more message from the user."""
     if not request.inputs or {"text", "audio"} <= set(request.inputs):
         raise RequestError(
             "Give the input 'messages', 'text' or 'audio'. Only 'messages' can go with another."
         )
     given = {}
     for name, handle in request.inputs.items():
-        given[name] = (yield gather(pieces=handle))["pieces"]
+        gathered = yield gather(pieces=handle)
+        given[name] = gathered["pieces"]
+
     messages: list[Message] = given.get("messages", [])
     if "text" in given:
         messages.append({"role": "user", "content": given["text"]})
@@ -59,38 +62,41 @@ def read_messages(
 
 
 def read_aloud(request: Request, walk: Walk) -> Choices:
-    """`walk` speaks its input `text`, and has an item in its output `utterances` for each passage
-    that it spoke.
+    """Visits `walk` with the input `text`, and refuses a text in which nothing was spoken.
+
+    The Walk's output `utterances` must have an item for each passage that it spoke.
     """
     check_voice(request)
-    if not (yield walk(text=request.input("text")))["utterances"]:
+    outputs = yield walk(text=request.input("text"))
+    if not outputs["utterances"]:
         raise RequestError("The text has nothing that can be pronounced.", "text")
 
 
 class Reply(NamedTuple):
     tokens: Stream
-    """Those that are text, and neither in a call of a tool nor in a stop string."""
+    """The reply's tokens, without those of tool calls and stop strings."""
     contexts: Stream
     """The writer's context after each step."""
     outputs: dict[str, Stream]
-    """Those of `WRITTEN`."""
+    """The streams that `WRITTEN` names."""
 
 
 WRITTEN = {"text": TextKind(), "logprobs": Kind(), "tool_calls": Kind(), "usage": Kind()}
 
 
 def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | None = None) -> Reply:
-    """`writer` is a `Writer`, and `prompt` holds the rows for its first step, which follow the
-    context `before`.
+    """Builds the token loop of a `Writer` node.
+
+    `prompt` holds the rows for the first step, which follow the context `before`.
     """
 
     def token(rows: Stream, context: Stream) -> Turn:
         rows, context, word, stop = writer.think(rows, context)
         return Turn(carry=(rows, context), emit=(word, context), stop=stop)
 
-    last, context, words, contexts = Loop(token, limit=limit)(*writer.prefill(prompt, before))
+    rows, context = writer.prefill(prompt, before)
+    last, context, words, contexts = Loop(token, limit=limit)(rows, context)
     text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
     usage = writer.count(words.chunked(Gather()), last, context)
-    return Reply(
-        tokens, contexts, {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage}
-    )
+    outputs = {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage}
+    return Reply(tokens, contexts, outputs)

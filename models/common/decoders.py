@@ -1,4 +1,4 @@
-"""A transformers config as the shared decoder's."""
+"""Converts a transformers config to the shared decoder's."""
 
 from typing import Any
 
@@ -14,20 +14,21 @@ def decoder_config(config: Any, **family: Any) -> DecoderConfig:
         )
     attention_bias = getattr(config, "attention_bias", False)
     layer_types = getattr(config, "layer_types", None) or ()
+    windows = [
+        config.sliding_window if kind == "sliding_attention" else None for kind in layer_types
+    ]
+    head_size = getattr(config, "head_dim", None)
     stated = {
         "layers": config.num_hidden_layers,
         "width": config.hidden_size,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads,
-        "head_size": getattr(config, "head_dim", None)
-        or config.hidden_size // config.num_attention_heads,
+        "head_size": head_size or config.hidden_size // config.num_attention_heads,
         "mlp_width": config.intermediate_size,
         "norm_eps": config.rms_norm_eps,
         "qkv_bias": attention_bias,
         "output_bias": attention_bias,
         "mlp_bias": getattr(config, "mlp_bias", False),
-        "windows": tuple(
-            config.sliding_window if kind == "sliding_attention" else None for kind in layer_types
-        ),
+        "windows": tuple(windows),
     }
     return DecoderConfig(**stated | family)

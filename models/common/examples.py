@@ -10,15 +10,18 @@ from streamflow import Audio
 
 def _picture() -> bytes:
     pixels = (np.arange(64 * 96 * 3) * 7 % 251).astype(np.uint8).reshape(64, 96, 3)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "BMP")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "BMP")
     return file.getvalue()
 
 
-_SECONDS = np.arange(24000) / 16000
+def _whistle() -> Audio:
+    seconds = np.arange(24000) / 16000
+    samples = np.sin(2 * np.pi * (300 + 400 * seconds) * seconds) / 4
+    return Audio(samples.astype(np.float32), 16000)
+
 
 QUESTION = "Why is the sky blue on a clear day, and red at sunset?"
-WHISTLE = Audio(
-    (np.sin(2 * np.pi * (300 + 400 * _SECONDS) * _SECONDS) / 4).astype(np.float32), 16000
-)
+WHISTLE = _whistle()
 PICTURE = _picture()
 BRIEFLY = {"max_tokens": 12}

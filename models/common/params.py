@@ -21,7 +21,7 @@ class Tool(BaseModel, extra="forbid"):
 
 class ScoredParams(Params):
     logprobs: int | None = Field(None, ge=0, le=20)
-    """Asks for each token's probability, and for those of this many likeliest tokens."""
+    """Asks for the logprob of each token, and of this many of the likeliest tokens."""
 
 
 class ChatParams(ScoredParams):
@@ -39,9 +39,8 @@ class ChatParams(ScoredParams):
     @model_validator(mode="after")
     def _has_the_chosen_tool(self) -> Self:
         names = [tool.name for tool in self.tools]
-        if self.tool_choice != "auto" and not (
-            self.chosen_tool in names if self.chosen_tool else names
-        ):
+        has_tool = self.chosen_tool in names if self.chosen_tool else bool(names)
+        if self.tool_choice != "auto" and not has_tool:
             raise RequestError(
                 f"`tool_choice` is not among the tools. {suggest(self.chosen_tool, names)}",
                 "tool_choice",
@@ -60,7 +59,7 @@ class TranscriptParams(ScoredParams):
 
 
 def language_names() -> dict[str, str]:
-    """By code. For a component's fact `languages`."""
+    """Returns each language's name by its code, for a component's fact `languages`."""
     from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
     return dict(LANGUAGES)

@@ -26,7 +26,7 @@ def _block(weights: Weights, config: Any) -> EncoderBlock:
 
 
 class SiglipLayers:
-    """From embedded patches to their final, normed states."""
+    """The transformer that takes embedded patches to their final, normed states."""
 
     def __init__(self, weights: Weights, config: Any, layers: int) -> None:
         self._blocks = [

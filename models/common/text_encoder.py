@@ -11,7 +11,9 @@ _SLICE_CHARACTERS = 8192
 
 
 class TextEncoder:
-    """transformers' `encode` switches the tokenizer's settings at each call, so threads cannot
+    """A thread-safe encoder over a transformers tokenizer's vocabulary.
+
+    transformers' own `encode` switches the tokenizer's settings at each call, so threads cannot
     share it.
     """
 
@@ -29,18 +31,17 @@ class TextEncoder:
         self._plain = _view(tokenizer.backend_tokenizer, added, set(self.controls))
 
     def with_controls(self, texts: list[str]) -> list[list[int]]:
-        """A control token's name becomes that token."""
-        return [
-            each.ids
-            for each in self._with_controls.encode_batch_fast(texts, add_special_tokens=False)
-        ]
+        """Encodes texts in which a control token's name becomes that token."""
+        encodings = self._with_controls.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def plain(self, texts: list[str]) -> list[list[int]]:
-        """A control token's name is spelt out, like any other text."""
-        return [each.ids for each in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+        """Encodes texts in which a control token's name is ordinary text."""
+        encodings = self._plain.encode_batch_fast(texts, add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
-    def is_far_over(self, text: str, most_tokens: int) -> bool:
-        """Whether it has twice that many tokens.
+    def is_far_over(self, text: str, max_tokens: int) -> bool:
+        """Whether `text` has over twice `max_tokens` tokens.
 
         It reads a slice at a time, and stops as soon as it knows.
         """
@@ -50,16 +51,17 @@ class TextEncoder:
         for start in range(0, len(text), _SLICE_CHARACTERS):
             (ids,) = self.plain([text[start : start + _SLICE_CHARACTERS]])
             count += len(ids)
-            if count > 2 * most_tokens:
+            if count > 2 * max_tokens:
                 return True
         return False
 
 
 def _view(
-    backend: tokenizers.Tokenizer, added: list[Any], spelt_out: Collection[str]
+    backend: tokenizers.Tokenizer, added: list[tokenizers.AddedToken], as_text: Collection[str]
 ) -> tokenizers.Tokenizer:
-    """A tokenizer with settings of its own, and no padding or truncation, that shares `backend`'s
-    vocabulary.
+    """Makes a tokenizer that shares `backend`'s vocabulary, without its padding or truncation.
+
+    It encodes the added tokens in `as_text` as ordinary text.
     """
     view = tokenizers.Tokenizer(backend.model)
     view.normalizer = backend.normalizer
@@ -67,18 +69,21 @@ def _view(
     view.encode_special_tokens = True
     tokens = []
     for token in added:  # in the order of their ids, so that they get the same ones
-        options = {
-            name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "normalized")
-        }
-        tokens.append(
-            tokenizers.AddedToken(token.content, special=token.content in spelt_out, **options)
+        copy = tokenizers.AddedToken(
+            token.content,
+            special=token.content in as_text,
+            single_word=token.single_word,
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            normalized=token.normalized,
         )
+        tokens.append(copy)
     view.add_tokens(tokens)
     return view
 
 
 def _any_of(words: Iterable[str]) -> str:
-    """A pattern for the longest of them.
+    """Returns a pattern that matches the longest of `words`.
 
     It is a trie, so that hundreds of words cost no more to look for than one.
     """

@@ -1,4 +1,4 @@
-"""How a model writes a call of a tool, which is learnt by having its template write one."""
+"""A model's syntax for tool calls, which is learnt by having its chat template write one."""
 
 import json
 import re
@@ -28,6 +28,14 @@ _CALL = {
     "function": {"name": _NAME, "arguments": _ARGUMENTS},
 }
 _QUESTION = {"role": "user", "content": "Hello"}
+_RENDERED_CALL = re.compile(
+    rf"""
+    (?P<before>{_MARKER}\s*)?
+    \{{"name":\s*"{_NAME}",\s*"(?P<key>\w+)":\s*\{{"probe_key":\s*1\}}\}}
+    \s*(?P<after>{_MARKER})?
+    """,
+    re.VERBOSE,
+)
 
 
 class CallSyntax(NamedTuple):
@@ -42,17 +50,16 @@ class CallSyntax(NamedTuple):
         return self.before.strip() or '{"name"'
 
     def opening(self, name: str | None) -> str:
-        """The start of a reply that has to be a call, of this tool if one is named."""
-        return (
-            self.before
-            + '{"name":'
-            + (f' {json.dumps(name)}, "{self.arguments_key}":' if name else "")
-        )
+        """Returns the start of a reply that forces a call, of the tool `name` if one is given."""
+        opening = self.before + '{"name":'
+        if name:
+            opening += f' {json.dumps(name)}, "{self.arguments_key}":'
+        return opening
 
     def parse(self, text: str, ended: bool) -> tuple[ToolCall, str] | None:
-        """The call with which `text` starts, and the rest.
+        """Returns the call with which `text` starts, and the rest of the text.
 
-        None if it is unfinished or malformed.
+        Returns None if the call is unfinished or malformed.
         """
         body = text.removeprefix(self.before.strip()).lstrip()
         try:
@@ -62,52 +69,45 @@ class CallSyntax(NamedTuple):
         rest = body[length:].lstrip()
         if not (ended or rest.startswith(self.after)):
             return None
-        if not (
-            isinstance(fields, dict)
-            and isinstance(name := fields.get("name"), str)
-            and name.isascii()
-        ):
+        name = fields.get("name") if isinstance(fields, dict) else None
+        if not (isinstance(name, str) and name.isascii()):
             return None
+
         keys = (self.arguments_key, "arguments", "parameters")  # models mix these up
-        arguments = next((fields[key] for key in keys if key in fields), {})
+        arguments: object = next((fields[key] for key in keys if key in fields), {})
         written = json.dumps(arguments, ensure_ascii=False).encode(errors="replace").decode()
         return {"name": name, "arguments": written}, rest.removeprefix(self.after)
 
 
 def learn_syntax(render: Callable[..., str]) -> CallSyntax | None:
-    """`render(messages, tools)` applies the template.
+    """Finds the syntax in what `render(messages, tools)`, which applies the template, writes.
 
-    None if it shows no tools, or writes calls in another way.
+    Returns None if the template shows no tools, or writes calls in another way.
     """
     try:
         if _NAME not in render([_QUESTION], [_TOOL]):
             return None
         plain = render([_QUESTION, {"role": "assistant", "content": "Hello"}], None)
-        called = render(
-            [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], [_TOOL]
-        )
+        message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        called = render([_QUESTION, message], [_TOOL])
     except (jinja2.TemplateError, TypeError):
         return None
-    written = re.search(
-        rf"""(?P<before>{_MARKER}\s*)? \{{"name":\s*"{_NAME}",\s*"(?P<key>\w+)":\s*\{{"probe_key":\s*1\}}\}}
-        \s*(?P<after>{_MARKER})?""",
-        called,
-        re.VERBOSE,
-    )
+    written = _RENDERED_CALL.search(called)
     if written is None:
         return None
-    # A marker that an ordinary reply has too only frames the turn.
-    before, after = (
-        marker if marker and marker.strip() not in plain else ""
-        for marker in written.group("before", "after")
-    )
-    return CallSyntax(before, after, written["key"])
+
+    def marker(group: str) -> str:
+        # A marker that an ordinary reply also has belongs to the turn, not to the call.
+        found = written[group]
+        return found if found and found.strip() not in plain else ""
+
+    return CallSyntax(marker("before"), marker("after"), written["key"])
 
 
 def takes_parallel_calls(render: Callable[..., str]) -> bool:
     """Whether the template shows a message's second call.
 
-    Llama 3's refuse it, and some leave it out.
+    Llama 3's templates refuse it, and some others leave it out.
     """
     second = _CALL | {
         "id": "call67890",
@@ -120,18 +120,17 @@ def takes_parallel_calls(render: Callable[..., str]) -> bool:
         return False
 
 
-def one_call_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The conversation as if the calls had been made one after another, each followed by its own
-    result.
-    """
+def one_call_per_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rewrites parallel calls as consecutive ones, each followed by its own result."""
     turns: list[list[dict[str, Any]]] = []
     unanswered: dict[Any, deque[list[dict[str, Any]]]] = {}
     for message in messages:
-        if message["role"] == "tool" and (waiting := unanswered.get(message.get("tool_call_id"))):
-            waiting.popleft().append(message)
-            continue
         if message["role"] != "tool":
             unanswered = {}
+        elif waiting := unanswered.get(message.get("tool_call_id")):
+            waiting.popleft().append(message)
+            continue
+
         if not message.get("tool_calls"):
             turns.append([message])
         for index, call in enumerate(message.get("tool_calls") or ()):

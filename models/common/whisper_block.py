@@ -1,6 +1,4 @@
-"""A transformer block under the tensor names of Whisper, from which other audio encoders
-descend.
-"""
+"""A transformer block with Whisper's tensor names, which other audio encoders have inherited."""
 
 from torch.nn import functional as F
 

@@ -1,4 +1,4 @@
-"""A sampled token on its way to being text, with its probability if the request asked for that."""
+"""A sampled token before detokenization, with its logprobs if the request asked for them."""
 
 import functools
 from collections.abc import Callable
@@ -8,9 +8,10 @@ from torch import Tensor
 
 from streamflow.engines import AutoregressiveEngine, Extended, Later
 
-Odds = dict[str, Any]
-"""`id`, `token`, `bytes`, `logprob`, and the likeliest tokens as `top_logprobs`."""
-Word = tuple[int, Odds | None]
+Logprobs = dict[str, Any]
+"""A token's `id`, `token`, `bytes` and `logprob`, and the likeliest tokens as `top_logprobs`."""
+Word = tuple[int, Logprobs | None]
+"""A token's id, and its logprobs."""
 
 
 def sampled_word(
@@ -18,47 +19,49 @@ def sampled_word(
     extended: Extended,
     ends: Callable[[int], bool],
     tokenizer: Any,
-    others: int | None,
+    top_logprobs: int | None,
 ) -> Later[Word | None]:
-    """None for a token that `ends` the text.
+    """Returns the step's token, or None for a token that `ends` the text.
 
-    It has odds, with so many `others`, unless that is None.
+    The word has logprobs unless `top_logprobs` is None.
     """
     token = extended.sampled.item()
-    if others is None:
+    if top_logprobs is None:
         return token.map(lambda token: None if ends(token) else (token, None))
-    logits = engine.fetch(extended.outputs["logits"])
-    return logits.map(
-        lambda row: (
-            None if ends(token.value) else (token.value, _odds(row, token.value, others, tokenizer))
-        )
-    )
+
+    def with_logprobs(logits: Tensor) -> Word | None:
+        if ends(token.value):
+            return None
+        return token.value, _logprobs(logits, token.value, top_logprobs, tokenizer)
+
+    return engine.fetch(extended.outputs["logits"]).map(with_logprobs)
 
 
-def _odds(logits: Tensor, token: int, others: int, tokenizer: Any) -> Odds:
+def _logprobs(logits: Tensor, token: int, top_logprobs: int, tokenizer: Any) -> Logprobs:
     logprobs = logits.float().log_softmax(-1).clamp(min=-9999)  # JSON has no infinity
 
-    def entry(token: int) -> Odds:
-        spelt = _token_bytes(tokenizer, token)
+    def entry(token: int) -> Logprobs:
+        encoded = _token_bytes(tokenizer, token)
         return {
-            "token": spelt.decode(errors="replace"),
-            "bytes": list(spelt),
+            "token": encoded.decode(errors="replace"),
+            "bytes": list(encoded),
             "logprob": logprobs[token].item(),
         }
 
-    return entry(token) | {
-        "id": token,
-        "top_logprobs": list(map(entry, logprobs.topk(others).indices.tolist())),
-    }
+    likeliest = logprobs.topk(top_logprobs).indices.tolist()
+    return entry(token) | {"id": token, "top_logprobs": list(map(entry, likeliest))}
 
 
 def _token_bytes(tokenizer: Any, token: int) -> bytes:
     piece = tokenizer.id_to_token(token) or ""
     text = tokenizer.decode([token], skip_special_tokens=False)
-    if "\ufffd" not in text:  # alone, a SentencePiece token loses its leading space
-        return (
-            piece.replace("\u2581", " ").encode() if piece.startswith("\u2581") else text.encode()
-        )
+    if "\ufffd" not in text:
+        # Decoded alone, a SentencePiece token loses its leading space.
+        if piece.startswith("\u2581"):
+            text = piece.replace("\u2581", " ")
+        return text.encode()
+
+    # The token is part of a character: a SentencePiece byte, or a piece of byte-level BPE.
     if piece.startswith("<0x"):
         return bytes.fromhex(piece[3:-1])
     return b"".join(_byte_of_character().get(character, character.encode()) for character in piece)

@@ -24,7 +24,7 @@ from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
 
 from .chat_template import ChatTemplate
 from .conversation import Message
-from .spelling import Spelling
+from .detokenizer import Detokenizer
 from .words import Word, sampled_word
 
 Rows = Mapping[str, Any]
@@ -35,7 +35,7 @@ last few, for stop strings.
 """
 
 _MAX_CHARACTERS_PER_TOKEN = 32
-_KNOBS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class WriterSettings(EngineSettings):
@@ -47,7 +47,10 @@ class WriterSettings(EngineSettings):
 
 
 class Writer(Component):
-    """A subclass sets these attributes, and has an op that makes the prompt."""
+    """The base of a node that generates text: prefill, decode, detokenization and usage.
+
+    A subclass sets the attributes below, and has an op that makes the prompt.
+    """
 
     engine: AutoregressiveEngine
     template: ChatTemplate
@@ -61,9 +64,9 @@ class Writer(Component):
         }
 
     def encode(self, call: Call, messages: list[Message]) -> Later[list[Any]]:
-        """The prompt's ids, with each part that is not text left as it is, in its place.
+        """Tokenizes in another thread. Yield the result to wait for it.
 
-        Yield it to wait.
+        The result is the prompt's ids, with each part that is not text left in its place.
         """
         return offload(self._encode, call, messages)
 
@@ -74,20 +77,17 @@ class Writer(Component):
             raise RequestError(
                 "This model's chat template has no tools.", "tools" if tools else "messages"
             )
-        texts = [
-            part for message in messages for part in message["content"] if isinstance(part, str)
-        ]
-        texts += [
-            json.dumps(each["function"], ensure_ascii=False, default=str)
-            for each in (*tools, *calls)
-        ]
+
+        texts: list[str] = []
+        for message in messages:
+            texts += [part for part in message["content"] if isinstance(part, str)]
+        for each in (*tools, *calls):
+            texts.append(json.dumps(each["function"], ensure_ascii=False, default=str))
         self.require_room(texts)
         return self.template.encode(messages, tools, self._opening(call))
 
     def require_room(self, texts: list[str]) -> None:
-        """Refuses texts that are far too long, so that the work on any prompt is bounded by the
-        context's size.
-        """
+        """Refuses texts that are far too long, so that the context's size bounds the work."""
         characters = sum(map(len, texts))
         if characters > self.context_size * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters} characters")
@@ -95,11 +95,13 @@ class Writer(Component):
             raise self._too_long(f"over {2 * self.context_size} tokens")
 
     def token_limit(self, call: Call, prompt_length: int) -> int:
+        """Returns how many tokens the reply may have. Refuses a prompt that is too long."""
         if prompt_length >= self.context_size:
             raise self._too_long(f"{prompt_length} tokens")
-        if prompt_length > (most := call.params.max_prompt_tokens or prompt_length):
+        max_prompt_tokens = call.params.max_prompt_tokens
+        if max_prompt_tokens and prompt_length > max_prompt_tokens:
             raise RequestError(
-                f"The prompt has {prompt_length} tokens, over the limit of {most}.",
+                f"The prompt has {prompt_length} tokens, over the limit of {max_prompt_tokens}.",
                 "messages",
                 CONTEXT_FULL,
             )
@@ -109,32 +111,34 @@ class Writer(Component):
         return {"ids": [token]}
 
     def usual_sampling(self) -> Sampling:
-        return Sampling(0, *(getattr(self.settings, name) for name in _KNOBS))
+        return Sampling(0, *(getattr(self.settings, name) for name in _SAMPLING_SETTINGS))
 
     @op(outputs=2)
     def prefill(
         self, call: Call, rows: Rows, context: KVContext | None
     ) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """If another worker is to write the reply, this one reads all but the prompt's last row.
+        """Prefills all but the prompt's last row, if another worker is to decode.
 
-        Else `think` does.
+        Otherwise it does nothing, and the first `think` prefills the whole prompt.
         """
         if not call.hands_over or len(rows["ids"]) == 1:
             return rows, context
         leading = {name: values[:-1] for name, values in rows.items()}
         keys = leading.pop("keys", leading["ids"])
-        extended = yield self.engine.extend(
-            context, leading, keys=keys, sampling=self.usual_sampling()
-        )
-        return {name: values[-1:] for name, values in rows.items()} | {
-            "seen": list(set(rows["ids"]))
-        }, extended.context
+        sampling = self.usual_sampling()
+        extended = yield self.engine.extend(context, leading, keys=keys, sampling=sampling)
+
+        last_row = {name: values[-1:] for name, values in rows.items()}
+        last_row["seen"] = list(set(rows["ids"]))
+        return last_row, extended.context
 
     @op(outputs=4)
     def think(
         self, call: Call, rows: Rows, context: KVContext | None
     ) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """One token: the next rows and context, its `Word` unless it is the end token, and whether
+        """Decodes one token.
+
+        Returns the next rows, the context, the token's `Word` (None for the end token), and whether
         the reply ends.
         """
         inputs = dict(rows)
@@ -142,46 +146,58 @@ class Writer(Component):
         seen = inputs.pop("seen", None) or list(set(rows["ids"]))
         earlier = inputs.pop("recent", None) or Later(list)
         sampling = Sampling(
-            call.seed, *(self._setting(call, name) for name in _KNOBS), penalised=seen
-        )  # type: ignore[misc]
+            seed=call.seed,
+            temperature=self._setting(call, "temperature"),
+            top_k=self._setting(call, "top_k"),
+            top_p=self._setting(call, "top_p"),
+            repetition_penalty=self._setting(call, "repetition_penalty"),
+            penalised=seen,
+        )
         extended = yield self.engine.extend(context, inputs, keys=keys, sampling=sampling)
+
         token = extended.sampled.item()
         is_end = functools.partial(self._is_end, call)
-        following = {
-            **self.next_rows(rows, token),
-            "seen": sampling.repetition_penalty != 1 and remember(seen, token),
-        }
+        following = dict(self.next_rows(rows, token))
+        following["seen"] = sampling.repetition_penalty != 1 and remember(seen, token)
         word = sampled_word(self.engine, extended, is_end, self._backend, call.params.logprobs)
         if not call.params.stop:
             return following, extended.context, word, token.map(is_end)
-        most = 1 + max(len(stop.encode()) for stop in call.params.stop)
-        recent = token.map(lambda token: [*earlier.value, token][-most:])
+
+        # A token has at least one byte, so a stop string fits in this many tokens.
+        window = 1 + max(len(stop.encode()) for stop in call.params.stop)
+        recent = token.map(lambda token: [*earlier.value, token][-window:])
+        following["recent"] = recent
         ends = recent.map(lambda ids: is_end(ids[-1]) or self._has_stop(call, ids))
-        return following | {"recent": recent}, extended.context, word, ends
+        return following, extended.context, word, ends
 
     @op(outputs=4)
     def spell(self, call: Call, words: Chunk) -> tuple[Items, ...]:
-        """Text, an item of odds for each item of text, calls, and the text's tokens.
+        """Detokenizes a word. An empty chunk flushes what has been held back.
 
-        An empty chunk flushes them.
+        Returns text, an item of logprobs for each item of text, tool calls, and the text's tokens.
         """
+        state = call.state
         if not call.index:
             syntax = self.template.call_syntax if call.params.tools else None
-            call.state.update(
-                spelling=Spelling(self._backend, call.params.stop, syntax, self._opening(call)),
-                odds=[],
-            )
-        if not words.new:
+            opening = self._opening(call)
+            state["detokenizer"] = Detokenizer(self._backend, call.params.stop, syntax, opening)
+            state["logprobs"] = []
+
+        detokenizer: Detokenizer = state["detokenizer"]
+        if words.new:
+            text, released, calls = detokenizer.add(words.new[0])
+        else:
             call.finish()
-        spelling: Spelling = call.state["spelling"]
-        text, said, calls = spelling.add(words.new[0]) if words.new else spelling.finish()
-        odds = call.state["odds"] + [each for _, each in said if each]
-        call.state["odds"] = [] if text else odds
-        tokens = [token for token, _ in said]
-        scored = bool(text) and call.params.logprobs is not None
+            text, released, calls = detokenizer.finish()
+
+        # Logprobs wait until there is text to go with them.
+        logprobs = state["logprobs"] + [each for _, each in released if each]
+        state["logprobs"] = [] if text else logprobs
+        tokens = [token for token, _ in released]
+        sends_logprobs = text and call.params.logprobs is not None
         return (
             Items([text] if text else []),
-            Items([odds] if scored else []),
+            Items([logprobs] if sends_logprobs else []),
             Items(calls),
             Items(tokens),
         )
@@ -190,11 +206,13 @@ class Writer(Component):
     def count(
         self, call: Call, reply: list[Word], last: Rows, context: KVContext
     ) -> dict[str, Any]:
+        """Returns the reply's usage."""
         ended = self._is_end(call, last["ids"][0].value)
         stopped = ended or ("recent" in last and self._has_stop(call, last["recent"].value))
+        # The last token sampled is not in the context. It is in `reply` unless it is the end token.
+        reply_in_context = len(reply) if ended else len(reply) - 1
         return {
-            # The last token sampled has no entry.
-            "prompt_tokens": context.length - len(reply) + (not ended),
+            "prompt_tokens": context.length - reply_in_context,
             "cached_tokens": context.reused,
             "completion_tokens": len(reply),
             "token_ids": [token for token, _ in reply],
@@ -206,12 +224,11 @@ class Writer(Component):
         return self.template.tokenizer.backend_tokenizer
 
     def _opening(self, call: Call) -> str:
+        """Returns the text with which the reply must start, if `tool_choice` forces a call."""
         syntax = self.template.call_syntax
-        return (
-            syntax.opening(call.params.chosen_tool)
-            if syntax and call.params.tool_choice != "auto"
-            else ""
-        )
+        if not syntax or call.params.tool_choice == "auto":
+            return ""
+        return syntax.opening(call.params.chosen_tool)
 
     def _is_end(self, call: Call, token: int) -> bool:
         return token in self.stop_ids and not call.params.ignore_eos

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from streamflow_models.common.chat_template import ChatTemplate
-from streamflow_models.common.spelling import Spelling
+from streamflow_models.common.detokenizer import Detokenizer
 
 from .published import PUBLISHED, needs_published
 from .templates import ONE_CALL, TAGGED
@@ -110,10 +110,10 @@ def test_two_calls_in_a_reply_are_both_found(name):
         written = "\n".join(
             f'<tool_call>\n{{"name": "f", "arguments": {{"n": {n}}}}}\n</tool_call>' for n in (1, 2)
         )
-    spelling = Spelling(template.tokenizer.backend_tokenizer, (), template.call_syntax, "")
+    detokenizer = Detokenizer(template.tokenizer.backend_tokenizer, (), template.call_syntax, "")
     pieces = [
-        *(spelling.add((token, None)) for token in template.tokenizer.encode(written)),
-        spelling.finish(),
+        *(detokenizer.add((token, None)) for token in template.tokenizer.encode(written)),
+        detokenizer.finish(),
     ]
     assert [call["arguments"] for piece in pieces for call in piece.calls] == [
         '{"n": 1}',

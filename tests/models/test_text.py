@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from streamflow_models.common.chat_template import ChatTemplate
-from streamflow_models.common.spelling import Spelling
+from streamflow_models.common.detokenizer import Detokenizer
 
 from .templates import BARE, TAGGED
 from .voice_fixtures import fetch
@@ -27,12 +27,12 @@ def templates():
     return {"tagged": template_of(TAGGED), "bare": template_of(BARE)}
 
 
-def spelt(template, written, stops=()):
+def detokenized(template, written, stops=()):
     """The text, the text of the tokens that go on to be spoken, and the calls."""
-    spelling = Spelling(template.tokenizer.backend_tokenizer, stops, template.call_syntax, "")
+    detokenizer = Detokenizer(template.tokenizer.backend_tokenizer, stops, template.call_syntax, "")
     pieces = [
-        *(spelling.add((token, None)) for token in template.tokenizer.encode(written)),
-        spelling.finish(),
+        *(detokenizer.add((token, None)) for token in template.tokenizer.encode(written)),
+        detokenizer.finish(),
     ]
     calls = [
         (call["name"], json.loads(call["arguments"])) for piece in pieces for call in piece.calls
@@ -59,12 +59,12 @@ def spelt(template, written, stops=()):
 def test_calls_are_found_in_the_templates_own_syntax_and_are_not_spoken(
     templates, style, written, text, calls
 ):
-    assert spelt(templates[style], written) == (text, text, [("f", {"a": "é}"})] * calls)
+    assert detokenized(templates[style], written) == (text, text, [("f", {"a": "é}"})] * calls)
 
 
 def test_a_malformed_call_is_shown_as_text_and_not_spoken(templates):
     written = '<tool_call>\n{"name": "f", "arguments": {oops}}\n</tool_call>'
-    assert spelt(templates["tagged"], written) == (written, "", [])
+    assert detokenized(templates["tagged"], written) == (written, "", [])
 
 
 def test_the_text_ends_before_the_first_stop_string_however_the_tokens_fall(templates):
@@ -74,7 +74,7 @@ def test_the_text_ends_before_the_first_stop_string_however_the_tokens_fall(temp
         stop = written[
             (start := rng.randrange(len(written))) : start + rng.randint(1, 5)
         ] + rng.choice(["", "", "a"])
-        text, spoken, _ = spelt(templates["tagged"], written, [stop])
+        text, spoken, _ = detokenized(templates["tagged"], written, [stop])
         assert text == written.partition(stop)[0]
         assert text.startswith(spoken.rstrip("\ufffd"))
 

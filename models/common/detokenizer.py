@@ -1,0 +1,120 @@
+"""Incremental detokenization: a reply's tokens become text and tool calls, up to a stop string."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tokenizers.decoders import DecodeStream
+
+from .tool_calls import CallSyntax, ToolCall
+from .words import Word
+
+_BETWEEN_CALLS = " \t\r\n;"  # Llama 3 joins calls with semicolons
+
+
+class Detokenized(NamedTuple):
+    text: str
+    words: list[Word]
+    """The tokens that are now known to be text, for a node that speaks tokens."""
+    calls: list[ToolCall]
+
+
+class Detokenizer:
+    """Detokenizes one reply, holding back text that could begin a stop string or a tool call."""
+
+    def __init__(
+        self, tokenizer: Any, stops: Sequence[str], syntax: CallSyntax | None, opening: str
+    ) -> None:
+        """`opening` is the start of the reply, if the prompt ended with one."""
+        self._tokenizer = tokenizer
+        self._syntax = syntax
+        self._triggers = list(stops)
+        """The strings that interrupt the text: stop strings, and the opener of a tool call."""
+        self._markers: dict[int | None, str] = {}
+        """A call's markers by id. They may be special tokens, which decoding skips."""
+        if syntax:
+            self._triggers.append(syntax.opener)
+            for marker in (syntax.opener, syntax.after):
+                self._markers[tokenizer.token_to_id(marker)] = marker
+
+        self._decoder = DecodeStream(skip_special_tokens=True)
+        self._undecoded: list[int] = []
+        self._held = opening
+        self._length = len(opening)
+        """The length of all the text so far, whether released or held."""
+        self._words: deque[tuple[Word, int]] = deque()
+        """The held tokens, each with the length of the text up to its end."""
+        self._stopped = False
+        self._after_call = False
+
+    def add(self, word: Word) -> Detokenized:
+        token = word[0]
+        self._undecoded.append(token)
+        piece = self._markers.get(token) or self._decoder.step(self._tokenizer, token) or ""
+        end = self._length + len(piece)
+        if piece:
+            self._undecoded.clear()
+        elif self._triggers:
+            # Part of a character waits for the rest, since it could begin a stop string.
+            end += 1
+        self._words.append((word, end))
+        return self._release(piece, ended=False)
+
+    def finish(self) -> Detokenized:
+        return self._release(self._tokenizer.decode(self._undecoded), ended=True)
+
+    def _release(self, piece: str, ended: bool) -> Detokenized:
+        """Adds `piece` to the held text, and returns all that need not be held any longer."""
+        self._held += piece
+        self._length += len(piece)
+        text = ""
+        words = []
+        calls = []
+        while not self._stopped:
+            if self._after_call:
+                self._take(len(self._held) - len(self._held.lstrip(_BETWEEN_CALLS)))
+                self._after_call = not self._held
+
+            start, trigger = self._next_trigger(ended)
+            text += self._held[:start]
+            words += self._take(start)
+            if trigger is None:
+                if ended:
+                    words += [word for word, _ in self._words]
+                    self._words.clear()
+                break
+            if not self._syntax or trigger != self._syntax.opener:
+                self._stopped = True
+                break
+
+            parsed = self._syntax.parse(self._held, ended)
+            if not parsed:
+                if ended:
+                    # It was no call after all, and the client should see what the model wrote.
+                    text += self._held
+                break
+            call, rest = parsed
+            calls.append(call)
+            self._take(len(self._held) - len(rest))
+            self._after_call = True
+        return Detokenized(text, words, calls)
+
+    def _next_trigger(self, ended: bool) -> tuple[int, str | None]:
+        """Returns how much of the held text is plain, and the trigger that follows, if any."""
+        held = self._held
+        found = [(held.find(trigger), trigger) for trigger in self._triggers if trigger in held]
+        if found:
+            return min(found)
+        if self._triggers and not ended:
+            for start in range(len(held)):
+                if any(trigger.startswith(held[start:]) for trigger in self._triggers):
+                    return start, None
+        return len(held), None
+
+    def _take(self, characters: int) -> list[Word]:
+        """Removes the start of the held text, and returns the tokens that end within it."""
+        self._held = self._held[characters:]
+        words = []
+        while self._words and self._words[0][1] <= self._length - len(self._held):
+            words.append(self._words.popleft()[0])
+        return words
