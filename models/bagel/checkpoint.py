@@ -1,6 +1,6 @@
-"""The one checkpoint that every node reads, each its own parts.
+"""BAGEL's checkpoint, of which each node loads its own parts.
 
-Its config.json is not: some copies are broken.
+Its config.json is never read, because some copies of it are broken.
 """
 
 import math
@@ -48,7 +48,8 @@ def folder_of(setup: Setup) -> Path:
 
 
 def read_settings(setup: Setup, name: str) -> Any:
-    if not (keys := read_json(folder_of(setup) / name)):
+    keys = read_json(folder_of(setup) / name)
+    if not keys:
         raise CheckpointError(f"{folder_of(setup)} has no {name}.")
     return SimpleNamespace(**keys)
 
@@ -58,19 +59,18 @@ def trunk_config(setup: Setup) -> DecoderConfig:
 
 
 def load_part(setup: Setup, part: str, build: Callable[[Weights], Network]) -> Network:
-    """A tensor that belongs to no part is an error in all of them."""
+    """Builds one part's network. A tensor that belongs to no part is an error in all of them."""
 
-    def is_anothers(name: str) -> bool:
-        return (
-            next((owner for owner, pattern in _PARTS.items() if re.match(pattern, name)), part)
-            != part
-        )
+    def belongs_to_another(name: str) -> bool:
+        for owner, pattern in _PARTS.items():
+            if re.match(pattern, name):
+                return owner != part
+        return False
 
-    weights = setup.weights(
-        CHECKPOINT, "ae.safetensors" if part.startswith("vae") else "ema.safetensors"
-    )
+    file = "ae.safetensors" if part.startswith("vae") else "ema.safetensors"
+    weights = setup.weights(CHECKPOINT, file)
     network = build(weights)
-    weights.finish(ignore=is_anothers)
+    weights.finish(ignore=belongs_to_another)
     return network
 
 
@@ -79,16 +79,19 @@ def latent_side(weights: Weights) -> int:
     return table_side(weights, "latent_pos_embed.pos_embed", 64)
 
 
-def table_side(weights: Weights, name: str, without_a_file: int) -> int:
-    return math.isqrt(shape[0]) if (shape := weights.shape_of(name)) else without_a_file
+def table_side(weights: Weights, name: str, default: int) -> int:
+    """Returns the side of a square table of position embeddings, or `default` without a file."""
+    shape = weights.shape_of(name)
+    return math.isqrt(shape[0]) if shape else default
 
 
 def tokenizer_and_markers(setup: Setup) -> tuple[Any, list[int]]:
-    """The ids that start and end a text, and those that start and end an image."""
+    """Returns the tokenizer, and the ids that start and end a text and then an image."""
     words = {word: token for token, word in enumerate(_MARKERS, 256)}
     tokenizer = setup.shared(
         "tokenizer", lambda: load_tokenizer(setup, CHECKPOINT, 260, words, family="qwen2")
     )
-    if missing := [word for word in _MARKERS if word not in tokenizer.get_added_vocab()]:
+    missing = [word for word in _MARKERS if word not in tokenizer.get_added_vocab()]
+    if missing:
         raise CheckpointError(f"The tokenizer in {folder_of(setup)} lacks {', '.join(missing)}.")
     return tokenizer, tokenizer.convert_tokens_to_ids(_MARKERS)

@@ -1,21 +1,23 @@
 """The flow's schedule, and guidance."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from .params import DrawParams
 
-def times(params: Any) -> list[float]:
-    """From 1 to 0, in float32, since a time that falls on an end of `cfg_interval` is compared with
-    it.
+
+def times(params: DrawParams) -> list[float]:
+    """Returns the schedule, from 1 to 0.
+
+    It is in float32, as `branches_at` is, since a time may fall on an end of `cfg_interval`.
     """
     even = torch.linspace(1, 0, params.steps + 1)
     shift = params.timestep_shift
     return list((shift * even / (1 + (shift - 1) * even)).tolist())
 
 
-def branches_at(params: Any, time: float) -> tuple[str, ...]:
+def branches_at(params: DrawParams, time: float) -> tuple[str, ...]:
+    """Returns the branches of classifier-free guidance that run at this time."""
     low, high = torch.tensor(params.cfg_interval).tolist()
     if not (low < time <= high and params.cfg_text_scale > 1):
         return ("main",)
@@ -23,21 +25,22 @@ def branches_at(params: Any, time: float) -> tuple[str, ...]:
 
 
 def guided(
-    params: Any, main: Tensor, without_text: Tensor | None, without_images: Tensor | None
+    params: DrawParams, main: Tensor, without_text: Tensor | None, without_images: Tensor | None
 ) -> Tensor:
-    """Each is a velocity, [tokens, 64]."""
+    """Combines the branches' velocities, each [tokens, 64], by classifier-free guidance."""
 
-    def away_from(other: Tensor | None, velocity: Tensor, scale: float) -> Tensor:
+    def extrapolate_from(other: Tensor | None, velocity: Tensor, scale: float) -> Tensor:
         return velocity if other is None else other + scale * (velocity - other)
 
-    def no_faster_than_main(velocity: Tensor) -> Tensor:
+    def renormalise(velocity: Tensor) -> Tensor:
+        """Scales a velocity down to the norm of the main branch's."""
         axes = (0, 1) if params.cfg_renorm_type == "global" else (1,)
         ratio = main.norm(dim=axes, keepdim=True) / (velocity.norm(dim=axes, keepdim=True) + 1e-8)
         return velocity * ratio.clamp(params.cfg_renorm_min, 1)
 
     if without_text is None:
         return main
-    velocity = away_from(without_text, main, params.cfg_text_scale)
+    velocity = extrapolate_from(without_text, main, params.cfg_text_scale)
     if params.cfg_renorm_type == "text_channel":
-        return away_from(without_images, no_faster_than_main(velocity), params.cfg_img_scale)
-    return no_faster_than_main(away_from(without_images, velocity, params.cfg_img_scale))
+        return extrapolate_from(without_images, renormalise(velocity), params.cfg_img_scale)
+    return renormalise(extrapolate_from(without_images, velocity, params.cfg_img_scale))

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
     stride: int
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
-        """The published rule, with its roundings in their order."""
+        """Returns the new size by the published rule, with its roundings in their order."""
 
         def scaled(scale: float) -> tuple[int, int]:
             across, down = (
@@ -34,9 +34,8 @@ class Limits(NamedTuple):
             )
             return across, down
 
-        width, height = scaled(
-            max(min(self.longest / max(width, height), 1), self.shortest / min(width, height))
-        )
+        shrink = min(self.longest / max(width, height), 1)
+        width, height = scaled(max(shrink, self.shortest / min(width, height)))
         if width * height > _MAX_PIXELS:
             width, height = scaled(_MAX_PIXELS / (width * height))
         if max(width, height) > self.longest:
@@ -46,13 +45,15 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True)
 class Picture:
-    """[height, width, 3] bytes."""
+    """An image at the two sizes that the model reads, each [height, width, 3] bytes."""
 
     for_vae: Tensor
     for_vit: Tensor
 
 
 class PictureReader:
+    """Decodes and resizes the images of one request, and limits their number."""
+
     def __init__(self, facts: Mapping[str, Any]) -> None:
         self._stages = [Limits(*each) for each in facts.get("resizes", ())]
         self._count = 0
@@ -72,4 +73,5 @@ class PictureReader:
 
 
 def as_signal(pixels: Tensor) -> Tensor:
+    """Scales bytes to floats from -1 to 1."""
     return pixels.float() / 127.5 - 1

@@ -1,4 +1,4 @@
-"""What a request to BAGEL may set. The names of guidance are those of its makers."""
+"""What a request to BAGEL may set. The guidance parameters have the reference's names."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ class ReplyParams(ChatParams):
 
 
 class DrawParams(ReplyParams):
-    """The defaults are for text to image. Those of a reply are for the thought."""
+    """The defaults are for text to image. A reply's parameters apply to the thought."""
 
     size: tuple[int, int] | None = None
     """Width and height."""

@@ -1,6 +1,4 @@
-"""The transformer's plain weights, which read text and ViT patches, and the context that it builds
-up.
-"""
+"""The transformer's plain weights, which read text and ViT patches, and a request's context."""
 
 from typing import TypedDict
 
@@ -17,7 +15,7 @@ from .checkpoint import load_part, read_settings, trunk_config
 class Context(TypedDict):
     entries: KVContext | None
     position: int
-    """The next. All of an image's rows have one position."""
+    """The next row's position. All of an image's rows have the same position."""
     image_tokens: int
 
 
@@ -33,6 +31,8 @@ def after_image(context: Context, entries: KVContext, rows: int) -> Context:
 
 
 class Trunk:
+    """The embedding and decoder, loaded once for all the nodes that share a setup."""
+
     def __init__(self, weights: Weights, setup: Setup) -> None:
         stored = read_settings(setup, "llm_config.json")
         self.config = trunk_config(setup)
@@ -46,9 +46,10 @@ class Trunk:
 
     @classmethod
     def of(cls, setup: Setup) -> "Trunk":
-        return setup.shared(
-            "trunk", lambda: load_part(setup, "trunk", lambda weights: cls(weights, setup))
-        )
+        def build(weights: Weights) -> Trunk:
+            return cls(weights, setup)
+
+        return setup.shared("trunk", lambda: load_part(setup, "trunk", build))
 
     def rotary(self, positions: Tensor) -> Rotary:
         return Rotary(positions[:, None] * self._frequencies)

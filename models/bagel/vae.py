@@ -23,7 +23,7 @@ class VaeSettings(NodeSettings):
     cuda_graphs: bool = False
 
 
-class _Half(Component):
+class _VaeNode(Component):
     Settings = VaeSettings
     checkpoints = (CHECKPOINT,)
     part: ClassVar[str]
@@ -39,21 +39,21 @@ class _Half(Component):
         return setup.memory()
 
 
-class VaeEncoder(_Half):
+class VaeEncoder(_VaeNode):
     part = "vae_encoder"
     network = autoencoder.Encoder
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(
-            torch.zeros(32, 32, 3, dtype=torch.uint8), torch.zeros(LATENT_WIDTH // 4, 4, 4)
-        )
+        pixels = torch.zeros(32, 32, 3, dtype=torch.uint8)
+        noise = torch.zeros(LATENT_WIDTH // 4, 4, 4)
+        yield self.engine.run(pixels, noise)
 
     @op()
     def encode(self, call: Call, pixels: Tensor, noise: Tensor) -> Generator[Job, Tensor, Tensor]:
         return (yield self.engine.run(pixels, noise))
 
 
-class VaeDecoder(_Half):
+class VaeDecoder(_VaeNode):
     part = "vae_decoder"
     network = autoencoder.Decoder
 
@@ -62,15 +62,15 @@ class VaeDecoder(_Half):
 
     @op(outputs=3)
     def decode(
-        self, call: Call, shown: dict[str, Any]
+        self, call: Call, to_decode: dict[str, Any]
     ) -> Generator[Any, Any, tuple[Any, Any, Any]]:
-        """A preview, or else the image and its latent."""
-        pixels, finite = yield self.engine.run(shown["latent"])
-        pixels, latent, finite = map(self.engine.fetch, (pixels, shown["latent"], finite))
+        """Emits a preview, or else the final image and its latent."""
+        pixels, finite = yield self.engine.run(to_decode["latent"])
+        pixels = self.engine.fetch(pixels)
+        latent = self.engine.fetch(to_decode["latent"])
+        finite = self.engine.fetch(finite)
         if not (yield finite):
             raise StreamflowError("The image is not finite.")
-        return (
-            (Items(), pixels.value, latent.value)
-            if shown["final"]
-            else (pixels.value, Items(), Items())
-        )
+        if to_decode["final"]:
+            return Items(), pixels.value, latent.value
+        return pixels.value, Items(), Items()

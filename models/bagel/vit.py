@@ -39,7 +39,7 @@ class Siglip:
             own, 3 * self.patch**2, {"embeddings.patch_embedding": width}, bias=True
         )
         self._places = Embedding(own.under("embeddings.position_embedding"), self.side**2, width)
-        # The last was dropped.
+        # The checkpoint lacks the last layer that its config counts.
         self._layers = SiglipLayers(own, config, config.num_hidden_layers - 1)
         self._connector = MLP(
             weights.under("connector"), ("fc1", "fc2"), (width, outer, outer), tanh_gelu
@@ -50,12 +50,8 @@ class Siglip:
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """[batch, height, width, 3] bytes -> [batch, patches, the transformer's width]"""
-        patches = (
-            as_signal(pixels)
-            .unflatten(2, (-1, self.patch))
-            .unflatten(1, (-1, self.patch))
-            .transpose(2, 3)
-        )
+        patches = as_signal(pixels).unflatten(2, (-1, self.patch))
+        patches = patches.unflatten(1, (-1, self.patch)).transpose(2, 3)
         rows, columns = (torch.arange(count, device=pixels.device) for count in patches.shape[1:3])
         indices = (rows[:, None] * self.side + columns).flatten()
         places = self._places(indices)
@@ -87,19 +83,14 @@ class Vit(Component):
         siglip = self._siglip
         settings = self.settings
         longest = siglip.latent_side * LATENT_STRIDE
-        longest_seen = siglip.side * siglip.patch
+        longest_for_vit = siglip.side * siglip.patch
         for_vae = Limits(longest, settings.shortest_edge or longest // 2, LATENT_STRIDE)
-        return {
-            "resizes": [
-                list(for_vae),
-                list(Limits(longest_seen, settings.shortest_vit_edge, siglip.patch)),
-            ]
-        }
+        for_vit = Limits(longest_for_vit, settings.shortest_vit_edge, siglip.patch)
+        return {"resizes": [list(for_vae), list(for_vit)]}
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(
-            torch.zeros(2 * self._siglip.patch, 2 * self._siglip.patch, 3, dtype=torch.uint8)
-        )
+        side = 2 * self._siglip.patch
+        yield self.engine.run(torch.zeros(side, side, 3, dtype=torch.uint8))
 
     @op()
     def see(self, call: Call, pixels: Tensor) -> Generator[Job, Tensor, Tensor]:

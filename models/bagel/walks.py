@@ -6,16 +6,18 @@ A context is built a segment at a time, and stays in its worker between Walks.
 from streamflow.graph import Keep, Loop, Node, Parallel, Stream, Turn, Walk
 
 from ..common.conversation import write_reply
-from .painter import Painter
-from .reader import Reader
+from .flow_branch import FlowBranch
+from .llm import Llm
 from .vae import VaeDecoder, VaeEncoder
 from .vit import Vit
 
 vit = Node("vit", Vit)
-llm = Node("llm", Reader)
+llm = Node("llm", Llm)
 vae_encoder = Node("vae_encoder", VaeEncoder)
 vae_decoder = Node("vae_decoder", VaeDecoder)
-main, cfg_text, cfg_img = (Node(name, Painter) for name in ("main", "cfg_text", "cfg_img"))
+main = Node("main", FlowBranch)
+cfg_text = Node("cfg_text", FlowBranch)
+cfg_img = Node("cfg_img", FlowBranch)
 
 
 @Walk
@@ -41,9 +43,8 @@ def decode(context: Stream, texts: Stream) -> dict[str, Stream]:
 @Walk
 def ponder(context: Stream, texts: Stream) -> dict[str, Stream]:
     """The thought goes both to the client and to the task."""
-    return dict.fromkeys(
-        ("text", "thought"), write_reply(llm, *llm.prompt(context, texts)).outputs["text"]
-    )
+    thought = write_reply(llm, *llm.prompt(context, texts)).outputs["text"]
+    return {"text": thought, "thought": thought}
 
 
 @Walk
@@ -51,18 +52,18 @@ def generate(
     noise: Stream, whole: Stream, without_text: Stream, without_images: Stream, steps: Stream
 ) -> dict[str, Stream]:
     guidance = Parallel(
-        lambda canvas: main.velocity(canvas, whole.repeated(), "main"),
-        lambda canvas: cfg_text.velocity(canvas, without_text.repeated(), "cfg_text"),
-        lambda canvas: cfg_img.velocity(canvas, without_images.repeated(), "cfg_img"),
+        lambda state: main.velocity(state, whole.repeated(), "main"),
+        lambda state: cfg_text.velocity(state, without_text.repeated(), "cfg_text"),
+        lambda state: cfg_img.velocity(state, without_images.repeated(), "cfg_img"),
     )
 
-    def step(canvas: Stream) -> Turn:
-        canvas, progress, shown = main.advance(canvas, *guidance(canvas))
-        return Turn(carry=canvas, emit=(progress, shown))
+    def step(state: Stream) -> Turn:
+        state, progress, to_decode = main.advance(state, *guidance(state))
+        return Turn(carry=state, emit=(progress, to_decode))
 
-    canvas, usage = main.begin(noise, whole)
-    _, progress, shown = Loop(step, limit=steps)(canvas)
-    preview, image, latent = vae_decoder.decode(shown)
+    state, usage = main.begin(noise, whole)
+    _, progress, to_decode = Loop(step, limit=steps)(state)
+    preview, image, latent = vae_decoder.decode(to_decode)
     return {
         "progress": progress,
         "preview": preview,

@@ -16,7 +16,7 @@ _JOINTS = {
     "libero": [0, 1, 2, 3, 4, 5],
     "aloha": [0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 12],
 }
-"""What openpi makes relative, if anything. Grippers never are."""
+"""The dimensions that openpi makes relative, if it makes any. Grippers are never relative."""
 _ACTION_SIZES = {"droid": 8, "libero": 7, "aloha": 14}
 _ROBOT_OF_ASSET = {"droid": "droid", "libero": "libero", "trossen": "aloha"}
 _ROBOT_OF_FIELD = {
@@ -29,16 +29,16 @@ _COMMON_FIELDS = {"repo_id", "assets", "base_config"}
 # Python.
 _DROID_IS_RELATIVE = {"JOINT_POSITION": True, 1: True, "JOINT_VELOCITY": False, 2: False}
 
-_CHOICES = {
+_ADVICE = {
     "droid": (
-        f"{_JOINTS['droid']} if it was trained on joint positions, or to [] if on velocities, as "
-        "pi05_droid was"
+        f"{_JOINTS['droid']} if it was trained on joint positions, "
+        "or to [] if on velocities, as pi05_droid was"
     ),
     "libero": f"{_JOINTS['libero']} if it was trained with `extra_delta_transform`, or else to []",
     "aloha": f"{_JOINTS['aloha']} if it was trained with `use_delta_joint_actions`, or else to []",
     None: (
-        "the dimensions from which the state was subtracted in training, or to [] if there were "
-        "none"
+        "the dimensions from which the state was subtracted in training, "
+        "or to [] if there were none"
     ),
 }
 
@@ -52,9 +52,9 @@ class ActionSpace(NamedTuple):
 
 
 def read_action_space(config: Config, statistics: Statistics, settings: Any) -> ActionSpace:
-    """The topology's word comes first, then the checkpoint's.
+    """Takes the action space from the topology's settings, or else from the checkpoint.
 
-    Raises CheckpointError if neither has one.
+    Raises CheckpointError if neither gives it.
     """
     trained_for = _robot_trained_for(config, statistics)
     robot = settings.robot or trained_for
@@ -66,18 +66,17 @@ def read_action_space(config: Config, statistics: Statistics, settings: Any) -> 
     if relative is None:
         relative = _recorded_relative(config, statistics, trained_for, settings.adapt_aloha)
     if relative is None:
+        advice = _ADVICE.get(robot, _ADVICE[None])
         raise CheckpointError(
-            f"{config.folder} does not record its action space, and the wrong one would move a "
-            "robot wrongly. "
-            "Set `nodes.robot.relative_actions` in the topology to "
-            f"{_CHOICES.get(robot, _CHOICES[None])}."
+            f"{config.folder} does not record its action space, "
+            "and the wrong one would move a robot wrongly. "
+            f"Set `nodes.robot.relative_actions` in the topology to {advice}."
         )
     sizes = [len(known[0]) for known in (statistics.state, statistics.action) if known]
     if relative and sizes and max(relative) >= min(sizes):
         raise CheckpointError(
             f"The action's dimension {max(relative)} cannot be relative: "
-            "the state and the actions of "
-            f"{config.folder} have only {min(sizes)} in common. "
+            f"the state and the actions of {config.folder} have only {min(sizes)} in common. "
             "Correct `nodes.robot.relative_actions`."
         )
 
@@ -92,9 +91,9 @@ def _action_size(statistics: Statistics) -> int | None:
 
 
 def _robot_trained_for(config: Config, statistics: Statistics) -> str | None:
-    """Each of openpi's data configs has a field that no other has.
+    """Recognises the robot by a field that only its data config in openpi has.
 
-    A copy made for another robot may keep it.
+    A config that was copied for another robot may keep the field, so the action size must fit too.
     """
     for field, robot in _ROBOT_OF_FIELD.items():
         if field in config.training_data:
@@ -105,9 +104,8 @@ def _robot_trained_for(config: Config, statistics: Statistics) -> str | None:
 def _recorded_relative(
     config: Config, statistics: Statistics, robot: str | None, adapt_aloha: bool | None
 ) -> list[int] | None:
-    step = (
-        lerobot_steps(config.folder, "pre").get("relative_actions_processor", {}).get("config", {})
-    )
+    processor = lerobot_steps(config.folder, "pre").get("relative_actions_processor", {})
+    step = processor.get("config", {})
     if step.get("enabled"):
         return _lerobot_relative(config.folder, step, _action_size(statistics))
     if config.keys.get("use_relative_actions"):  # its config and its processor disagree
@@ -126,10 +124,11 @@ def _recorded_relative(
 
 
 def _lerobot_relative(folder: Path, step: dict[str, Any], size: int | None) -> list[int]:
-    """Every dimension, but for those whose names contain an excluded word."""
+    """Returns every dimension but those whose names contain an excluded word."""
     names = [str(name).lower() for name in step.get("action_names") or ()]
     excluded = [str(word).lower() for word in step.get("exclude_joints") or () if word]
-    if not (size := size or len(names)):
+    size = size or len(names)
+    if not size:
         raise CheckpointError(
             f"{folder} does not say how many actions it has. Set `nodes.robot.relative_actions`."
         )
@@ -146,11 +145,8 @@ def _trained_relative(config: Config, robot: str) -> bool | None:
         member = getattr(data["action_space"], "arguments", ())
         return _DROID_IS_RELATIVE.get(member[-1]) if member else None
     # This config's class has no field of its own, so only its name tells it from a user's class.
-    if (
-        robot == "droid"
-        and config.training.get("name") == "pi05_droid_finetune"
-        and set(data) <= _COMMON_FIELDS
-    ):
+    is_droid_finetune = config.training.get("name") == "pi05_droid_finetune"
+    if robot == "droid" and is_droid_finetune and set(data) <= _COMMON_FIELDS:
         return False
     return None
 
@@ -164,11 +160,9 @@ def _published_relative(
     one each. In those two the model gives small moves either way, so a range that does not span
     zero shows some other training.
     """
-    if (
-        robot == "droid"
-        or statistics.action is None
-        or _action_size(statistics) != _ACTION_SIZES[robot]
-    ):
+    if robot == "droid" or statistics.action is None:
+        return None
+    if _action_size(statistics) != _ACTION_SIZES[robot]:
         return None
     low, span = statistics.action
     if not all(low[joint] < 0 < low[joint] + span[joint] for joint in _JOINTS[robot]):
@@ -188,7 +182,6 @@ def _recorded_adaptation(config: Config, statistics: Statistics, robot: str | No
         return True
     raise CheckpointError(
         f"{config.folder} does not record whether it was trained with openpi's `adapt_to_pi`, "
-        "which turns some of "
-        "ALOHA's joints the other way. Set `nodes.robot.adapt_aloha` in the topology to true or "
-        "false."
+        "which turns some of ALOHA's joints the other way. "
+        "Set `nodes.robot.adapt_aloha` in the topology to true or false."
     )

@@ -1,6 +1,4 @@
-"""A checkpoint of lerobot's, openpi's or transformers'. They share their tensors' names and nothing
-else.
-"""
+"""Checkpoints from lerobot, openpi and transformers, which share only their tensors' names."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -22,18 +20,16 @@ _PUBLISHED_ASSETS = ("droid", "trossen", "physical-intelligence/libero")
 
 class PolicyFolder(TransformersFolder):
     def mentioned_files(self, folder: Path) -> list[str]:
-        """The statistics too."""
-        steps = [step for name in _PROCESSORS for step in read_json(folder / name).get("steps", ())]
+        """Adds the files of normalisation statistics."""
+        files = list(super().mentioned_files(folder))
+        for processor in _PROCESSORS:
+            steps = read_json(folder / processor).get("steps", ())
+            files += [step["state_file"] for step in steps if step.get("state_file")]
+
         data = read_training(folder).get("data", {})
         asset = data.get("assets", {}).get("asset_id") or data.get("repo_id")
-        return [
-            *super().mentioned_files(folder),
-            *(step["state_file"] for step in steps if step.get("state_file")),
-            *(
-                f"assets/{name}/norm_stats.json"
-                for name in ([asset] if asset else _PUBLISHED_ASSETS)
-            ),
-        ]
+        assets = (asset,) if asset else _PUBLISHED_ASSETS
+        return files + [f"assets/{name}/norm_stats.json" for name in assets]
 
 
 FORMAT = PolicyFolder(
@@ -46,8 +42,9 @@ _SIGLIP = {
     "intermediate_size": 4304,
     "num_hidden_layers": 27,
     "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 14,
 }
-_SIGLIP |= {"image_size": 224, "patch_size": 14}
 _UNSUPPORTED = ("use_visual_memory", "use_proprioceptive_memory", "rtc_config", "use_peft")
 _PALIGEMMA = "paligemma_with_expert.paligemma"
 EXPERT = "paligemma_with_expert.gemma_expert"
@@ -88,64 +85,74 @@ _GEMMA_KEYS = (
     "num_hidden_layers",
     "num_attention_heads",
     "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
 )
 
 
 class Config:
+    """A checkpoint's sizes and training config, whichever of the three layouts it has."""
+
     def __init__(self, setup: Setup) -> None:
         self.folder: Path = setup.checkpoints[CHECKPOINT]
         self.training = read_training(self.folder)
         self.training_data: dict[str, Any] = self.training.get("data", {})
-        self.keys = keys = self.training.get("model", {}) | read_json(self.folder / "config.json")
+        keys = self.training.get("model", {}) | read_json(self.folder / "config.json")
+        self.keys = keys
         self.is_openpi = "action_horizon" in keys
-        if self.training and not keys.get("pi05"):
-            raise CheckpointError(
-                f"{self.folder} is no pi0.5 checkpoint: its {METADATA} is of another model."
-            )
-        if (
-            kind := keys.get("type") or keys.get("model_type") or (self.is_openpi and "pi05")
-        ) != "pi05":
-            raise CheckpointError(
-                f"{self.folder} is no pi0.5 checkpoint: its config's type is {kind or 'missing'}."
-            )
-        for key in _UNSUPPORTED:
-            if (value := keys.get(key)) and (
-                not isinstance(value, dict) or value.get("enabled", True)
-            ):
-                raise CheckpointError(
-                    f"{self.folder} has `{key}`, which changes the actions and is not supported."
-                )
-        if keys.get("n_obs_steps", 1) != 1:
-            raise CheckpointError(
-                f"{self.folder} has `n_obs_steps` other than 1, which is not supported."
-            )
-        if not (chunk := keys.get("action_horizon") or keys.get("chunk_size")):
+        self._check_is_pi05()
+        self._check_is_supported()
+
+        self.chunk: int = keys.get("action_horizon") or keys.get("chunk_size")
+        if not self.chunk:
             raise CheckpointError(
                 f"{self.folder}: config.json must give `chunk_size` or `action_horizon`."
             )
-        self.chunk: int = chunk
         self.action_width: int = keys.get("action_dim") or keys.get("max_action_dim", 32)
         self.steps: int = keys.get("num_inference_steps", 10)
-        self.periods: tuple[float, float] = (
-            keys.get("min_period", 0.004),
-            keys.get("max_period", 4.0),
-        )
-        nested = keys.get("vlm_config", {})
-        self.vision = SimpleNamespace(**_SIGLIP | nested.get("vision_config", {}))
+        self.min_period: float = keys.get("min_period", 0.004)
+        self.max_period: float = keys.get("max_period", 4.0)
+
+        vlm = keys.get("vlm_config", {})
+        self.vision = SimpleNamespace(**_SIGLIP | vlm.get("vision_config", {}))
         if set(keys.get("image_resolution") or ()) - {self.vision.image_size}:
             raise CheckpointError(
                 f"{self.folder} has an `image_resolution` that is not {self.vision.image_size}."
             )
-        self.prefix = self._gemma(
-            nested.get("text_config"), keys.get("paligemma_variant", "gemma_2b")
-        )
-        self.expert = self._gemma(
-            keys.get("dit_config"), keys.get("action_expert_variant", "gemma_300m")
-        )
+        prefix_variant = keys.get("paligemma_variant", "gemma_2b")
+        expert_variant = keys.get("action_expert_variant", "gemma_300m")
+        self.prefix = self._gemma(vlm.get("text_config"), prefix_variant)
+        self.expert = self._gemma(keys.get("dit_config"), expert_variant)
+
+    def _check_is_pi05(self) -> None:
+        if self.training and not self.keys.get("pi05"):
+            raise CheckpointError(
+                f"{self.folder} is no pi0.5 checkpoint: its {METADATA} is of another model."
+            )
+        kind = self.keys.get("type") or self.keys.get("model_type")
+        if not kind:
+            kind = "pi05" if self.is_openpi else "missing"
+        if kind != "pi05":
+            raise CheckpointError(
+                f"{self.folder} is no pi0.5 checkpoint: its config's type is {kind}."
+            )
+
+    def _check_is_supported(self) -> None:
+        for key in _UNSUPPORTED:
+            value = self.keys.get(key)
+            is_disabled = isinstance(value, dict) and not value.get("enabled", True)
+            if value and not is_disabled:
+                raise CheckpointError(
+                    f"{self.folder} has `{key}`, which changes the actions and is not supported."
+                )
+        if self.keys.get("n_obs_steps", 1) != 1:
+            raise CheckpointError(
+                f"{self.folder} has `n_obs_steps` other than 1, which is not supported."
+            )
 
     def _gemma(self, stated: dict[str, Any] | None, variant: str) -> Gemma:
         if stated:
-            return Gemma(*(stated[key] for key in (*_GEMMA_KEYS, "head_dim", "vocab_size")))
+            return Gemma(*(stated[key] for key in _GEMMA_KEYS))
         if variant not in _VARIANTS:
             raise CheckpointError(
                 f"{self.folder} has the variant {variant!r}. "
@@ -155,32 +162,32 @@ class Config:
 
 
 def load_part(setup: Setup, part: str, build: Callable[[Weights, Config], Network]) -> Network:
-    """`build` sees PaliGemma's tensors under `paligemma`.
+    """Builds one part's network. `build` sees PaliGemma's tensors under `paligemma`.
 
-    A tensor that belongs to no part is an error in all.
+    A tensor that belongs to no part is an error in all of them.
     """
     config = Config(setup)
     weights = setup.weights(CHECKPOINT)
-    wrapper = "model." * ("model.action_in_proj.bias" in weights)
+    wrapper = "model." if "model.action_in_proj.bias" in weights else ""
 
     def stored(name: str) -> str:
-        name = wrapper + (
-            _PALIGEMMA + name.removeprefix("paligemma") if name.startswith("paligemma.") else name
-        )
+        if name.startswith("paligemma."):
+            name = _PALIGEMMA + name.removeprefix("paligemma")
+        name = wrapper + name
         # Which of these a file has depends on the version of transformers that built its model.
         embedding = name.replace("paligemma.lm_head", "paligemma.model.language_model.embed_tokens")
-        spellings = (
+        candidates = (
             name,
             name.replace("vision_model.", ""),
             embedding,
             embedding.replace("_model.", "_model.model."),
         )
-        return next((each for each in spellings if each in weights), name)
+        return next((each for each in candidates if each in weights), name)
 
     network = build(weights.renamed(stored), config)
-    others = (
-        *_NEVER_USED,
-        *(prefix for name, prefixes in _PARTS.items() if name != part for prefix in prefixes),
-    )
-    weights.finish(lambda name: name.removeprefix(wrapper).startswith(others))
+    others = list(_NEVER_USED)
+    for other, prefixes in _PARTS.items():
+        if other != part:
+            others += prefixes
+    weights.finish(lambda name: name.removeprefix(wrapper).startswith(tuple(others)))
     return network

@@ -1,6 +1,4 @@
-"""The vision encoder, the Gemma that reads the prefix, and the smaller one that is the action
-expert.
-"""
+"""The vision encoder, the Gemma that reads the prefix, and the smaller Gemma that makes actions."""
 
 import math
 
@@ -23,7 +21,7 @@ from streamflow.layers import (
 from ..common.siglip import SiglipLayers
 from .checkpoint import EXPERT, Config, Gemma
 
-A_PATCH = -1
+PATCH_ID = -1
 _EPS = 1e-6
 _THETA = 10_000
 _NORMS = ("input_layernorm", "post_attention_layernorm")
@@ -39,29 +37,23 @@ class Vision:
         exact = own.under("embeddings").in_float32()
         kernel = exact.take("patch_embedding.weight", width, 3, self._patch, self._patch)
         self._embed = Linear(kernel.flatten(1), exact.take("patch_embedding.bias", width))
-        self._places = exact.take(
-            "position_embedding.weight", (sizes.image_size // self._patch) ** 2, width
-        )
+        patch_count = (sizes.image_size // self._patch) ** 2
+        self._places = exact.take("position_embedding.weight", patch_count, width)
         self._layers = SiglipLayers(own, sizes, sizes.num_hidden_layers)
         outputs = {"paligemma.model.multi_modal_projector.linear": config.prefix.width}
         self._project = Linear.load(weights, width, outputs, bias=True)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """[batch, 3, height, width], from -1 to 1."""
-        patches = (
-            pixels.unflatten(3, (-1, self._patch))
-            .unflatten(2, (-1, self._patch))
-            .permute(0, 2, 4, 1, 3, 5)
-        )
-        return self._project(
-            self._layers(
-                (self._embed(patches.flatten(3).flatten(1, 2)) + self._places).to(self._dtype)
-            )
-        )
+        """Embeds the patches of [batch, 3, height, width] pixels, which are from -1 to 1."""
+        patches = pixels.unflatten(3, (-1, self._patch)).unflatten(2, (-1, self._patch))
+        patches = patches.permute(0, 2, 4, 1, 3, 5)
+        x = self._embed(patches.flatten(3).flatten(1, 2)) + self._places
+        x = x.to(self._dtype)
+        return self._project(self._layers(x))
 
 
 class _Layer:
-    """Without its norms, which differ between the two Gemmas."""
+    """A Gemma layer without its norms, which differ between the two Gemmas."""
 
     def __init__(self, weights: Weights, sizes: Gemma) -> None:
         config = DecoderConfig(
@@ -93,7 +85,10 @@ def _normed(x: Tensor, gain: Tensor, shift: Tensor | None = None) -> Tensor:
 
 
 class Prefix:
-    """Only its keys and values are wanted, so it stops at the last layer's."""
+    """The Gemma that reads images and text.
+
+    Only its keys and values are needed, so it stops once the last layer has stored them.
+    """
 
     def __init__(self, weights: Weights, config: Config) -> None:
         sizes = config.prefix
@@ -113,20 +108,50 @@ class Prefix:
     def __call__(self, step: TokenStep, ids: Tensor, patches: Tensor) -> dict[str, Tensor]:
         words = self._embed(ids.clamp(min=0)) * self._scale
         rotary = Rotary(step.positions[:, None] * self._frequencies)
-        x = torch.where((ids == A_PATCH)[:, None], patches.to(words.dtype), words)
-        for index, (layer, (before, after)) in enumerate(
-            zip(self._layers, self._gains, strict=True)
-        ):
-            attended = layer.attend(_normed(x, before), step, index, rotary)
+        x = torch.where((ids == PATCH_ID)[:, None], patches.to(words.dtype), words)
+        for index, layer in enumerate(self._layers):
+            attention_gain, mlp_gain = self._gains[index]
+            attended = layer.attend(_normed(x, attention_gain), step, index, rotary)
             if index < len(self._layers) - 1:
                 x = layer.output(attended).add_(x)
-                x = layer.mlp(_normed(x, after)).add_(x)
+                x = layer.mlp(_normed(x, mlp_gain)).add_(x)
         return {"last": attended[step.last_rows]}  # for `streamflow verify` to compare
 
 
+def _time_features(config: Config, steps: int) -> Tensor:
+    """Returns the sinusoidal embedding of each step's time, [steps, width]."""
+    times = 1 - torch.arange(steps, dtype=torch.float64) / steps
+    exponents = torch.linspace(0, 1, config.expert.width // 2, dtype=torch.float64)
+    periods = config.min_period * (config.max_period / config.min_period) ** exponents
+    angles = 2 * math.pi * times.float().double()[:, None] / periods
+    return torch.cat((angles.sin(), angles.cos()), 1).float()
+
+
+def _modulation_table(weights: Weights, config: Config, steps: int) -> Tensor:
+    """Returns each adaptive norm's gain, shift and gate at each step: [norms, 3, steps, width]."""
+    width = config.expert.width
+
+    def project(x: Tensor, name: str, outputs: int) -> Tensor:
+        weight = weights.take(f"{name}.weight", outputs, width)
+        bias = weights.take(f"{name}.bias", outputs)
+        return F.linear(x, weight, bias)
+
+    condition = _time_features(config, steps).to(weights.device)
+    condition = F.silu(project(condition, "time_mlp_in", width))
+    condition = F.silu(project(condition, "time_mlp_out", width))
+
+    norms = [f"layers.{layer}.{name}" for layer in range(config.expert.layers) for name in _NORMS]
+    norms.append("norm")
+    tables = [project(condition, f"{EXPERT}.model.{norm}.dense", 3 * width) for norm in norms]
+    table = torch.stack(tables).unflatten(2, (3, width)).transpose(1, 2).contiguous()
+    table[:, 0] += 1
+    return table
+
+
 class Expert:
-    """What its norms make of each step's time is worked out as it loads, and their weights are
-    dropped.
+    """The action expert, whose norms are modulated by the flow's time.
+
+    The times are fixed, so the modulation is computed at load time and its weights are dropped.
     """
 
     def __init__(self, weights: Weights, config: Config, steps: int) -> None:
@@ -143,32 +168,10 @@ class Expert:
             _Layer(own.under(f"layers.{layer}"), sizes) for layer in range(sizes.layers)
         ]
         self._frequencies = rope_frequencies(_THETA, sizes.head_size, weights.device)
-
-        def project(x: Tensor, name: str, outputs: int) -> Tensor:
-            return F.linear(
-                x, exact.take(f"{name}.weight", outputs, width), exact.take(f"{name}.bias", outputs)
-            )
-
-        (shortest, longest) = config.periods
-        times = 1 - torch.arange(steps, dtype=torch.float64) / steps
-        periods = shortest * (longest / shortest) ** torch.linspace(
-            0, 1, width // 2, dtype=torch.float64
-        )
-        angles = 2 * math.pi * times.float().double()[:, None] / periods
-        features = torch.cat((angles.sin(), angles.cos()), 1).float().to(weights.device)
-        condition = F.silu(
-            project(F.silu(project(features, "time_mlp_in", width)), "time_mlp_out", width)
-        )
-        norms = [
-            *(f"layers.{layer}.{name}" for layer in range(sizes.layers) for name in _NORMS),
-            "norm",
-        ]
-        tables = [project(condition, f"{EXPERT}.model.{norm}.dense", 3 * width) for norm in norms]
-        self._modulation = torch.stack(tables).unflatten(2, (3, width)).transpose(1, 2).contiguous()
-        self._modulation[:, 0] += 1
+        self._modulation = _modulation_table(exact, config, steps)
 
     def __call__(self, step: TokenStep, actions: Tensor, turns: Tensor) -> dict[str, Tensor]:
-        """One Euler step. `turns` has, for each row, how many came before it."""
+        """Takes one Euler step. `turns` has, for each row, how many steps came before this one."""
         x = self._in(actions).to(self._dtype)
         rotary = Rotary(step.positions[:, None] * self._frequencies)
         for index, layer in enumerate(self._layers):
@@ -178,4 +181,5 @@ class Expert:
             gain, shift, gate = self._modulation[2 * index + 1].index_select(1, turns)
             x = x.addcmul(layer.mlp(_normed(x, gain, shift)), gate).to(self._dtype)
         gain, shift, _ = self._modulation[-1].index_select(1, turns)
-        return {"actions": actions - self._out(_normed(x.float(), gain, shift)) / self._steps}
+        velocity = self._out(_normed(x.float(), gain, shift))
+        return {"actions": actions - velocity / self._steps}

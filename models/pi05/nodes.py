@@ -1,5 +1,6 @@
 """The nodes that hold weights."""
 
+import functools
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -39,8 +40,9 @@ class Vision(Component):
 
     @op()
     def see(self, call: Call, cameras: Tensor) -> Generator[list[Job], list[Tensor], Tensor]:
-        """A job for each camera, so that robots with different numbers of them share a batch."""
-        return torch.cat((yield list(map(self.engine.run, cameras))))
+        """Runs a job for each camera, so robots with different numbers of them share a batch."""
+        patches = yield [self.engine.run(camera) for camera in cameras]
+        return torch.cat(patches)
 
 
 class GemmaSettings(EngineSettings):
@@ -77,11 +79,12 @@ class Prefix(Component):
                 f"The token {max(tokens)} is not among the model's {self._sizes.vocabulary}.",
                 "tokens",
             )
-        return (yield self._extend(patches, tokens)).context
+        extended = yield self._extend(patches, tokens)
+        return extended.context
 
     def _extend(self, patches: Tensor, tokens: list[int]) -> Job:
         rows = {
-            "ids": [networks.A_PATCH] * len(patches) + tokens,
+            "ids": [networks.PATCH_ID] * len(patches) + tokens,
             "patches": F.pad(patches, (0, 0, 0, len(tokens))),
         }
         return self.engine.extend(None, rows, causal=False)
@@ -94,9 +97,8 @@ class ExpertSettings(GemmaSettings):
 
 def _load_expert(setup: Setup) -> tuple[networks.Expert, int]:
     steps = setup.settings.steps or Config(setup).steps
-    return load_part(
-        setup, "expert", lambda weights, config: networks.Expert(weights, config, steps)
-    ), steps
+    model = load_part(setup, "expert", functools.partial(networks.Expert, steps=steps))
+    return model, steps
 
 
 class Expert(Component):
@@ -106,14 +108,15 @@ class Expert(Component):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        (model, self._steps) = _load_expert(setup)
+        model, self._steps = _load_expert(setup)
         config = Config(setup)
         self._shape = config.chunk, config.action_width
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("actions",))
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        return setup.memory(_load_expert(setup)[0].kv_shape)
+        model, _ = _load_expert(setup)
+        return setup.memory(model.kv_shape)
 
     def facts(self) -> dict[str, Any]:
         return {"noise_shape": list(self._shape), "flow_steps": self._steps}
@@ -130,11 +133,11 @@ class Expert(Component):
 
     @op()
     def deliver(self, call: Call, actions: Tensor) -> Generator[Any, Tensor, Tensor]:
-        if not (actions := (yield self.engine.fetch(actions))).isfinite().all():
+        actions = yield self.engine.fetch(actions)
+        if not actions.isfinite().all():
             raise StreamflowError("The actions are not finite, so none are given.")
         return actions
 
     def _extend(self, actions: Tensor, prefix: KVContext | None, turn: int) -> Job:
-        return self.engine.extend(
-            prefix, {"actions": actions, "turns": [turn] * len(actions)}, causal=False, keep=False
-        )
+        rows = {"actions": actions, "turns": [turn] * len(actions)}
+        return self.engine.extend(prefix, rows, causal=False, keep=False)

@@ -1,6 +1,6 @@
 """From what a robot sends to the model's inputs, and from the model's actions to the robot's.
 
-It runs in the front.
+It runs in the front process.
 """
 
 from collections.abc import Mapping
@@ -27,6 +27,8 @@ _ALOHA_SIGNS = np.array([1, -1, -1, 1, 1, 1, 1] * 2)
 
 
 class Conventions(NamedTuple):
+    """How a checkpoint expects observations and actions. The front gets it as a fact."""
+
     robot: str | None
     """None if the observation's keys decide."""
     is_openpi: bool
@@ -42,8 +44,10 @@ class Conventions(NamedTuple):
 
 
 class _Layout(NamedTuple):
+    """The keys of one kind of robot's observations."""
+
     state: dict[str, int | None]
-    """Its keys in order, and the size of each."""
+    """The state's keys in order, and the size of each."""
     cameras: list[str]
     required_cameras: int
     actions: int | None
@@ -51,21 +55,29 @@ class _Layout(NamedTuple):
 
 _LAYOUTS = {
     "droid": _Layout(
-        {"observation/joint_position": 7, "observation/gripper_position": 1},
-        ["observation/exterior_image_1_left", "observation/wrist_image_left"],
-        2,
-        8,
+        state={"observation/joint_position": 7, "observation/gripper_position": 1},
+        cameras=["observation/exterior_image_1_left", "observation/wrist_image_left"],
+        required_cameras=2,
+        actions=8,
     ),
     "libero": _Layout(
-        {"observation/state": 8}, ["observation/image", "observation/wrist_image"], 2, 7
+        state={"observation/state": 8},
+        cameras=["observation/image", "observation/wrist_image"],
+        required_cameras=2,
+        actions=7,
     ),
     "aloha": _Layout(
-        {"state": 14},
-        [f"images.cam_{name}" for name in ("high", "left_wrist", "right_wrist")],
-        1,
-        14,
+        state={"state": 14},
+        cameras=["images.cam_high", "images.cam_left_wrist", "images.cam_right_wrist"],
+        required_cameras=1,
+        actions=14,
     ),
-    "lerobot": _Layout({"observation.state": None}, [], 0, None),
+    "lerobot": _Layout(
+        state={"observation.state": None},
+        cameras=[],
+        required_cameras=0,
+        actions=None,
+    ),
 }
 
 
@@ -81,6 +93,7 @@ class Observation:
     is_adapted: bool
 
     def for_robot(self, normalised: Tensor) -> NDArray[np.float32]:
+        """Converts the model's actions to the robot's units and conventions."""
         actions = normalised[:, : self.action_size].double().numpy()
         if self.conventions.action:
             low, span = np.array(self.conventions.action)
@@ -93,39 +106,54 @@ class Observation:
         return actions.astype(np.float32)
 
 
-def read_observation(value: Any, facts: Mapping[str, Any]) -> list[Observation]:
+def read_observation(value: object, facts: Mapping[str, Any]) -> list[Observation]:
     conventions = Conventions(**facts["conventions"])
-    (_, width) = facts["noise_shape"]
-    if not isinstance(value, dict):
-        raise RequestError(f"An observation is a map, not {type(value).__name__}.")
-    nested = value["images"] if isinstance(value.get("images"), dict) else {}
-    given = {conventions.renamed.get(key, str(key)): each for key, each in value.items()}
-    given |= {f"images.{name}": image for name, image in nested.items()}
+    _, width = facts["noise_shape"]
+    given = _flattened(value, conventions)
     robot = _robot_of(given, conventions)
     layout = _LAYOUTS[robot]
+
     state = np.concatenate([_state(given, key, size) for key, size in layout.state.items()])
-    action_size = layout.actions or (len(conventions.action[0]) if conventions.action else width)
-    for what, size, known in (
-        ("state", len(state), conventions.state),
-        ("action", action_size, conventions.action),
-    ):
-        if size != len(known[0]) if known else size > width:
-            expected = len(known[0]) if known else f"at most {width}"
-            raise RequestError(
-                f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}."
-            )
+    action_size = layout.actions
+    if action_size is None:
+        action_size = len(conventions.action[0]) if conventions.action else width
+    _check_size("state", len(state), conventions.state, width)
+    _check_size("action", action_size, conventions.action, width)
     if any(not 0 <= joint < min(len(state), action_size) for joint in conventions.relative_actions):
         raise RequestError(
             "The checkpoint's relative actions include a dimension that this robot lacks."
         )
-    if is_adapted := robot == "aloha" and conventions.adapt_aloha:
+    is_adapted = robot == "aloha" and conventions.adapt_aloha
+    if is_adapted:
         state = _from_aloha(state)
-    images = [
-        _fitted(image, facts["image_size"], conventions.is_openpi)
-        for image in _images(given, layout, conventions)
-    ]
+
+    images = _images(given, layout, conventions)
+    images = [_letterboxed(image, facts["image_size"], conventions.is_openpi) for image in images]
     prompt = _prompt(given, state, robot, conventions, width)
     return [Observation(torch.stack(images), prompt, state, conventions, action_size, is_adapted)]
+
+
+def _flattened(value: object, conventions: Conventions) -> dict[str, Any]:
+    """Returns the observation under the checkpoint's keys, with nested images as `images.NAME`."""
+    if not isinstance(value, dict):
+        raise RequestError(f"An observation is a map, not {type(value).__name__}.")
+    given = {conventions.renamed.get(key, str(key)): each for key, each in value.items()}
+    if isinstance(value.get("images"), dict):
+        given |= {f"images.{name}": image for name, image in value["images"].items()}
+    return given
+
+
+def _check_size(what: str, size: int, statistics: Range | None, max_size: int) -> None:
+    if statistics:
+        fits = size == len(statistics[0])
+        expected = str(len(statistics[0]))
+    else:
+        fits = size <= max_size
+        expected = f"at most {max_size}"
+    if not fits:
+        raise RequestError(
+            f"This robot's {what} has {size} numbers, and the checkpoint's has {expected}."
+        )
 
 
 def _robot_of(given: Mapping[str, Any], conventions: Conventions) -> str:
@@ -153,7 +181,7 @@ def _state(given: Mapping[str, Any], key: str, size: int | None) -> Vector:
 
 
 def _from_aloha(state: Vector) -> Vector:
-    """Into the joint signs and gripper angles of the robots that the model was trained on."""
+    """Converts to the joint signs and gripper angles that the model was trained on."""
     state = state * _ALOHA_SIGNS
     linear = 0.01844 + 0.03956 * state[_GRIPPERS]
     with np.errstate(divide="ignore"):
@@ -164,59 +192,73 @@ def _from_aloha(state: Vector) -> Vector:
 
 def _images(given: Mapping[str, Any], layout: _Layout, conventions: Conventions) -> list[Tensor]:
     keys = layout.cameras or conventions.cameras
+    allowed = (*keys, "images.cam_low")
     for key in given:
-        if key.startswith(("images.", "observation.images.")) and key not in (
-            *keys,
-            "images.cam_low",
-        ):
+        if key.startswith(("images.", "observation.images.")) and key not in allowed:
             raise RequestError(
                 f"The checkpoint has no camera {key!r:.80}. It has {', '.join(keys)}."
             )
-    if missing := [key for key in keys[: layout.required_cameras] if key not in given]:
-        raise RequestError(f"The observation lacks {missing[0]!r}.")
-    if not (images := [pixels(given[key], repr(key)) for key in keys if key in given]):
+    for key in keys[: layout.required_cameras]:
+        if key not in given:
+            raise RequestError(f"The observation lacks {key!r}.")
+
+    images = [pixels(given[key], repr(key)) for key in keys if key in given]
+    if not images:
         raise RequestError(f"The observation has no image. The cameras are {', '.join(keys)}.")
     return images
 
 
-def _fitted(image: Tensor, size: int, as_openpi: bool) -> Tensor:
-    """Centred on black. openpi works in bytes and antialiases, and lerobot does neither."""
+def _letterboxed(image: Tensor, size: int, as_openpi: bool) -> Tensor:
+    """Resizes an image and centres it on black.
+
+    openpi works in bytes and antialiases, and lerobot does neither.
+    """
     ratio = max(image.shape[:2]) / size
-    canvas = torch.zeros(size, size, 3)
     height, width = (max(int(edge / ratio), 1) for edge in image.shape[:2])
-    scaled = (
-        resized(image.byte(), height, width, True).round()
-        if as_openpi
-        else resized(image, height, width, False)
-    )
-    canvas[(size - height) // 2 :, (size - width) // 2 :][:height, :width] = scaled
+    if as_openpi:
+        scaled = resized(image.byte(), height, width, antialias=True).round()
+    else:
+        scaled = resized(image, height, width, antialias=False)
+
+    top = (size - height) // 2
+    left = (size - width) // 2
+    canvas = torch.zeros(size, size, 3)
+    canvas[top : top + height, left : left + width] = scaled
     return (canvas / 127.5 - 1).permute(2, 0, 1)
+
+
+def _task(given: Mapping[str, Any], conventions: Conventions) -> str:
+    task = given.get("prompt", given.get("task", conventions.default_prompt))
+    if task is None:
+        raise RequestError(
+            "The observation needs a 'prompt', "
+            "since the topology has no `nodes.robot.default_prompt`."
+        )
+    if isinstance(task, np.ndarray) and task.size == 1:
+        task = task.item()
+    if isinstance(task, bytes):
+        task = task.decode(errors="replace")
+    if not (isinstance(task, str) and task.strip() and len(task) <= MAX_TASK_LENGTH):
+        raise RequestError(
+            f"The observation needs a 'prompt': a text of 1 to {MAX_TASK_LENGTH} characters."
+        )
+    return task.strip().replace("_", " ").replace("\n", " ")
 
 
 def _prompt(
     given: Mapping[str, Any], state: Vector, robot: str, conventions: Conventions, width: int
 ) -> list[str]:
-    task = given.get("prompt", given.get("task", conventions.default_prompt))
-    if task is None:
-        raise RequestError(
-            "The observation needs a 'prompt', since the topology has no "
-            "`nodes.robot.default_prompt`."
-        )
-    task = task.item() if isinstance(task, np.ndarray) and task.size == 1 else task
-    task = task.decode(errors="replace") if isinstance(task, bytes) else task
-    if not (isinstance(task, str) and task.strip() and len(task) <= MAX_TASK_LENGTH):
-        raise RequestError(
-            f"The observation needs a 'prompt': a text of 1 to {MAX_TASK_LENGTH} characters."
-        )
-    task = task.strip().replace("_", " ").replace("\n", " ")
+    task = _task(given, conventions)
     with_state = conventions.state_in_prompt
-    if not (
-        with_state if with_state is not None else not (conventions.is_openpi and robot == "libero")
-    ):
+    if with_state is None:
+        with_state = not (conventions.is_openpi and robot == "libero")
+    if not with_state:
         return [task, "\n"]
+
     if conventions.state:
         low, span = np.array(conventions.state)
         state = 2 * (state - low) / span - 1
-    state = np.pad(state, (0, (width - len(state)) * conventions.pad_state))
+    if conventions.pad_state:
+        state = np.pad(state, (0, width - len(state)))
     bins = np.floor((state + 1) * 128).clip(-1, 255).astype(int)
     return [f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: "]

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -11,17 +12,15 @@ from streamflow import CheckpointError
 from streamflow.checkpoints import read_json
 
 _ADVICE = (
-    "Set `nodes.robot.statistics` to openpi's norm_stats.json for your robot, or serve a lerobot "
-    "fine-tune that has "
-    "its own. If clients normalise for themselves, set it to `none`."
+    "Set `nodes.robot.statistics` to openpi's norm_stats.json for your robot, "
+    "or serve a lerobot fine-tune that has its own. "
+    "If clients normalise for themselves, set it to `none`."
 )
 _BOUNDS = {"QUANTILES": ("q01", "q99"), "QUANTILE10": ("q10", "q90"), "MIN_MAX": ("min", "max")}
 _KNOWN_STEPS = {
     "to_batch_processor",
     "pi05_prepare_state_tokenizer_processor_step",
     "tokenizer_processor",
-}
-_KNOWN_STEPS |= {
     "absolute_actions_processor",
     "relative_actions_processor",
     "device_processor",
@@ -41,15 +40,13 @@ class Statistics(NamedTuple):
     source: Literal["lerobot", "openpi"] | None = None
     """None if clients normalise."""
     asset: str | None = None
-    """The name of the folder that openpi's are in."""
+    """The name of the folder that holds openpi's statistics."""
 
 
 def lerobot_steps(folder: Path, which: str) -> dict[str, dict[str, Any]]:
-    """The steps of lerobot's `pre` or `post` processor, by name."""
-    steps = {
-        str(step.get("registry_name") or step.get("class")): step
-        for step in read_json(folder / f"policy_{which}processor.json").get("steps", ())
-    }
+    """Returns the steps of lerobot's `pre` or `post` processor by name. Refuses unknown ones."""
+    listed = read_json(folder / f"policy_{which}processor.json").get("steps", ())
+    steps = {str(step.get("registry_name") or step.get("class")): step for step in listed}
     for name, step in steps.items():
         if name not in _KNOWN_STEPS and step.get("config", {}).get("enabled", True):
             raise CheckpointError(
@@ -64,47 +61,50 @@ def read_statistics(folder: Path, chosen: str | None) -> Statistics:
     if chosen:
         path = folder / Path(chosen).expanduser()
         return _from_openpi(path / "norm_stats.json" if path.is_dir() else path)
-    if len(found := sorted(folder.glob("assets/**/norm_stats.json"))) > 1:
+
+    found = sorted(folder.glob("assets/**/norm_stats.json"))
+    if len(found) > 1:
         names = ", ".join(str(path.parent.relative_to(folder)) for path in found)
         raise CheckpointError(
             f"{folder} has several statistics. Set `nodes.robot.statistics` to one of: {names}."
         )
     if found:
         return _from_openpi(found[0])
-    before = lerobot_steps(folder, "pre")
-    after = lerobot_steps(folder, "post")
-    return Statistics(
-        _from_lerobot(folder, before.get("normalizer_processor", {}), "STATE", "observation.state"),
-        _from_lerobot(folder, after.get("unnormalizer_processor", {}), "ACTION", "action"),
-        "lerobot",
-    )
+
+    normalizer = lerobot_steps(folder, "pre").get("normalizer_processor", {})
+    unnormalizer = lerobot_steps(folder, "post").get("unnormalizer_processor", {})
+    state = _from_lerobot(folder, normalizer, "STATE", "observation.state")
+    action = _from_lerobot(folder, unnormalizer, "ACTION", "action")
+    return Statistics(state, action, "lerobot")
 
 
 def _from_openpi(path: Path) -> Statistics:
     def range_of(name: str) -> Range:
         try:
-            low, high = (
-                np.array(stored["norm_stats"][name][key], np.float64) for key in ("q01", "q99")
-            )
+            quantiles = stored["norm_stats"][name]
+            low = np.array(quantiles["q01"], np.float64)
+            high = np.array(quantiles["q99"], np.float64)
             used = np.flatnonzero((low != 0) | (high != 0)).max() + 1  # the rest is padding
             return _checked(path, low[:used], (high - low + 1e-6)[:used])
         except (KeyError, TypeError, ValueError, IndexError):
             raise CheckpointError(f"{path} has no usable q01 and q99 for `{name}`.") from None
 
-    if not (stored := read_json(path)):
+    stored = read_json(path)
+    if not stored:
         raise CheckpointError(f"There is no {path}. {_ADVICE}")
     return Statistics(range_of("state"), range_of("actions"), "openpi", path.parent.name)
 
 
 def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Range | None:
-    modes, eps = (
-        step.get("config", {}).get(name, usual) for name, usual in (("norm_map", {}), ("eps", 1e-8))
-    )
+    config = step.get("config", {})
+    modes = config.get("norm_map", {})
+    eps = config.get("eps", 1e-8)
     if modes.get("VISUAL", "IDENTITY") != "IDENTITY":
         raise CheckpointError(
             f"{folder} normalises images by {modes['VISUAL']}, which is not supported."
         )
-    if (mode := modes.get(kind, "QUANTILES")) == "IDENTITY":
+    mode = modes.get(kind, "QUANTILES")
+    if mode == "IDENTITY":
         return None
     if mode not in (*_BOUNDS, "MEAN_STD"):
         raise CheckpointError(f"{folder} normalises by {mode}, which is not supported.")
@@ -121,7 +121,7 @@ def _from_lerobot(folder: Path, step: dict[str, Any], kind: str, key: str) -> Ra
     return _checked(folder, first, np.where(second == first, eps, second - first))
 
 
-def _checked(source: Path, low: Any, span: Any) -> Range:
+def _checked(source: Path, low: NDArray[np.float64], span: NDArray[np.float64]) -> Range:
     if not (np.isfinite([low, span]).all() and (span > 0).all()):
         raise CheckpointError(
             f"The statistics in {source} are not finite, or have a range that runs backwards."

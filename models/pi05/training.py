@@ -11,19 +11,17 @@ METADATA = "metadata.pt"
 
 
 class Foreign:
-    """Stands for an object of openpi's, flax's or tyro's, and keeps only the arguments that it was
-    made from.
-    """
+    """Stands for an object of openpi, flax or tyro, and keeps only its constructor's arguments."""
 
     arguments: tuple[Any, ...] = ()
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         pass
 
 
@@ -36,14 +34,14 @@ class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type[Foreign]:
         return Foreign
 
-    def persistent_load(self, pid: Any) -> Foreign:
+    def persistent_load(self, pid: object) -> Foreign:
         return Foreign()
 
 
 def read_training(folder: Path) -> dict[str, Any]:
-    """openpi's `TrainConfig` as nested dicts, with `model` and `data` among its keys.
+    """Returns openpi's `TrainConfig` as nested dicts, with `model` and `data` among its keys.
 
-    Empty if there is none.
+    The result is empty if the checkpoint has no training config.
     """
     path = folder / METADATA
     if not path.is_file():

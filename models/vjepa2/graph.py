@@ -43,22 +43,22 @@ class PredictParams(Params):
     mask_token: int = Field(1, ge=0, lt=2**31)
 
 
-def _read_tokens(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
+def _read_tokens(value: object, facts: Mapping[str, Any]) -> list[Tensor]:
     tokens = numbers(value, "A token").flatten()
-    most = MAX_FRAMES // TUBELET * (facts["frame_size"] // PATCH) ** 2
-    if not (
-        0 < len(tokens) <= most
-        and ((tokens >= 0) & (tokens < most) & (tokens == tokens.round())).all()
-    ):
-        raise RequestError(f"Give 1 to {most} tokens, each a whole number from 0 to {most - 1}.")
+    limit = MAX_FRAMES // TUBELET * (facts["frame_size"] // PATCH) ** 2
+    is_index = (tokens >= 0) & (tokens < limit) & (tokens == tokens.round())
+    if not (0 < len(tokens) <= limit and is_index.all()):
+        raise RequestError(f"Give 1 to {limit} tokens, each a whole number from 0 to {limit - 1}.")
     return [tokens.long()]
 
 
 def _clip(request: Request) -> Generator[Visit, dict[str, Any], tuple[Tensor, Tensor]]:
-    """The frames, with the last repeated to fill a patch, and all their tokens."""
+    """Returns the frames, with the last repeated to fill a tubelet, and their tokens' indices."""
     frames = yield from items_of(request, "video")
-    clip = torch.stack(frames + frames[-1:] * (-len(frames) % TUBELET))
-    return clip, torch.arange(clip[::TUBELET, ::PATCH, ::PATCH, 0].numel())
+    padding = frames[-1:] * (-len(frames) % TUBELET)
+    clip = torch.stack(frames + padding)
+    token_count = clip[::TUBELET, ::PATCH, ::PATCH, 0].numel()
+    return clip, torch.arange(token_count)
 
 
 def _encode_task(request: Request) -> Choices:
@@ -69,17 +69,14 @@ def _encode_task(request: Request) -> Choices:
 def _predict_task(request: Request) -> Choices:
     clip, tokens = yield from _clip(request)
     (target,) = yield from items_of(request, "target")
-    (context,) = yield from items_of(request, "context", [tokens[~torch.isin(tokens, target)]])
+    not_target = tokens[~torch.isin(tokens, target)]
+    (context,) = yield from items_of(request, "context", [not_target])
     if not len(context) or context.max() >= len(tokens):
         raise RequestError(
             f"The context must be among the clip's {len(tokens)} tokens, and not empty.", "context"
         )
-    yield predict(
-        clip=clip,
-        tokens=context if request.params.blind else tokens,
-        context=context,
-        target=target,
-    )
+    visible = context if request.params.blind else tokens
+    yield predict(clip=clip, tokens=visible, context=context, target=target)
 
 
 VIDEO = ParsedKind(read_clip, MAX_FRAMES)

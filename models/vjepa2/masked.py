@@ -1,6 +1,4 @@
-"""The nodes of a checkpoint in transformers' layout: the clip's encoder, and the predictor of
-masked tokens.
-"""
+"""The clip encoder and the masked-token predictor, for a checkpoint in transformers' layout."""
 
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar
@@ -21,18 +19,15 @@ from .transformer import PATCH, TUBELET, Encoder, Sizes, Stack
 
 
 def _stack(weights: Weights, config: Any, prefix: str) -> Stack:
-    width, layers, heads, ratio = (
-        getattr(config, prefix + key)
-        for key in ("hidden_size", "num_hidden_layers", "num_attention_heads", "mlp_ratio")
+    width = getattr(config, f"{prefix}hidden_size")
+    sizes = Sizes(
+        width=width,
+        layers=getattr(config, f"{prefix}num_hidden_layers"),
+        heads=getattr(config, f"{prefix}num_attention_heads"),
+        inner=int(width * getattr(config, f"{prefix}mlp_ratio")),
     )
-    sizes = Sizes(width, layers, heads, int(width * ratio))
-    return Stack(
-        weights.under("layer"),
-        weights.under("layernorm"),
-        sizes,
-        config.crop_size // PATCH,
-        fused=False,
-    )
+    side = config.crop_size // PATCH
+    return Stack(weights.under("layer"), weights.under("layernorm"), sizes, side, fused=False)
 
 
 def _encoder(weights: Weights, config: Any) -> Encoder:
@@ -51,18 +46,15 @@ class _Predictor:
         self._in = Linear.load(
             weights, outer, {"embeddings.predictor_embeddings": width}, bias=True
         )
-        self._masks = weights.take(
-            "embeddings.mask_tokens", config.pred_num_mask_tokens, 1, 1, width
-        )[:, 0]
+        masks = weights.take("embeddings.mask_tokens", config.pred_num_mask_tokens, 1, 1, width)
+        self._masks = masks[:, 0]
         self._stack = _stack(weights, config, "pred_")
         self._out = Linear.load(weights, width, {"proj": outer}, bias=True)
 
     def __call__(self, latents: Tensor, context: Tensor, target: Tensor, mask: Tensor) -> Tensor:
         unknown = self._masks[mask % len(self._masks)].expand(-1, target.shape[1], -1)
-        x = self._stack(
-            torch.cat((self._in(latents.to(self._dtype)), unknown), 1),
-            torch.cat((context, target), 1),
-        )
+        x = torch.cat((self._in(latents.to(self._dtype)), unknown), 1)
+        x = self._stack(x, torch.cat((context, target), 1))
         return self._out(x[:, context.shape[1] :]).float()
 
 
@@ -89,9 +81,8 @@ class _Part(Component):
             raise CheckpointError(
                 f"Only patches of {TUBELET}x{PATCH}x{PATCH} and the activation gelu are supported."
             )
-        network = (_encoder if cls.part == "encoder" else _Predictor)(
-            weights.under(cls.part), config
-        )
+        build = _encoder if cls.part == "encoder" else _Predictor
+        network = build(weights.under(cls.part), config)
         weights.finish(ignore=["predictor.*" if cls.part == "encoder" else "encoder.*"])
         return network, config
 
@@ -122,32 +113,26 @@ class ClipEncoder(_Part):
 
     @op()
     def present(self, call: Call, latents: Tensor) -> Generator[Any, Tensor, Tensor]:
+        if call.params.pool:
+            return (yield self.engine.fetch(latents.mean(0)))
         side = self._config.crop_size // PATCH
-        return (
-            yield self.engine.fetch(
-                latents.mean(0) if call.params.pool else latents.unflatten(0, (-1, side, side))
-            )
-        )
+        return (yield self.engine.fetch(latents.unflatten(0, (-1, side, side))))
 
 
 class MaskedPredictor(_Part):
     part = "predictor"
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(
-            torch.zeros(8, self._config.hidden_size), *torch.arange(16).view(2, 8), torch.tensor(0)
-        )
+        latents = torch.zeros(8, self._config.hidden_size)
+        context, target = torch.arange(16).view(2, 8)
+        yield self.engine.run(latents, context, target, torch.tensor(0))
 
     @op()
     def predict(
         self, call: Call, latents: Tensor, context: Tensor, target: Tensor
     ) -> Generator[Any, Tensor, Tensor]:
-        known = (
-            latents
-            if call.params.blind
-            else self.engine.upload(latents)[self.engine.upload(context)]
-        )
-        predicted = yield self.engine.run(
-            known, context, target, torch.tensor(call.params.mask_token)
-        )
+        if not call.params.blind:
+            latents = self.engine.upload(latents)[self.engine.upload(context)]
+        mask_token = torch.tensor(call.params.mask_token)
+        predicted = yield self.engine.run(latents, context, target, mask_token)
         return (yield self.engine.fetch(predicted))

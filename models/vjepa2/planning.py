@@ -13,7 +13,7 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.model import Params
 
-_WIDEST_GRIP = 0.75
+_MAX_GRIP = 0.75
 _MIN_GRIP = 0.25
 
 
@@ -41,40 +41,39 @@ class PlanParams(Params):
 
 @dataclass(frozen=True)
 class Search:
+    """The state of the search: a Gaussian over moves, and the current round's samples from it."""
+
     mean: Tensor
     """[horizon, 4], as is the spread."""
     spread: Tensor
     moves: Tensor = field(default_factory=lambda: torch.zeros(0))
-    """This round's, [horizon, samples, 4]."""
+    """This round's samples, [horizon, samples, 4]."""
     energies: tuple[Tensor, ...] = ()
-    """Those of each group of samples that has been rolled out."""
+    """The energies of each group of samples that has been rolled out."""
 
     @classmethod
     def start(cls, params: PlanParams) -> "Search":
-        return cls(
-            torch.zeros(params.horizon, 4), _per_axis(params.max_move, 1).expand(params.horizon, 4)
-        )
+        mean = torch.zeros(params.horizon, 4)
+        spread = _per_axis(params.max_move, 1).expand(params.horizon, 4)
+        return cls(mean, spread)
 
     def sampled(self, params: PlanParams, noise: Tensor) -> "Search":
-        bound = _per_axis(params.max_move, _WIDEST_GRIP)
-        return replace(
-            self,
-            moves=(noise * self.spread[:, None] + self.mean[:, None]).clamp(-bound, bound),
-            energies=(),
-        )
+        bound = _per_axis(params.max_move, _MAX_GRIP)
+        moves = noise * self.spread[:, None] + self.mean[:, None]
+        return replace(self, moves=moves.clamp(-bound, bound), energies=())
 
     def refined(self, params: PlanParams, energies: Tensor) -> "Search":
         best = self.moves[:, energies.topk(params.elites, largest=False).indices]
-        mean = best.mean(1).lerp(
-            self.mean, _per_axis(params.mean_momentum, params.gripper_mean_momentum)
-        )
-        spread = best.std(1).lerp(
-            self.spread, _per_axis(params.spread_momentum, params.gripper_spread_momentum)
-        )
+        mean_momentum = _per_axis(params.mean_momentum, params.gripper_mean_momentum)
+        spread_momentum = _per_axis(params.spread_momentum, params.gripper_spread_momentum)
+        mean = best.mean(1).lerp(self.mean, mean_momentum)
+        spread = best.std(1).lerp(self.spread, spread_momentum)
         return Search(mean, spread)
 
     def plan(self) -> Tensor:
-        return as_actions(self.mean * (self.mean.abs() >= _per_axis(0, _MIN_GRIP)))
+        """Returns the mean as actions, without the gripper's small moves."""
+        kept = self.mean.abs() >= _per_axis(0, _MIN_GRIP)
+        return as_actions(self.mean * kept)
 
 
 def as_actions(moves: Tensor) -> Tensor:

@@ -10,9 +10,9 @@ POSE = 7
 
 
 def _rotation(angles: Tensor) -> Tensor:
-    """About x, then y, then z."""
-    (cx, cy, cz) = angles.cos().unbind(-1)
-    (sx, sy, sz) = angles.sin().unbind(-1)
+    """Returns the matrix that rotates about x, then y, then z."""
+    cx, cy, cz = angles.cos().unbind(-1)
+    sx, sy, sz = angles.sin().unbind(-1)
     rows = (
         (cz * cy, cz * sy * sx - sz * cx, cz * sy * cx + sz * sx),
         (sz * cy, sz * sy * sx + cz * cx, sz * sy * cx - cz * sx),
@@ -22,13 +22,14 @@ def _rotation(angles: Tensor) -> Tensor:
 
 
 def _angles(r: Tensor) -> Tensor:
+    """Returns the Euler angles of the rotation matrix `r`."""
     level = torch.hypot(r[..., 0, 0], r[..., 1, 0])
     locked = level < 1e-7  # pointing straight up or down, x and z are one axis
-    x = torch.where(
-        locked, torch.atan2(-r[..., 1, 2], r[..., 1, 1]), torch.atan2(r[..., 2, 1], r[..., 2, 2])
-    )
+    locked_x = torch.atan2(-r[..., 1, 2], r[..., 1, 1])
+    x = torch.where(locked, locked_x, torch.atan2(r[..., 2, 1], r[..., 2, 2]))
+    y = torch.atan2(-r[..., 2, 0], level)
     z = torch.where(locked, 0, torch.atan2(r[..., 1, 0], r[..., 0, 0]))
-    return torch.stack((x, torch.atan2(-r[..., 2, 0], level), z), -1)
+    return torch.stack((x, y, z), -1)
 
 
 def moved(pose: Tensor, action: Tensor) -> Tensor:

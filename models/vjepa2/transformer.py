@@ -27,24 +27,27 @@ class Sizes(NamedTuple):
 
 
 def rotation(tokens: Tensor, side: int, head_size: int) -> Callable[[Tensor], Tensor]:
-    """For rows with these indices in a grid of time, row and column.
+    """Returns the rotary embedding for rows with these indices in a grid of time, row and column.
 
     It is no true rotation: the two channels of a pair have different frequencies. The weights were
     trained that way.
     """
     size = head_size // 6 * 2
-    frequencies = (
-        torch.arange(size, device=tokens.device) % (size // 2) * (-math.log(10000) / (size // 2))
-    ).exp()
+    pairs = size // 2
+    exponents = torch.arange(size, device=tokens.device) % pairs
+    frequencies = (exponents * (-math.log(10000) / pairs)).exp()
     places = torch.stack((tokens // side**2, tokens // side % side, tokens % side), 1)
-    angles = F.pad((places[:, :, None] * frequencies).flatten(1), (0, head_size - 3 * size))[
-        :, None
-    ]
+    angles = (places[:, :, None] * frequencies).flatten(1)
+    angles = F.pad(angles, (0, head_size - 3 * size))[:, None]
+    signs = torch.arange(head_size, device=tokens.device) % 2 * 2 - 1
     cos = angles.cos()
-    sin = angles.sin() * (torch.arange(head_size, device=tokens.device) % 2 * 2 - 1)
-    return lambda x: torch.addcmul(x * cos, x.unflatten(2, (-1, 2)).flip(3).flatten(2), sin).to(
-        x.dtype
-    )
+    sin = angles.sin() * signs
+
+    def rotate(x: Tensor) -> Tensor:
+        swapped = x.unflatten(2, (-1, 2)).flip(3).flatten(2)
+        return torch.addcmul(x * cos, swapped, sin).to(x.dtype)
+
+    return rotate
 
 
 class Stack:
@@ -60,15 +63,11 @@ class Stack:
         self._side = side
         self._head_size = sizes.width // sizes.heads
         qkv = ("attn.qkv",) if fused else ("attention.query", "attention.key", "attention.value")
-        names = EncoderNames(
-            ("norm1", "norm2"),
-            qkv,
-            "attn.proj" if fused else "attention.proj",
-            ("mlp.fc1", "mlp.fc2"),
-        )
+        output = "attn.proj" if fused else "attention.proj"
+        names = EncoderNames(("norm1", "norm2"), qkv, output, ("mlp.fc1", "mlp.fc2"))
         self._blocks = [
             EncoderBlock(
-                own,
+                blocks.under(str(layer)),
                 names,
                 width=width,
                 heads=sizes.heads,
@@ -76,14 +75,14 @@ class Stack:
                 activation=F.gelu,
                 eps=EPS,
             )
-            for own in map(blocks.under, map(str, range(sizes.layers)))
+            for layer in range(sizes.layers)
         ]
         self._norm = LayerNorm.load(norm, width, EPS)
 
     def __call__(self, x: Tensor, tokens: Tensor, step: TokenStep | None = None) -> Tensor:
         """x: [batch, rows, width], or [rows, width] for an engine's `step`.
 
-        `tokens` are the rows' places.
+        `tokens` has each row's index in the grid.
         """
         rotate = rotation(tokens.flatten(), self._side, self._head_size)
         for layer, block in enumerate(self._blocks):
@@ -96,20 +95,18 @@ class Encoder:
         kernel = projection.take("weight", width, 3, TUBELET, PATCH, PATCH)
         self._embed = Linear(kernel.flatten(1), projection.take("bias", width))
         self._stack = stack
-        self._mean, self._std = (
-            255 * torch.tensor(each).to(projection.device) for each in (_MEAN, _STD)
-        )
+        self._mean = 255 * torch.tensor(_MEAN).to(projection.device)
+        self._std = 255 * torch.tensor(_STD).to(projection.device)
         self._dtype = projection.dtype
 
     def __call__(self, pixels: Tensor, tokens: Tensor) -> Tensor:
-        """[batch, frames, height, width, 3] from 0 to 255, and which [batch, tokens] to encode ->
-        their latents.
+        """Returns the latents of the patches that `tokens`, [batch, count], selects.
+
+        `pixels` is [batch, frames, height, width, 3], from 0 to 255.
         """
         signal = ((pixels - self._mean) / self._std).to(self._dtype)
-        cubes = (
-            signal.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH)).unflatten(1, (-1, TUBELET))
-        )
+        cubes = signal.unflatten(3, (-1, PATCH)).unflatten(2, (-1, PATCH))
+        cubes = cubes.unflatten(1, (-1, TUBELET))
         patches = cubes.permute(0, 1, 3, 5, 7, 2, 4, 6).flatten(4).flatten(1, 3)
-        return self._stack(
-            self._embed(patches.take_along_dim(tokens[:, :, None], 1)), tokens
-        ).float()
+        x = self._embed(patches.take_along_dim(tokens[:, :, None], 1))
+        return self._stack(x, tokens).float()

@@ -1,5 +1,6 @@
 """The world model's nodes: one encodes frames, and the other rolls them forward and plans."""
 
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +22,7 @@ from .world_networks import CHECKPOINT, MAX_FRAMES, Config, Dynamics, FrameEncod
 _PAGE_SLACK = 32
 
 
-class Viewer(Component):
+class WorldEncoder(Component):
     checkpoints = (CHECKPOINT,)
     shardable = True
 
@@ -36,7 +37,7 @@ class Viewer(Component):
         return setup.memory()
 
     def facts(self) -> dict[str, Any]:
-        return {"frame_size": self._size, "most_frames": MAX_FRAMES}
+        return {"frame_size": self._size, "max_frames": MAX_FRAMES}
 
     def warm_up(self) -> Iterator[Job]:
         yield self.engine.run(torch.zeros(self._size, self._size, 3))
@@ -45,7 +46,9 @@ class Viewer(Component):
     def encode(
         self, call: Call, frames: list[Tensor]
     ) -> Generator[list[Job], list[Tensor], list[Tensor]]:
-        return (yield list(map(self.engine.run, frames))) if frames else []
+        if not frames:
+            return []
+        return (yield [self.engine.run(frame) for frame in frames])
 
     @op()
     def present(
@@ -56,7 +59,7 @@ class Viewer(Component):
 
 @dataclass(frozen=True)
 class Rollout:
-    """One or more candidates, at the same time. A list of one stands for all of them."""
+    """One or more candidates at the same time step. A list of one entry applies to them all."""
 
     seen: list[Tensor]
     """The latents of the frames that the client gave."""
@@ -67,7 +70,7 @@ class Rollout:
     pose: Tensor
     contexts: list[KVContext | None]
     time: int = 0
-    to_do: Tensor | None = None
+    remaining_actions: Tensor | None = None
     """In planning, the actions that remain: [times, candidates, 7]."""
 
 
@@ -93,37 +96,32 @@ class Predictor(Component):
         return setup.memory(load_part(setup, "predictor", Dynamics).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
-        yield self._extend(
-            None,
-            torch.zeros(self._rows - 2, self._width),
-            torch.zeros(POSE),
-            torch.zeros(POSE),
-            False,
-        )
+        latents = torch.zeros(self._rows - 2, self._width)
+        yield self._extend(None, latents, torch.zeros(POSE), torch.zeros(POSE), keep=False)
 
     @op()
     def begin(self, call: Call, seen: list[Tensor], poses: Tensor, goals: list[Tensor]) -> Rollout:
         goal = self.engine.upload(goals[-1]) if goals else None
-        return Rollout(seen, poses, goal, seen[:1], poses[0], [None])
+        return Rollout(seen, poses, goal, latents=seen[:1], pose=poses[0], contexts=[None])
 
     @op(outputs=3)
     def step(
         self, call: Call, rollout: Rollout, action: Tensor
     ) -> Generator[Any, Any, tuple[Rollout, Any, Any]]:
-        """The next rollout and, once it is past the given frames, its latents and their
-        energies.
-        """
+        """Returns the next rollout and, past the given frames, its latents and their energies."""
         rollout = yield from self._advance(rollout, action.view(-1, POSE), keep=True)
         if rollout.time < len(rollout.seen):
             return rollout, None, None
-        latents = torch.stack(rollout.latents).expand(
-            count := max(len(rollout.pose), action.numel() // POSE), -1, -1
-        )
-        latents = latents if action.ndim > 1 or count > 1 else latents[0]
-        energies = (
-            None if rollout.goal is None else self.engine.fetch(_energies(latents, rollout.goal))
-        )
-        return rollout, self.engine.fetch(latents) if call.params.latents else None, energies
+
+        count = max(len(rollout.pose), action.numel() // POSE)
+        latents = torch.stack(rollout.latents).expand(count, -1, -1)
+        if action.ndim <= 1 and count == 1:
+            latents = latents[0]
+        energies = None
+        if rollout.goal is not None:
+            energies = self.engine.fetch(_energies(latents, rollout.goal))
+        fetched = self.engine.fetch(latents) if call.params.latents else None
+        return rollout, fetched, energies
 
     @op()
     def count(self, call: Call, rollout: Rollout) -> int:
@@ -133,28 +131,32 @@ class Predictor(Component):
     def propose(
         self, call: Call, search: Search | None, start: Rollout, noise: Tensor | None
     ) -> tuple[Search, int]:
-        """A round's samples, and in how many groups they are rolled out."""
+        """Samples a round's moves. Returns the search, and in how many groups it is rolled out."""
         params = call.params
-        generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
-        drawn = (
-            torch.randn(params.horizon, params.samples, 4, generator=generator)
-            if noise is None
-            else noise[call.index]
-        )
-        return (search or Search.start(params)).sampled(params, drawn), -(
-            -params.samples // self._group(call, start)
-        )
+        if noise is None:
+            generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
+            drawn = torch.randn(params.horizon, params.samples, 4, generator=generator)
+        else:
+            drawn = noise[call.index]
+        search = search or Search.start(params)
+        groups = math.ceil(params.samples / self._group_size(call, start))
+        return search.sampled(params, drawn), groups
 
     @op(outputs=2)
     def launch(self, call: Call, search: Search, start: Rollout) -> tuple[Rollout, int]:
-        moves = search.moves.split(self._group(call, start), 1)[len(search.energies)]
-        return replace(start, to_do=as_actions(moves)), len(moves)
+        """Returns the rollout of the next group of samples, and its number of steps."""
+        groups = search.moves.split(self._group_size(call, start), 1)
+        moves = groups[len(search.energies)]
+        return replace(start, remaining_actions=as_actions(moves)), len(moves)
 
     @op()
     def imagine(self, call: Call, rollout: Rollout) -> Generator[Any, Any, Rollout]:
-        assert rollout.to_do is not None
-        following = yield from self._advance(rollout, rollout.to_do[0], keep=len(rollout.to_do) > 1)
-        return replace(following, to_do=rollout.to_do[1:])
+        assert rollout.remaining_actions is not None
+        is_last = len(rollout.remaining_actions) == 1
+        following = yield from self._advance(
+            rollout, rollout.remaining_actions[0], keep=not is_last
+        )
+        return replace(following, remaining_actions=rollout.remaining_actions[1:])
 
     @op()
     def score(self, call: Call, search: Search, rollout: Rollout) -> Search:
@@ -174,8 +176,8 @@ class Predictor(Component):
         plan = search.plan()
         return plan, plan[0]
 
-    def _group(self, call: Call, start: Rollout) -> int:
-        """As many candidates as fit in the cache beside the frames that they share."""
+    def _group_size(self, call: Call, start: Rollout) -> int:
+        """Returns how many candidates fit in the KV cache beside the frames that they share."""
         room = self.settings.kv_cache_tokens - start.time * self._rows
         return int(max(room // (call.params.horizon * self._rows + _PAGE_SLACK), 1))
 
@@ -190,28 +192,34 @@ class Predictor(Component):
             )
         actions = actions.expand(count, -1)
         poses = rollout.pose.expand(count, -1)
-        alike = len(rollout.contexts) == 1 and bool(
-            (actions == actions[0]).all() and (poses == poses[0]).all()
+
+        # Candidates that have been the same so far need only one job.
+        alike = (
+            len(rollout.contexts) == 1
+            and (actions == actions[0]).all()
+            and (poses == poses[0]).all()
         )
         distinct = 1 if alike else count
-        if rollout.to_do is None and distinct * time * self._rows > self.settings.kv_cache_tokens:
+        if (
+            rollout.remaining_actions is None
+            and distinct * time * self._rows > self.settings.kv_cache_tokens
+        ):
             raise RequestError(
                 f"{count} candidates of {time} frames are more than the KV cache holds.", "actions"
             )
         contexts = rollout.contexts * (distinct // len(rollout.contexts))
         latents = rollout.latents * (distinct // len(rollout.latents))
-        results = yield [
-            self._extend(*each, keep=keep)
-            for each in zip(contexts, latents, actions, poses, strict=False)
-        ]
-        return replace(
-            rollout,
-            latents=rollout.seen[time : time + 1]
-            or [each.outputs["latents"][2:] for each in results],
-            pose=rollout.poses[time] if time < len(rollout.poses) else moved(poses, actions),
-            contexts=[each.context for each in results],
-            time=time,
-        )
+        candidates = zip(contexts, latents, actions, poses, strict=False)
+        results = yield [self._extend(*candidate, keep=keep) for candidate in candidates]
+
+        # What the client gave for this time takes the place of what was predicted.
+        if time < len(rollout.seen):
+            latents = [rollout.seen[time]]
+        else:
+            latents = [result.outputs["latents"][2:] for result in results]
+        pose = rollout.poses[time] if time < len(rollout.poses) else moved(poses, actions)
+        contexts = [result.context for result in results]
+        return replace(rollout, latents=latents, pose=pose, contexts=contexts, time=time)
 
     def _extend(
         self, context: KVContext | None, latents: Tensor, action: Tensor, pose: Tensor, keep: bool

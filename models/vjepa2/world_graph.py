@@ -1,30 +1,23 @@
 """The world model's Walks and tasks."""
 
-from collections.abc import Generator, Mapping
-from typing import Any
-
 import numpy as np
-import torch
 from pydantic import Field
-from torch import Tensor
 
 from streamflow import RequestError
-from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
+from streamflow.graph import Loop, Node, Stream, Turn, Walk
 from streamflow.model import Kind, Model, Params, ParsedKind, Request, Task
 
-from ..common.arrays import numbers
 from ..common.conversation import Choices, gather, items_of
 from ..common.examples import PICTURE
 from .frames import read_views
 from .planning import PlanParams
 from .poses import POSE
-from .world import Predictor, Viewer
+from .world import Predictor, WorldEncoder
+from .world_inputs import read_noise, read_poses, read_scene
 from .world_networks import CHECKPOINT, MAX_FRAMES, MetaCheckpoint
 
-encoder = Node("encoder", Viewer)
+encoder = Node("encoder", WorldEncoder)
 predictor = Node("predictor", Predictor)
-
-_MAX_CANDIDATES = 256
 
 
 def _roll(
@@ -34,11 +27,8 @@ def _roll(
         state, latents, energies = predictor.step(state, actions)
         return Turn(carry=state, emit=(latents, energies))
 
-    return tuple(
-        Loop(step, limit=limit)(
-            predictor.begin(encoder.encode(frames), poses, encoder.encode(goal))
-        )
-    )
+    start = predictor.begin(encoder.encode(frames), poses, encoder.encode(goal))
+    return tuple(Loop(step, limit=limit)(start))
 
 
 @Walk
@@ -58,11 +48,13 @@ def rollout(
 def plan(
     frames: Stream, poses: Stream, goal: Stream, past: Stream, rounds: Stream, noise: Stream
 ) -> dict[str, Stream]:
-    now = _roll(frames, poses, goal, past.flattened(), None)[0].repeated()
+    last, _, _ = _roll(frames, poses, goal, past.flattened(), None)
+    now = last.repeated()
 
     def group(search: Stream) -> Stream:
         candidates, horizon = predictor.launch(search, now)
-        return predictor.score(search, Loop(predictor.imagine, limit=horizon)(candidates))
+        imagined = Loop(predictor.imagine, limit=horizon)(candidates)
+        return predictor.score(search, imagined)
 
     def each_round(search: Stream) -> Turn:
         search, groups = predictor.propose(search, now, noise.repeated())
@@ -70,9 +62,8 @@ def plan(
         return Turn(carry=search, emit=energies)
 
     search, energies = Loop(each_round, limit=rounds)(None)
-    return dict(zip(("plan", "action"), predictor.decide(search), strict=True)) | {
-        "energy": energies
-    }
+    actions, first_action = predictor.decide(search)
+    return {"plan": actions, "action": first_action, "energy": energies}
 
 
 class RolloutParams(Params):
@@ -80,54 +71,18 @@ class RolloutParams(Params):
     latents: bool = True
 
 
-def _read_poses(value: Any, facts: Mapping[str, Any]) -> list[Tensor]:
-    """An item for each time: [7], or [candidates, 7]."""
-    poses = numbers(value, "The input")
-    shape = (1,) * (3 - poses.ndim) + poses.shape
-    if not (
-        len(shape) == 3
-        and 0 < shape[0] <= _MAX_CANDIDATES
-        and 0 < shape[1] <= MAX_FRAMES
-        and shape[2] == POSE
-    ):
-        raise RequestError(
-            "Give [7], [times, 7] or [candidates, times, 7] numbers, with at most "
-            f"{_MAX_CANDIDATES} candidates and "
-            f"{MAX_FRAMES} times, not {list(poses.shape)}."
-        )
-    return [each.contiguous() for each in torch.atleast_2d(poses).unbind(-2)]
-
-
-def _scene(
-    request: Request, goal: list[Tensor] | None
-) -> Generator[Visit, dict[str, Any], dict[str, Any]]:
-    frames = yield from items_of(request, "frames")
-    states = yield from items_of(request, "states")
-    if len({state.shape for state in states}) > 1:
-        raise RequestError("All states must be for the same number of candidates.", "states")
-    if len(frames) + (request.params.horizon or 1) - 1 > MAX_FRAMES:
-        raise RequestError(
-            f"The frames and the horizon may add up to at most {MAX_FRAMES + 1}.", "horizon"
-        )
-    goal = yield from items_of(request, "goal", goal)
-    return {
-        "frames": frames,
-        "poses": torch.stack(states).view(len(states), -1, POSE),
-        "goal": goal,
-    }
-
-
 def _encode_task(request: Request) -> Choices:
-    yield encode(frames=(yield from items_of(request, "frames")))
+    frames = yield from items_of(request, "frames")
+    yield encode(frames=frames)
 
 
 def _rollout_task(request: Request) -> Choices:
-    scene = yield from _scene(request, [])
+    scene = yield from read_scene(request, [])
     horizon = request.params.horizon
     needed = len(scene["frames"]) - 1 + (horizon or 1)
-    (taken,) = (yield rollout(**scene, actions=request.input("actions"), limit=horizon and needed))[
-        "taken"
-    ]
+    limit = needed if horizon else None
+    outputs = yield rollout(**scene, actions=request.input("actions"), limit=limit)
+    (taken,) = outputs["taken"]
     if taken < needed:
         raise RequestError(
             f"That needs {needed} actions, one after each frame, and there are {taken}.", "actions"
@@ -136,7 +91,7 @@ def _rollout_task(request: Request) -> Choices:
 
 def _plan_task(request: Request) -> Choices:
     params = request.params
-    scene = yield from _scene(request, None)
+    scene = yield from read_scene(request, None)
     past = yield from items_of(request, "actions", [])
     count = len(scene["frames"])
     if len(past) != count - 1 or any(action.ndim > 1 for action in past):
@@ -146,15 +101,14 @@ def _plan_task(request: Request) -> Choices:
     if len(scene["poses"]) > count or scene["poses"].shape[1] > 1:
         raise RequestError("Give as `states` the first frame's, or each frame's.", "states")
     (noise,) = yield from items_of(request, "noise", [None])
-    if noise is not None and noise.shape != (
-        shape := (params.rounds, params.horizon, params.samples, 4)
-    ):
+    shape = (params.rounds, params.horizon, params.samples, 4)
+    if noise is not None and noise.shape != shape:
         raise RequestError(f"The noise must have the shape {list(shape)}.", "noise")
     yield plan(**scene, past=past, rounds=params.rounds, noise=noise)
 
 
 VIEWS = ParsedKind(read_views, MAX_FRAMES)
-POSES = ParsedKind(_read_poses, MAX_FRAMES)
+POSES = ParsedKind(read_poses, MAX_FRAMES)
 _INPUTS = {"frames": VIEWS, "states": POSES, "actions": POSES, "goal": ParsedKind(read_views)}
 _EXAMPLE = {"frames": PICTURE, "goal": PICTURE, "states": np.full(POSE, 0.3)}
 
@@ -179,8 +133,7 @@ MODEL = Model(
             choose=_plan_task,
             walks=(gather, plan),
             params=PlanParams,
-            inputs=_INPUTS
-            | {"noise": ParsedKind(lambda value, facts: [numbers(value, "The noise").float()])},
+            inputs=_INPUTS | {"noise": ParsedKind(read_noise)},
             outputs={"plan": Kind(), "action": Kind(), "energy": Kind()},
             examples=[(_EXAMPLE, {"samples": 4, "elites": 2, "rounds": 2})],
         ),

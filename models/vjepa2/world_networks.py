@@ -48,17 +48,20 @@ class MetaCheckpoint(CheckpointFormat):
 
     def fetch(self, location: str, *, weights: bool = True) -> Path:
         path = Path(location)
-        return (
-            next(iter(sorted(path.glob("*.pt"))), path)
-            if not (path / "model.safetensors").exists()
-            else path
-        )
+        if (path / "model.safetensors").exists():
+            return path
+        return min(path.glob("*.pt"), default=path)
+
+
+def _sizes(keys: dict[str, int]) -> Sizes:
+    return Sizes(keys["embed_dim"], keys["depth"], keys["num_heads"], keys["mlp_hidden_dim"])
 
 
 class Config:
     def __init__(self, setup: Setup) -> None:
         path = setup.checkpoints[CHECKPOINT]
-        stored = read_json((path if path.is_dir() else path.parent) / "config.json")
+        folder = path if path.is_dir() else path.parent
+        stored = read_json(folder / "config.json")
         keys: dict[str, Any] = stored if set(_PUBLISHED) <= set(stored) else _PUBLISHED
         if keys["predictor"].get("use_extrinsics") or not keys.get("normalize_reps", True):
             raise CheckpointError(
@@ -66,25 +69,25 @@ class Config:
             )
         self.frame_size = keys["img_size"]
         self.side = keys["img_size"] // PATCH
-        self.encoder, self.predictor = (
-            Sizes(
-                *(keys[part][key] for key in ("embed_dim", "depth", "num_heads", "mlp_hidden_dim"))
-            )
-            for part in ("encoder", "predictor")
-        )
+        self.encoder = _sizes(keys["encoder"])
+        self.predictor = _sizes(keys["predictor"])
 
 
 def load_part(setup: Setup, part: str, build: Callable[[Weights, Config], Network]) -> Network:
-    """The file also holds what only training needs, and its names may have kept their wrappers'."""
+    """Builds one part's network.
+
+    The file also holds tensors that only training needs, and names may have a wrapper's prefix.
+    """
+
+    def is_unused(name: str) -> bool:
+        is_in_part = name.startswith(f"{part}.")
+        return not is_in_part or "extrinsics_encoder" in name or "pos_embed" in name
+
     weights = setup.weights(CHECKPOINT)
     prefixes = [f"{part}{wrapper}" for wrapper in (".module.backbone", ".module", ".backbone", "")]
     prefix = next((each for each in prefixes if f"{each}.{_FIRST_TENSORS[part]}" in weights), part)
     network = build(weights.under(prefix), Config(setup))
-    weights.finish(
-        lambda name: (
-            not name.startswith(f"{part}.") or "extrinsics_encoder" in name or "pos_embed" in name
-        )
-    )
+    weights.finish(is_unused)
     return network
 
 
@@ -122,10 +125,9 @@ class Dynamics:
         self.rows = 2 + config.side**2
         self.kv_shape = KVShape(sizes.layers, sizes.heads, sizes.width // sizes.heads)
         self._patches = Linear.load(weights, outer, {"predictor_embed": sizes.width}, bias=True)
-        self._action, self._pose = (
-            Linear.load(weights.in_float32(), POSE, {name: sizes.width}, bias=True)
-            for name in ("action_encoder", "state_encoder")
-        )
+        exact = weights.in_float32()
+        self._action = Linear.load(exact, POSE, {"action_encoder": sizes.width}, bias=True)
+        self._pose = Linear.load(exact, POSE, {"state_encoder": sizes.width}, bias=True)
         blocks = weights.under("predictor_blocks")
         norm = weights.under("predictor_norm")
         self._stack = Stack(blocks, norm, sizes, config.side, fused=True)
@@ -134,12 +136,11 @@ class Dynamics:
     def __call__(
         self, step: TokenStep, latents: Tensor, action: Tensor, pose: Tensor
     ) -> dict[str, Tensor]:
-        """`latents` has two blank rows before each frame. The others are one for each request."""
+        """`latents` has two blank rows before each frame, for the request's `action` and `pose`."""
         time = step.positions // self.rows
         row = step.positions % self.rows
-        leading = torch.stack((self._action(action), self._pose(pose)), 1).to(self._dtype)[
-            step.owners, row.clamp(max=1)
-        ]
+        leading = torch.stack((self._action(action), self._pose(pose)), 1).to(self._dtype)
+        leading = leading[step.owners, row.clamp(max=1)]
         x = torch.where((row < 2)[:, None], leading, self._patches(latents.to(self._dtype)))
         tokens = time * (self.rows - 2) + (row - 2).clamp(min=0)
         return {"latents": _standardised(self._out(self._stack(x, tokens, step)))}

@@ -1,4 +1,4 @@
-"""The node that reads text and what the ViT has seen, and writes text."""
+"""The node that prefills text and ViT patches, and generates text."""
 
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from streamflow.checkpoints import Weights
 from streamflow.engines import Extended, Job, KVContext, Later, TokenStep, offload
 from streamflow.graph import op
 from streamflow.layers import Linear
@@ -18,40 +19,45 @@ from ..common.writer import Rows, Writer, WriterSettings
 from .checkpoint import CHECKPOINT, load_part, read_settings, tokenizer_and_markers
 from .trunk import Context, Trunk, after_image
 
-_A_PATCH = -1
+_PATCH_ID = -1
 
 
 class TextModel:
     def __init__(self, setup: Setup) -> None:
         self._trunk = trunk = Trunk.of(setup)
         self.kv_shape = trunk.config.kv_shape
-        head = trunk.config.width, "language_model.lm_head", trunk.vocabulary
-        self._head = load_part(setup, "head", lambda weights: Linear.head(weights, *head))
+
+        def load_head(weights: Weights) -> Linear:
+            width = trunk.config.width
+            return Linear.head(weights, width, "language_model.lm_head", trunk.vocabulary)
+
+        self._head = load_part(setup, "head", load_head)
 
     def __call__(
         self, step: TokenStep, ids: Tensor, positions: Tensor, patches: Tensor | None = None
     ) -> dict[str, Tensor]:
         x = self._trunk.embed(ids.clamp(min=0))
         if patches is not None:
-            x = torch.where((ids == _A_PATCH)[:, None], patches.to(x.dtype), x)
+            x = torch.where((ids == _PATCH_ID)[:, None], patches.to(x.dtype), x)
         hidden = self._trunk.decoder(x, step, self._trunk.rotary(positions))
         logits = self._head(hidden.index_select(0, step.last_rows))
         return {"token": step.sample(logits), "logits": logits}
 
 
-class ReaderSettings(WriterSettings):
+class LlmSettings(WriterSettings):
     kv_cache_tokens: int = Field(32768, ge=32)
     top_k: int = Field(0, ge=0, lt=2**31)
 
 
-class Reader(Writer):
-    Settings = ReaderSettings
+class Llm(Writer):
+    Settings = LlmSettings
     checkpoints = (CHECKPOINT,)
     shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        tokenizer, (self._start, self._end, *self._around_image) = tokenizer_and_markers(setup)
+        tokenizer, markers = tokenizer_and_markers(setup)
+        self._start, self._end, self._image_start, self._image_end = markers
         tokenizer.chat_template = None  # the model was trained with no roles and no tools
         self.template = ChatTemplate(tokenizer, " ")
         self.stop_ids = {self._end}
@@ -65,10 +71,9 @@ class Reader(Writer):
         return setup.memory(TextModel(setup).kv_shape)
 
     def warm_up(self) -> Iterator[Job]:
-        for rows in (24, 1):
-            yield self.engine.extend(
-                None, {"ids": [0] * rows, "positions": [0] * rows}, sampling=self.usual_sampling()
-            )
+        for count in (24, 1):
+            rows = {"ids": [0] * count, "positions": [0] * count}
+            yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
     def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
         return {"ids": [token], "positions": [rows["positions"][-1] + 1]}
@@ -77,6 +82,7 @@ class Reader(Writer):
     def read(
         self, call: Call, context: Context, texts: list[str]
     ) -> Generator[Job | Later[Any], Any, Context]:
+        """Adds texts to the context."""
         ids = yield offload(self._ids, texts)
         rows, _ = self._rows(call, context, ids)
         extended = yield self.engine.extend(context["entries"], rows, keys=rows["ids"])
@@ -86,7 +92,8 @@ class Reader(Writer):
     def look(
         self, call: Call, context: Context, patches: Tensor
     ) -> Generator[Job, Extended, Context]:
-        ids = [self._around_image[0], *[_A_PATCH] * len(patches), self._around_image[1]]
+        """Adds an image's ViT patches to the context."""
+        ids = [self._image_start, *[_PATCH_ID] * len(patches), self._image_end]
         self.token_limit(call, _length(context) + len(ids))
         rows = {
             "ids": ids,
@@ -100,8 +107,9 @@ class Reader(Writer):
     def prompt(
         self, call: Call, context: Context, texts: list[str]
     ) -> Generator[Later[Any], list[int], tuple[Rows, int, KVContext | None]]:
-        """The last texts and the start of the reply, the most tokens that it may have, and what
-        they follow.
+        """Returns the first step's rows, the reply's token limit, and the context before them.
+
+        The rows are the last texts and the start of the reply.
         """
         ids = yield offload(self._ids, texts)
         rows, limit = self._rows(call, context, [*ids, self._start])
@@ -116,9 +124,8 @@ class Reader(Writer):
 
     def _rows(self, call: Call, context: Context, ids: list[int]) -> tuple[Rows, int]:
         positions = list(range(context["position"], context["position"] + len(ids)))
-        return {"ids": ids, "positions": positions}, self.token_limit(
-            call, _length(context) + len(ids)
-        )
+        limit = self.token_limit(call, _length(context) + len(ids))
+        return {"ids": ids, "positions": positions}, limit
 
 
 def _length(context: Context) -> int:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from pydantic import Field
@@ -28,12 +28,20 @@ from .checkpoint import (
 from .trunk import EMPTY, Context, Trunk, after_image
 
 _COPIED = re.compile(r"\b(\w+_layernorm|(?<=self_attn\.)\w+|mlp|norm)(?=\.)")
+"""The parts of tensor names that take the suffix `_moe_gen` in the latent rows' copy."""
 _TIME_FEATURES = 256
 
-Canvas = dict[str, Any]
-"""`latent` [rows, columns, 64], the `step` that comes next, its `time` and the `next_time`, and its
-`branches`.
-"""
+
+class FlowState(TypedDict):
+    """What the denoising loop carries."""
+
+    latent: Tensor
+    """[rows, columns, 64]"""
+    step: int
+    """The step that comes next. The other fields are also that step's."""
+    time: float
+    next_time: float
+    branches: tuple[str, ...]
 
 
 class LatentModel:
@@ -47,9 +55,8 @@ class LatentModel:
         self._decoder = Decoder(copies.under("language_model.model"), trunk.config)
         self._in = Linear.load(weights, LATENT_WIDTH, {"vae2llm": width}, bias=True)
         self._out = Linear.load(weights, width, {"llm2vae": LATENT_WIDTH}, bias=True)
-        self._time = MLP(
-            weights.under("time_embedder.mlp"), ("0", "2"), (_TIME_FEATURES, width, width), F.silu
-        )
+        time_sizes = (_TIME_FEATURES, width, width)
+        self._time = MLP(weights.under("time_embedder.mlp"), ("0", "2"), time_sizes, F.silu)
         self.side = latent_side(weights)
         self._places = Embedding(
             weights.under("latent_pos_embed"), self.side**2, width, name="pos_embed"
@@ -59,9 +66,10 @@ class LatentModel:
 
     @classmethod
     def of(cls, setup: Setup) -> "LatentModel":
-        return setup.shared(
-            "flow", lambda: load_part(setup, "flow", lambda weights: cls(weights, Trunk.of(setup)))
-        )
+        def build(weights: Weights) -> LatentModel:
+            return cls(weights, Trunk.of(setup))
+
+        return setup.shared("flow", lambda: load_part(setup, "flow", build))
 
     def __call__(
         self,
@@ -74,7 +82,7 @@ class LatentModel:
     ) -> dict[str, Tensor]:
         """A request's rows are a marker, its latent tokens and a marker.
 
-        The other inputs are one for each request.
+        The inputs after `latents` have one entry for each request.
         """
         rows = torch.arange(len(latents), device=latents.device)
         trunk = self._trunk
@@ -82,28 +90,31 @@ class LatentModel:
         request = step.owners
         token = (rows - first_rows[request] - 1).clamp(min=0)
         columns = columns[request]
-        places = self._places(
-            (token // columns * self.side + token % columns).clamp(max=self.side**2 - 1)
-        )
+        place = token // columns * self.side + token % columns
+        places = self._places(place.clamp(max=self.side**2 - 1))
+
         angles = time[:, None] * self._frequencies
         times = self._time(torch.cat((angles.cos(), angles.sin()), 1).to(places.dtype))
         x = self._in(latents.to(places.dtype)) + times[request] + places
-        marked = torch.cat((first_rows, step.last_rows)), trunk.embed(markers.T.flatten())
+
+        marker_rows = torch.cat((first_rows, step.last_rows))
+        marker_states = trunk.embed(markers.T.flatten())
+        rotary = trunk.rotary(position[request])
         hidden = self._decoder.mixed_with(
-            trunk.decoder, *marked, x, step, trunk.rotary(position[request])
+            trunk.decoder, marker_rows, marker_states, x, step, rotary
         )
         return {"velocity": self._out(hidden).float()}
 
 
-class PainterSettings(EngineSettings):
+class FlowBranchSettings(EngineSettings):
     kv_cache_tokens: int = Field(49152, ge=32)
     prefill_tokens: int = Field(16400, ge=1)  # four branches of the largest image
 
 
-class Painter(Component):
-    """Those in one partition share an engine, so their branches run as one batch."""
+class FlowBranch(Component):
+    """Runs one branch of guidance. Those in one partition share an engine, and so a batch."""
 
-    Settings = PainterSettings
+    Settings = FlowBranchSettings
     checkpoints = (CHECKPOINT,)
     shardable = True
 
@@ -111,7 +122,8 @@ class Painter(Component):
         super().__init__(setup)
         model = LatentModel.of(setup)
         self._longest_edge = model.side * LATENT_STRIDE
-        self._markers = torch.tensor(tokenizer_and_markers(setup)[1][2:])
+        _, markers = tokenizer_and_markers(setup)
+        self._markers = torch.tensor(markers[2:])
         self.engine = setup.autoregressive_engine(model, model.kv_shape, row_outputs=("velocity",))
 
     @classmethod
@@ -129,54 +141,60 @@ class Painter(Component):
     def absorb(
         self, call: Call, context: Context, latent: Tensor
     ) -> Generator[Job, Extended, Context]:
+        """Adds an input image's latent tokens to the context."""
         extended = yield self._extend(context, latent, 0.0, keep=True)
         return after_image(context, extended.context, len(extended.outputs["velocity"]))
 
     @op(outputs=2)
-    def begin(self, call: Call, noise: Tensor, context: Context) -> tuple[Canvas, dict[str, int]]:
-        """The first canvas, and the usage."""
+    def begin(
+        self, call: Call, noise: Tensor, context: Context
+    ) -> tuple[FlowState, dict[str, int]]:
+        """Returns the first state, and the usage."""
         assert context["entries"]
         usage = {
             "prompt_tokens": context["entries"].length,
             "image_tokens": context["image_tokens"],
+            "completion_tokens": noise[..., 0].numel(),
         }
-        return _canvas(call, self.engine.upload(noise), 0), usage | {
-            "completion_tokens": noise[..., 0].numel()
-        }
+        return _flow_state(call, self.engine.upload(noise), 0), usage
 
     @op()
     def velocity(
-        self, call: Call, canvas: Canvas, context: Context, branch: str
+        self, call: Call, state: FlowState, context: Context, branch: str
     ) -> Generator[Job, Extended, Any]:
-        """None if this step does without the branch."""
-        if branch not in canvas["branches"]:
+        """Returns the branch's velocity, or None if this step does not use the branch."""
+        if branch not in state["branches"]:
             return None
         extended = yield self._extend(
-            call.state.get("here", context), canvas["latent"], canvas["time"], keep=False
+            call.state.get("local_context", context), state["latent"], state["time"], keep=False
         )
-        # The same, but now in this engine's cache.
-        call.state["here"] = {**context, "entries": extended.context}
+        # Later steps use the copy of the context that is now in this engine's cache.
+        call.state["local_context"] = {**context, "entries": extended.context}
         return extended.outputs["velocity"][1:-1]
 
     @op(outputs=3)
     def advance(
-        self, call: Call, canvas: Canvas, own_velocity: Tensor, *others_velocities: Tensor | None
-    ) -> tuple[Canvas, Any, Any]:
-        """An Euler step: the next canvas, the progress, and a latent to decode if this step has a
-        picture.
+        self, call: Call, state: FlowState, own_velocity: Tensor, *other_velocities: Tensor | None
+    ) -> tuple[FlowState, Any, Any]:
+        """Takes an Euler step.
+
+        Returns the next state, the progress, and a latent to decode if the step has a picture.
         """
         params = call.params
-        step = canvas["step"] + 1
-        latent = canvas["latent"]
-        others = [each if each is None else self.engine.upload(each) for each in others_velocities]
+        step = state["step"] + 1
+        latent = state["latent"]
+        others = [each if each is None else self.engine.upload(each) for each in other_velocities]
         velocity = flow.guided(params, own_velocity, *others).view_as(latent)
-        moved = latent - velocity * (canvas["time"] - canvas["next_time"])
-        shown = {"latent": moved, "final": True} if step == params.steps else None
-        if not shown and step in {
-            params.steps * (n + 1) // (params.previews + 1) for n in range(params.previews)
-        }:
-            shown = {"latent": latent - velocity * canvas["time"], "final": False}
-        return _canvas(call, moved, step), {"step": step, "steps": params.steps}, shown
+        moved = latent - velocity * (state["time"] - state["next_time"])
+
+        parts = params.previews + 1
+        preview_steps = {params.steps * part // parts for part in range(1, parts)}
+        to_decode = None
+        if step == params.steps:
+            to_decode = {"latent": moved, "final": True}
+        elif step in preview_steps:
+            to_decode = {"latent": latent - velocity * state["time"], "final": False}
+        return _flow_state(call, moved, step), {"step": step, "steps": params.steps}, to_decode
 
     def _extend(self, context: Context, latent: Tensor, time: float, keep: bool) -> Job:
         once = {
@@ -189,8 +207,11 @@ class Painter(Component):
         return self.engine.extend(context["entries"], rows, once=once, causal=False, keep=keep)
 
 
-def _canvas(call: Call, latent: Tensor, step: int) -> Canvas:
-    time, next_time, *_ = *flow.times(call.params)[step:], 0.0
+def _flow_state(call: Call, latent: Tensor, step: int) -> FlowState:
+    # The state after the last step has no next time, so 0 stands in.
+    times = [*flow.times(call.params), 0.0]
+    time = times[step]
+    next_time = times[step + 1]
     branches = flow.branches_at(call.params, time)
     return {
         "latent": latent,
