@@ -54,8 +54,8 @@ def prepare(scratch):
         python = ROOT / ".venv/bin/python"
         if not python.exists():
             sys.exit(
-                f"{sys.executable} has no torch. Use a Python that has, or run `make gpu-kit` "
-                "first."
+                f"{sys.executable} has no torch. "
+                "Use a Python that has, or run `make gpu-kit` first."
             )
     elif not importlib.util.find_spec("streamflow_models"):
         paths.append(install_kit(scratch / "site"))
@@ -77,8 +77,8 @@ def install_kit(site):
         )
     if "{}.{}".format(*sys.version_info) != KIT_PYTHON:
         sys.exit(
-            f"The kit is for Python {KIT_PYTHON}. With another, run `make gpu-kit` and use "
-            ".venv/bin/python."
+            f"The kit is for Python {KIT_PYTHON}. "
+            "With another, run `make gpu-kit` and use .venv/bin/python."
         )
     options = [
         "--quiet",

@@ -85,7 +85,8 @@ def _repeating(job: Callable[[Any], Any]) -> Callable[[Any, int], Any]:
 
 
 def _positions(context, ids):
-    return list(range(start := context.length if context else 0, start + len(ids)))
+    start = context.length if context else 0
+    return list(range(start, start + len(ids)))
 
 
 def _think(thinker, context, ids):
@@ -120,12 +121,8 @@ def _omni_reads(name, setup):
     if "embed" in name or "_projection" in name:
         return 0
     if "code_predictor.model" in name:
-        return (
-            _omni_config(
-                setup.checkpoints["omni"]
-            ).talker_config.code_predictor_config.num_code_groups
-            - 1
-        )
+        talker = _omni_config(setup.checkpoints["omni"]).talker_config
+        return talker.code_predictor_config.num_code_groups - 1
     return 1
 
 

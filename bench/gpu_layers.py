@@ -1,5 +1,6 @@
-"""Qwen3-Omni at its published widths, with few layers and random weights: ours on the GPU,
-transformers on the CPU.
+"""Qwen3-Omni on the GPU, compared with transformers on the CPU.
+
+It has the published widths, few layers and random weights.
 """
 
 import json
@@ -75,9 +76,8 @@ def compare_in_bfloat16(reference):
     engine = component("thinker", reference.folder, "cuda:0", dtype="bfloat16").engine
     errors = []
     for ids in torch.randint(256, (9, 70), generator=torch.Generator().manual_seed(0)):
-        exact = reference.model.thinker(
-            ids[None], attention_mask=torch.ones_like(ids[None])
-        ).logits[0, -1]
+        mask = torch.ones_like(ids[None])
+        exact = reference.model.thinker(ids[None], attention_mask=mask).logits[0, -1]
         prompt, last = (
             {"ids": ids[part].tolist(), "positions": counting(70)[part].float()} for part in _HALVES
         )
@@ -95,7 +95,8 @@ _HALVES = slice(-1), slice(-1, None)  # a prompt step and a decoding step
 
 @torch.inference_mode()
 def compare(configs, folder, rehearsal):
-    (checkpoint := folder / "checkpoint").mkdir()
+    checkpoint = folder / "checkpoint"
+    checkpoint.mkdir()
     reference = Reference(checkpoint, shallow(json.loads((configs / "config.json").read_text())))
     with device_for(rehearsal):
         compare_in_float32(reference)

@@ -1,6 +1,4 @@
-"""The shipped Qwen3-Omni topology through its own commands, at its published size with random
-weights.
-"""
+"""The shipped Qwen3-Omni topology through its own commands, at full size with random weights."""
 
 import asyncio
 import json
@@ -131,9 +129,10 @@ def load(configs, rehearsal):
             row["peak GB"] = after["gpu_peak_bytes", "thinker"] / 1e9
             record("half spoken, half typed", **row)
             record_steps(requests, before, after)
-            errors |= (
-                figures["errors"] if figures["completed"] else {"nothing was completed": requests}
-            )
+            if figures["completed"]:
+                errors |= figures["errors"]
+            else:
+                errors["nothing was completed"] = requests
         restarts = sum(
             worker["restarts"] for worker in httpx.get(f"{url}/health").json()["workers"]
         )

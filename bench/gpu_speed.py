@@ -1,6 +1,4 @@
-"""A family at its published size with random weights: each step beside its floor, and then whole
-requests.
-"""
+"""A family at full size with random weights: each step beside its floor, then whole requests."""
 
 import contextlib
 import dataclasses
@@ -39,8 +37,9 @@ def device_for(rehearsal):
 
 
 def seconds_each(work, repeats):
-    """Work is queued without waiting, as a worker does, so this is the slower of the host and the
-    device.
+    """Times the slower of the CPU and the device, since work is queued without waiting.
+
+    A worker queues it in the same way.
     """
     synchronize = torch.cuda.synchronize
     for _ in range(3):
@@ -156,10 +155,8 @@ def time_steps(name, path, rehearsal):
                     replayed = runner.eager_steps == eager
                     reached, experts = experts_reached(work, runner)
                 setup = topology.setup(node, folders, estimating=True)
-                floor = (
-                    bytes_read(step, setup, component, count, reached / experts if experts else 1)
-                    / speed
-                )
+                expert_share = reached / experts if experts else 1
+                floor = bytes_read(step, setup, component, count, expert_share) / speed
                 row = {
                     "node": node,
                     "jobs": count,
@@ -179,7 +176,7 @@ def time_requests(family, path, rehearsal):
     def client(name, turns=1 if rehearsal else REQUESTS_EACH):
         timings = []
         for turn in range(turns):
-            (task, inputs, params) = family.request(f"{name}.{turn}")
+            task, inputs, params = family.request(f"{name}.{turn}")
             started = time.perf_counter()
             first = 0
             made = 0
@@ -223,7 +220,8 @@ def topology_for(name, configs, rehearsal):
     }
     for node, settings in (family.tiny_settings if rehearsal else family.settings).items():
         topology.setdefault("nodes", {}).setdefault(node, {}).update(settings)
-    (path := configs / "topology.yaml").write_text(yaml.safe_dump(topology, sort_keys=False))
+    path = configs / "topology.yaml"
+    path.write_text(yaml.safe_dump(topology, sort_keys=False))
     return path
 
 

@@ -41,9 +41,8 @@ def describe_machine(rehearsal):
     }
     if not rehearsal:
         device = torch.cuda.get_device_properties(0)
-        facts["GPU"] = (
-            f"{device.name}, {device.total_memory / 1e9:.0f} GB, sm_{device.major}{device.minor}"
-        )
+        gigabytes = device.total_memory / 1e9
+        facts["GPU"] = f"{device.name}, {gigabytes:.0f} GB, sm_{device.major}{device.minor}"
     for package in ("torch", "triton", "transformers", "flashinfer-python"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             facts[package] = importlib.metadata.version(package)

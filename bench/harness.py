@@ -38,9 +38,10 @@ def server(
             for line in process.stderr:
                 log += line
                 if found := re.search(r"Serving \S+ on (\S+)", line):
-                    threading.Thread(
+                    relay = threading.Thread(
                         target=sys.stderr.writelines, args=(process.stderr,), daemon=True
-                    ).start()
+                    )
+                    relay.start()
                     yield found[1], process.pid
                     return
             raise SystemExit(log)
@@ -51,7 +52,8 @@ def server(
 def variant_of(name: str, folder: Path, **keys: object) -> str:
     """A shipped topology with these keys replaced."""
     shipped = yaml.safe_load((Path(__file__).parent.parent / f"topologies/{name}.yaml").read_text())
-    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(shipped | keys))
+    path = folder / f"{name}.yaml"
+    path.write_text(yaml.safe_dump(shipped | keys))
     return str(path)
 
 
@@ -86,11 +88,9 @@ def row(
     """Medians, then the median and range of the ratio over the cases."""
     ratios = [b / a if lower_wins else a / b for a, b in zip(ours, peer, strict=True)]
     cells = [work, _rounded(statistics.median(ours)), peer_name, _rounded(statistics.median(peer))]
-    digits = 2 if statistics.median(ratios) < 2 else 1
-    ratio = (
-        f"{statistics.median(ratios):.{digits}f}x ({min(ratios):.{digits}f} to "
-        f"{max(ratios):.{digits}f})"
-    )
+    median = statistics.median(ratios)
+    digits = 2 if median < 2 else 1
+    ratio = f"{median:.{digits}f}x ({min(ratios):.{digits}f} to {max(ratios):.{digits}f})"
     print("| " + " | ".join([*cells, ratio]) + " |", flush=True)
 
 

@@ -1,6 +1,4 @@
-"""A Llama checkpoint in llama.cpp, through its C API: no server, no tokeniser, and an argmax for a
-sampler.
-"""
+"""A Llama checkpoint in llama.cpp's C API, with no server, no tokeniser and greedy sampling."""
 
 import ctypes
 import json

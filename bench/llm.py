@@ -1,6 +1,4 @@
-"""SmolLM2 through the `voice` server, beside transformers, llama.cpp, our own bare step loop, and
-itself in int8.
-"""
+"""SmolLM2 in the `voice` server, beside transformers, llama.cpp, a bare step loop and int8."""
 
 import argparse
 import functools
@@ -25,10 +23,9 @@ from .llama_peer import Llama, write_gguf
 NEW_TOKENS = 64
 # With the chat template and a numbered system message, 64 tokens.
 PROMPT = (
-    "Explain to a curious child, in simple words and with a few examples from daily life, how "
-    "the water in the "
-    "oceans turns into clouds, falls as rain over the mountains, and finds its way home again in "
-    "the end."
+    "Explain to a curious child, in simple words and with a few examples from daily life, "
+    "how the water in the oceans turns into clouds, falls as rain over the mountains, "
+    "and finds its way home again in the end."
 )
 Prompts = list[tuple[str, str]]
 _numbers = itertools.count(1000)
@@ -137,36 +134,24 @@ def compare_speeds(runs: int, folder: Path) -> None:
 
 
 def compare_precisions() -> None:
-    """Each reads the replies that transformers writes in float32, and is compared with it at every
-    new token.
-    """
+    """Compares each format's logits with transformers' in float32, over transformers' replies."""
     reference = peers.llm(torch.float32)
     chats = [ids_of([("", question)])[0] for question in peers.QUESTIONS]
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
     replies = [reference.generate(torch.tensor([ids]), **options)[0] for ids in chats]
-    exact = torch.stack(
-        [reference(ids[None, :-1]).logits[0, -NEW_TOKENS:] for ids in replies], 1
-    ).log_softmax(-1)
-    print(
-        f"\n| Weights | Same best token, of {exact.shape[:2].numel()} | KL divergence "
-        "|\n|---|---|---|"
-    )
+    logits = [reference(ids[None, :-1]).logits[0, -NEW_TOKENS:] for ids in replies]
+    exact = torch.stack(logits, 1).log_softmax(-1)
+    print(f"\n| Weights | Same best token, of {exact.shape[:2].numel()} | KL divergence |")
+    print("|---|---|---|")
     for quantization in (None, "int8", "fp8"):
         engine = engine_with(dtype="bfloat16", quantization=quantization)
         steps = [finish(engine, [engine.extend(None, {"ids": ids}) for ids in chats])]
         for place in range(-NEW_TOKENS, -1):
             pairs = zip(steps[-1], replies, strict=True)
-            steps.append(
-                finish(
-                    engine,
-                    [engine.extend(s.context, {"ids": [int(ids[place])]}) for s, ids in pairs],
-                )
-            )
-        ours = (
-            torch.stack([torch.stack([s.outputs["logits"] for s in step]) for step in steps])
-            .float()
-            .log_softmax(-1)
-        )
+            jobs = [engine.extend(s.context, {"ids": [int(ids[place])]}) for s, ids in pairs]
+            steps.append(finish(engine, jobs))
+        logits = [torch.stack([s.outputs["logits"] for s in step]) for step in steps]
+        ours = torch.stack(logits).float().log_softmax(-1)
         same = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
         divergence = (exact.exp() * (exact - ours)).sum(-1)
         print(

@@ -1,5 +1,4 @@
-"""The Orpheus server beside transformers with a SNAC window for each frame, on one mid-sized random
-checkpoint.
+"""The Orpheus server beside transformers with a SNAC window for each frame, on random weights.
 
 The Llama has the published layers and vocabulary, and a quarter of the width. SNAC has its
 published size.
@@ -43,9 +42,8 @@ def served(client: Client, texts: list[str]) -> tuple[float, float]:
         meters = list(pool.map(lambda text: listen(client, "speak", {"text": text}), texts))
     assert all(abs(meter.seconds - FRAMES * FRAME_SECONDS) < 1e-3 for meter in meters)
     seconds = sum(meter.seconds for meter in meters)
-    return seconds / (time.perf_counter() - started), max(
-        meter.first_audio for meter in meters
-    ) * 1000
+    speed = seconds / (time.perf_counter() - started)
+    return speed, max(meter.first_audio for meter in meters) * 1000
 
 
 class Windows(transformers.generation.BaseStreamer):
@@ -91,9 +89,8 @@ def generated(llama: Any, codec: Any, tokenizer: Any, texts: list[str]) -> tuple
         streamer=windows,
         **sampling,
     )
-    return len(texts) * FRAMES * FRAME_SECONDS / (time.perf_counter() - started), (
-        windows.first_audio - started
-    ) * 1000
+    speed = len(texts) * FRAMES * FRAME_SECONDS / (time.perf_counter() - started)
+    return speed, (windows.first_audio - started) * 1000
 
 
 def compare(folder: Path, runs: int) -> None:
@@ -118,10 +115,8 @@ def compare(folder: Path, runs: int) -> None:
     with server(str(folder / "orpheus.yaml"), "--no-deadlines") as (url, _):
         contenders = {"ours": functools.partial(served, Client(url)), "peer": peer}
         interleave(contenders, [fresh_texts(1)])
-        alone, many = (
-            interleave(contenders, [fresh_texts(count) for _ in range(runs)])
-            for count in (1, AT_ONCE)
-        )
+        alone = interleave(contenders, [fresh_texts(1) for _ in range(runs)])
+        many = interleave(contenders, [fresh_texts(AT_ONCE) for _ in range(runs)])
 
     def column(results: dict[str, list[Any]], name: str, index: int = 0) -> list[float]:
         return [each[index] for each in results[name]]

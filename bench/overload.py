@@ -1,6 +1,4 @@
-"""The `voice` server at four times its capacity, beside the same engine run first come, first
-served.
-"""
+"""The `voice` server at four times its capacity, beside first-come, first-served scheduling."""
 
 import argparse
 import asyncio
@@ -16,8 +14,8 @@ from streamflow.loadgen.report import plot, summarise
 from .harness import server
 
 TEXTS = [
-    "Your parcel left our depot this morning. It should reach you before six, and the driver "
-    "will ring twice. "
+    "Your parcel left our depot this morning. "
+    "It should reach you before six, and the driver will ring twice. "
     "If nobody is at home, we will leave it with a neighbour and put a card through your door.",
     "I can move the appointment to Thursday. Would the morning or the afternoon suit you better? "
     "Please bring your letter with you, and try to arrive about ten minutes early.",
@@ -56,8 +54,8 @@ async def compare(paced: Target, plain: Target, figure: Path | None) -> None:
     await paced.load(SPEECH, Level(concurrency=4), 5)
     print(f"The peak is {peak:.1f} audio seconds a second, in streams of {length:.1f} s.\n")
     columns = (
-        "Served | Gap-free | Refused | Longest stall, ms | First audio p99, ms | Of the peak | "
-        "Stolen"
+        "Served | Gap-free | Refused | Longest stall, ms | "
+        "First audio p99, ms | Of the peak | Stolen"
     )
     print(f"| Load | Server | {columns} |\n{'|---' * 9}|")
     runs = []
@@ -65,9 +63,8 @@ async def compare(paced: Target, plain: Target, figure: Path | None) -> None:
         for name, target in (("by deadline", paced), ("first come, first served", plain)):
             stolen_share()  # starts the interval
             exchanges = await target.load(SPEECH, Level(rate=times * peak / length), SECONDS)
-            runs.append(
-                run := summarise(exchanges, GAP_MS) | {"url": name, "load": f"{times}x capacity"}
-            )
+            run = summarise(exchanges, GAP_MS) | {"url": name, "load": f"{times}x capacity"}
+            runs.append(run)
             assert not run["failed"], json.dumps(run["errors"])
             keys = "completed", "gap_free", "refused", "longest_stall_ms", "first_audio_ms_p99"
             shares = f"{steady_throughput(exchanges, SECONDS) / peak:.0%} | {stolen_share():.0%} |"

@@ -1,5 +1,4 @@
-"""The pi0.5 server beside transformers' `sample_actions`, for one robot, on one mid-sized random
-checkpoint.
+"""The pi0.5 server beside transformers' `sample_actions`, for one robot, on random weights.
 
 It has the published layer counts, image size and chunk, and half of each published width.
 """
@@ -72,7 +71,8 @@ def main() -> None:
         return run
 
     with tempfile.TemporaryDirectory() as name:
-        save_checkpoint(folder := Path(name))
+        folder = Path(name)
+        save_checkpoint(folder)
         model = transformers.PI05ForConditionalGeneration.from_pretrained(
             folder, dtype=FASTEST_DTYPE
         )
@@ -88,17 +88,14 @@ def main() -> None:
                 "peer": lambda case: sampled(model, **case),
             }
             results = interleave({name: timed(work) for name, work in contenders.items()}, cases)
-    (ours, our_actions), (theirs, their_actions) = (
-        zip(*each[1:], strict=True) for each in results.values()
-    )
+    ours, our_actions = zip(*results["ours"][1:], strict=True)
+    theirs, their_actions = zip(*results["peer"][1:], strict=True)
     print(
         f"{model.num_parameters() / 1e6:.0f}M parameters in {FASTEST_DTYPE}; "
         f"{torch.get_num_threads()} threads"
     )
-    print(
-        "The actions differ by at most "
-        f"{np.abs(np.subtract(our_actions, their_actions)).max():.1e}\n\n{HEADER}"
-    )
+    difference = np.abs(np.subtract(our_actions, their_actions)).max()
+    print(f"The actions differ by at most {difference:.1e}\n\n{HEADER}")
     row("A chunk of actions, ms", ours, "sample_actions", theirs, lower_wins=True)
 
 

@@ -1,6 +1,4 @@
-"""Draws the table of targets in docs/performance.md, so that the plot has no figures of its own to
-go stale.
-"""
+"""Plots the table of targets in docs/performance.md, so the plot has no figures of its own."""
 
 import re
 from pathlib import Path

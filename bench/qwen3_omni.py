@@ -130,7 +130,8 @@ def save_topology(folder: Path, split: bool) -> str:
             "code2wav": {"max_batch": 4},  # larger steps overflow a CPU's cache
         },
     }
-    (path := folder / f"split_{split}.yaml").write_text(json.dumps(topology))
+    path = folder / f"split_{split}.yaml"
+    path.write_text(json.dumps(topology))
     return str(path)
 
 
@@ -153,9 +154,8 @@ def served(client: Client, prompts: list[str]) -> tuple[float, float]:
             )
         )
     assert all(abs(meter.seconds - SECONDS) < 1e-3 for meter in meters)
-    return len(prompts) * SECONDS / (time.perf_counter() - started), max(
-        m.first_audio for m in meters
-    ) * 1000
+    speed = len(prompts) * SECONDS / (time.perf_counter() - started)
+    return speed, max(meter.first_audio for meter in meters) * 1000
 
 
 def generated(model: Any, tokenizer: Any, prompts: list[str]) -> tuple[float, float]:
@@ -192,10 +192,8 @@ def compare(folder: Path, runs: int) -> None:
             "peer": peer
         }
         interleave(contenders, [fresh_prompts(1)])
-        alone, many = (
-            interleave(contenders, [fresh_prompts(count) for _ in range(runs)])
-            for count in (1, AT_ONCE)
-        )
+        alone = interleave(contenders, [fresh_prompts(1) for _ in range(runs)])
+        many = interleave(contenders, [fresh_prompts(AT_ONCE) for _ in range(runs)])
     print(HEADER)
     for name in ours:
         row(

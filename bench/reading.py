@@ -28,8 +28,9 @@ ESPEAK = EspeakPhonemizer()
 
 
 def unit_tests(folder):
-    """NeMo's own tests, but for those of punctuation, which is not spoken, and of its search
-    through readings.
+    """NeMo's own tests, but for those of punctuation and of its search through readings.
+
+    Punctuation is not spoken.
     """
     for path in sorted(folder.glob("tests/nemo_text_processing/en/data_text_normalization/*.txt")):
         if "punctuation" not in path.name and "audio" not in path.name:
@@ -39,9 +40,7 @@ def unit_tests(folder):
 
 
 def sentences(folder, part):
-    """One of two separate samples of the Wikipedia sentences in Google's data that need
-    normalising.
-    """
+    """One of two separate samples of Google's Wikipedia sentences that need normalising."""
     rows = map(json.loads, (folder / "data/GoogleTN.json").read_text().splitlines())
     cases = [(row["text"], row["gt_normalized"]) for row in rows]
     cases = [
@@ -96,11 +95,10 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=["tests", "tuning", "held-out"])
     options = parser.parse_args()
-    cases = (
-        list(unit_tests(options.folder))
-        if options.part == "tests"
-        else sentences(options.folder, options.part)
-    )
+    if options.part == "tests":
+        cases = list(unit_tests(options.folder))
+    else:
+        cases = sentences(options.folder, options.part)
     phonemiser = Phonemiser(
         VoiceConfig(PiperVoices().fetch("en_US-ljspeech-medium", weights=False))
     )

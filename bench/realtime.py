@@ -1,6 +1,4 @@
-"""From the end of speech to the first audio of the answer, on the first and the tenth turn of a
-Realtime call.
-"""
+"""The time from the end of speech to the first audio, on a Realtime call's turns 1 and 10."""
 
 import argparse
 import asyncio
@@ -92,9 +90,8 @@ def main() -> None:
             asyncio.run(converse(url, (questions * 2)[start : start + 10]))
             for start in range(arguments.calls)
         ]
-    (first, first_sizes), (tenth, tenth_sizes) = (
-        zip(*(call[n] for call in calls), strict=True) for n in (0, 9)
-    )
+    first, first_sizes = zip(*(call[0] for call in calls), strict=True)
+    tenth, tenth_sizes = zip(*(call[9] for call in calls), strict=True)
     print(HEADER)
     row("End of speech to first audio on the tenth turn, ms", tenth, "the first turn", first)
     row("Tokens in the prompt of the tenth turn", tenth_sizes, "the first turn", first_sizes)

@@ -63,7 +63,8 @@ async def measure(path: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "idle.yaml").write_text(json.dumps(TOPOLOGY))
+        path = Path(folder) / "idle.yaml"
+        path.write_text(json.dumps(TOPOLOGY))
         asyncio.run(measure(path))
 
 

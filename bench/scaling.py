@@ -1,5 +1,6 @@
-"""Time and memory at ten times the usual prompt, audio and connections, each on a fresh `voice`
-server.
+"""The `voice` server's time and memory at ten times the usual prompt, audio and connections.
+
+Each is measured on a fresh server.
 """
 
 import functools
@@ -67,10 +68,8 @@ def cost(pid: int, work: Callable[[], None], repeats: int) -> tuple[float, float
 
 
 def main() -> None:
-    print(
-        "| Usual work | Seconds | At ten times | Ratio | Peak MB | At ten times "
-        "|\n|---|---|---|---|---|---|"
-    )
+    print("| Usual work | Seconds | At ten times | Ratio | Peak MB | At ten times |")
+    print("|---|---|---|---|---|---|")
     for label, work in (
         ("a prompt of 270 tokens", prompt),
         ("speaking for 35 s", speech),
@@ -78,22 +77,20 @@ def main() -> None:
         ("16 chats at once", connections),
     ):
         with server("voice") as (url, pid):
-            work(client := Client(url), 1)
+            client = Client(url)
+            work(client, 1)
             # Ten of the usual take about as long as one tenfold, so both meet the same swings in
             # the host's speed.
             costs = [
                 cost(pid, functools.partial(work, client, times), 10 // times)
                 for times in (1, 10) * RUNS
             ]
-        usual, tenfold = (
-            statistics.median(seconds for seconds, _ in costs[first::2]) for first in (0, 1)
-        )
-        (_, memory), (_, more) = costs[:2]
-        print(
-            f"| {label} | {usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x | {memory:.0f} | "
-            f"{more:.0f} |",
-            flush=True,
-        )
+        usual = statistics.median(seconds for seconds, _ in costs[0::2])
+        tenfold = statistics.median(seconds for seconds, _ in costs[1::2])
+        _, memory = costs[0]
+        _, more = costs[1]
+        timings = f"{usual:.2f} | {tenfold:.1f} | {tenfold / usual:.1f}x"
+        print(f"| {label} | {timings} | {memory:.0f} | {more:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,4 @@
-"""The chaos test at length: 10,000 requests, with ten workers killed or frozen in the first
-half.
-"""
+"""A long chaos test: 10,000 requests, with ten workers killed or frozen in the first half."""
 
 import contextlib
 import logging

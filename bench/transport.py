@@ -1,5 +1,6 @@
-"""Each transport between two processes, beside a plain memory copy and a plain socket: `python -m
-bench.transport`.
+"""Each transport between two processes, beside a plain memory copy and a plain socket.
+
+Run it as `python -m bench.transport`.
 """
 
 import contextlib
@@ -18,7 +19,7 @@ import torch
 from streamflow.partitions.worker.memory import settle_memory
 from streamflow.transport.arena import create_arena, map_arena
 from streamflow.transport.link import RETRY_SECONDS, Link
-from streamflow.transport.mirrors import Mirrors
+from streamflow.transport.mooncake import Mirrors
 from streamflow.transport.packets import Address
 from streamflow.transport.serializer import Payload, Serializer
 
@@ -30,11 +31,9 @@ IN_FLIGHT = 3
 ROUND_TRIPS = 1000
 RUNS = 7
 LOOPBACK = "127.0.0.1"
-KINDS = [
-    "shared memory",
-    "nng over TCP",
-    *["Mooncake over TCP"] * bool(importlib.util.find_spec("mooncake")),
-]
+KINDS = ["shared memory", "nng over TCP"]
+if importlib.util.find_spec("mooncake"):
+    KINDS.append("Mooncake over TCP")
 
 
 class End:
@@ -88,18 +87,16 @@ def main():
     settle_memory()
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        listener = stack.enter_context(socket.create_server((LOOPBACK, 0)))
-        (
-            far := spawn.Process(
-                target=far_side, args=(folder, far_pipe, listener.getsockname()[1])
-            )
-        ).start()
+        server_socket = stack.enter_context(socket.create_server((LOOPBACK, 0)))
+        port = server_socket.getsockname()[1]
+        far = spawn.Process(target=far_side, args=(folder, far_pipe, port))
+        far.start()
         stack.callback(far.kill)
         arenas = {name: create_arena() for name in ("near", "far")}
         for descriptor in arenas.values():
             reduction.send_handle(pipe, descriptor, far.pid)
         ends = {kind: End(kind, "near", "far", folder, arenas, pipe) for kind in KINDS}
-        plain = stack.enter_context(listener.accept()[0])
+        plain = stack.enter_context(server_socket.accept()[0])
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # More than the caches hold, so that nobody copies from one.
         sources = [torch.randint(256, (LARGE,), dtype=torch.uint8) for _ in range(4)]

@@ -1,5 +1,4 @@
-"""The cached rollout beside recomputing the whole history at each step, at the published
-predictor's size.
+"""The cached rollout beside recomputing the history at each step, at the published size.
 
 The weights are random, and both sides have the same dtype. Neither side's time includes encoding
 the first frame.
@@ -78,9 +77,8 @@ class Recomputing(nn.Module):
 @torch.inference_mode()
 def recomputed(model: Recomputing, horizon: int) -> list[float]:
     """The seconds until each step's latent."""
-    frames, poses = (
-        torch.randn(shape, dtype=FASTEST_DTYPE) for shape in ((1, SIDE**2, OUTER), (horizon, 2, 7))
-    )
+    frames = torch.randn(1, SIDE**2, OUTER, dtype=FASTEST_DTYPE)
+    poses = torch.randn(horizon, 2, 7, dtype=FASTEST_DTYPE)
     started = time.perf_counter()
     times = []
     for step in range(horizon):
@@ -108,13 +106,14 @@ def main() -> None:
             url,
             _,
         ):
-            cached(client := Client(url), 2), recomputed(peer, 2)
+            client = Client(url)
+            cached(client, 2)
+            recomputed(peer, 2)
             # The peer takes so long that one run has to do. Ours runs before and after it, to show
             # any drift.
-            before, theirs, after = (
-                run(each, max(horizons))
-                for run, each in ((cached, client), (recomputed, peer), (cached, client))
-            )
+            before = cached(client, max(horizons))
+            theirs = recomputed(peer, max(horizons))
+            after = cached(client, max(horizons))
     print(f"{FASTEST_DTYPE}; {torch.get_num_threads()} threads\n\n{HEADER}")
     for horizon in horizons:
         ours = [before[horizon - 1], after[horizon - 1]]

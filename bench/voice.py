@@ -1,6 +1,4 @@
-"""The `voice` server beside piper-tts, faster-whisper, and a script made of transformers and
-piper-tts.
-"""
+"""The `voice` server beside piper-tts, faster-whisper, and a script of transformers and Piper."""
 
 import argparse
 import functools
@@ -24,9 +22,8 @@ from . import voice_peers as peers
 from .harness import HEADER, interleave, listen, peak_memory, row, server
 
 THIRTY_WORDS = (
-    "The quick brown fox jumps over the lazy dog while the curious children watch from the old "
-    "wooden bridge that "
-    "crosses the quiet river near the edge of the village."
+    "The quick brown fox jumps over the lazy dog while the curious children watch "
+    "from the old wooden bridge that crosses the quiet river near the edge of the village."
 )
 STATEMENTS = [
     THIRTY_WORDS,
@@ -65,10 +62,9 @@ def bench_speech(url: str) -> None:
         "piper": peers.speak,
     }
     interleave(contenders, [THIRTY_WORDS])
-    ours, piper = (
-        [m.first_audio * 1000 for m in each]
-        for each in interleave(contenders, [THIRTY_WORDS] * 9).values()
-    )
+    meters = interleave(contenders, [THIRTY_WORDS] * 9)
+    ours = [meter.first_audio * 1000 for meter in meters["ours"]]
+    piper = [meter.first_audio * 1000 for meter in meters["piper"]]
     row("first audio of a 30-word sentence, ms", ours, "piper-tts", piper, lower_wins=True)
     meters = interleave(contenders, [" ".join(STATEMENTS)] * 7)
     ours, piper = ([1 / meter.real_time_factor for meter in each] for each in meters.values())
@@ -78,11 +74,8 @@ def bench_speech(url: str) -> None:
 def bench_transcription(url: str) -> None:
     def served(wav: bytes) -> str:
         form = {"language": "en", "response_format": "text"}
-        return (
-            http.post("/v1/audio/transcriptions", data=form, files={"file": wav})
-            .raise_for_status()
-            .text
-        )
+        response = http.post("/v1/audio/transcriptions", data=form, files={"file": wav})
+        return response.raise_for_status().text
 
     def timed(transcribe: Callable[[bytes], str], wav: bytes) -> tuple[str, float]:
         started = time.perf_counter()
@@ -99,9 +92,9 @@ def bench_transcription(url: str) -> None:
             "peer": functools.partial(timed, peer),
         }
         interleave(contenders, clips[:1])
-        (our_texts, ours), (peer_texts, theirs) = (
-            zip(*each, strict=True) for each in interleave(contenders, clips).values()
-        )
+        results = interleave(contenders, clips)
+        our_texts, ours = zip(*results["ours"], strict=True)
+        peer_texts, theirs = zip(*results["peer"], strict=True)
     row("transcribing a sentence, ms", ours, "faster-whisper int8", theirs, lower_wins=True)
     words = sum(len(text.split()) for text in truth)
     errors = [
@@ -116,10 +109,9 @@ def bench_answer(url: str) -> None:
     script = functools.partial(peers.answer, SYSTEM, max_tokens=256, first_sentence_only=True)
     contenders = {"ours": functools.partial(converse, url), "script": script}
     interleave(contenders, [spoken(Client(url), "Are you ready?").to_wav()])
-    ours, theirs = (
-        [m.first_audio * 1000 for m in each]
-        for each in interleave(contenders, questions(url)).values()
-    )
+    meters = interleave(contenders, questions(url))
+    ours = [meter.first_audio * 1000 for meter in meters["ours"]]
+    theirs = [meter.first_audio * 1000 for meter in meters["script"]]
     row("first audio after a spoken question, ms", ours, "the script", theirs, lower_wins=True)
 
 

@@ -78,19 +78,18 @@ def speak(text: str) -> PlaybackMeter:
 def answer(
     system: str, question: bytes, max_tokens: int, first_sentence_only: bool = False
 ) -> PlaybackMeter:
-    """The script: transcribe, then generate, while another thread synthesises each sentence as it
-    ends.
+    """The script: transcribes, then generates while another thread speaks each sentence.
 
     With `first_sentence_only` it stops generating there, which only makes its first audio sooner.
     """
-    (processor, listener) = whisper()
+    processor, recogniser = whisper()
     thinker = llm(FASTEST_DTYPE)
     meter = PlaybackMeter()
     audio = Audio.read(question)
     features = processor(
         soxr.resample(audio.samples, audio.rate, 16000), sampling_rate=16000, return_tensors="pt"
     )
-    heard = listener.generate(features.input_features.to(FASTEST_DTYPE), language="en")
+    heard = recogniser.generate(features.input_features.to(FASTEST_DTYPE), language="en")
     prompt = encode([(system, processor.decode(heard[0], skip_special_tokens=True).strip())])
     spoken = prompt["input_ids"].shape[1]
 
@@ -118,9 +117,7 @@ def answer(
 
 
 def faster_whisper(folder: Path) -> Callable[[bytes], str]:
-    """The same checkpoint, converted to int8. It decodes greedily, with no timestamps and no
-    fallback.
-    """
+    """The same checkpoint in int8. It decodes greedily, with no timestamps and no fallback."""
     from ctranslate2.converters import TransformersConverter
     from faster_whisper import WhisperModel
 
