@@ -22,8 +22,9 @@ _FRAMES_PER_ROW = 8
 
 
 class AudioTower:
-    """Each piece of mel frames is convolved alone, and attention stays within a window of several
-    pieces.
+    """The audio encoder's network.
+
+    Each piece of mel frames is convolved alone, and attention stays within a window of pieces.
     """
 
     def __init__(self, weights: Weights, config: Any) -> None:
@@ -34,28 +35,27 @@ class AudioTower:
         self.bins = config.num_mel_bins
         self.piece = 2 * config.n_window
         self.window = config.n_window_infer // self.piece * self.piece
-        self._convolutions = [
-            (
-                weights.take(f"{name}.weight", channels, inputs, 3, 3),
-                weights.take(f"{name}.bias", channels),
-            )
-            for name, inputs in (("conv2d1", 1), ("conv2d2", channels), ("conv2d3", channels))
-        ]
-        self._to_rows = Linear.load(
-            weights, channels * math.ceil(self.bins / _FRAMES_PER_ROW), {"conv_out": width}
-        )
+
+        self._convolutions = []
+        for name, inputs in (("conv2d1", 1), ("conv2d2", channels), ("conv2d3", channels)):
+            weight = weights.take(f"{name}.weight", channels, inputs, 3, 3)
+            bias = weights.take(f"{name}.bias", channels)
+            self._convolutions.append((weight, bias))
+        features = channels * math.ceil(self.bins / _FRAMES_PER_ROW)
+        self._to_rows = Linear.load(weights, features, {"conv_out": width})
+
         rates = torch.exp(-math.log(10000) / (width // 2 - 1) * torch.arange(width // 2))
         angles = torch.arange(math.ceil(self.piece / _FRAMES_PER_ROW))[:, None] * rates
-        self._sinusoids = torch.cat((angles.sin(), angles.cos()), 1).to(
-            weights.device, weights.dtype
-        )
+        sinusoids = torch.cat((angles.sin(), angles.cos()), 1)
+        self._sinusoids = sinusoids.to(weights.device, weights.dtype)
+
         self._blocks = [
             load_whisper_block(
                 weights.under(f"layers.{layer}"),
                 width,
                 config.encoder_attention_heads,
                 config.encoder_ffn_dim,
-                True,
+                key_bias=True,
             )
             for layer in range(config.encoder_layers)
         ]
@@ -67,9 +67,9 @@ class AudioTower:
         return pieces * len(self._sinusoids) + math.ceil(rest / _FRAMES_PER_ROW)
 
     def __call__(self, mel: Tensor, rows: Tensor, clip_frames: Tensor) -> Tensor:
-        """mel: [batch, frames in whole pieces, bins].
+        """Encodes windows of `mel`, [batch, frames in whole pieces, bins].
 
-        For each, its real rows and its whole clip's frames.
+        For each window, `rows` counts its real rows and `clip_frames` its whole clip's frames.
         """
         batch = len(mel)
         x = mel.to(self._sinusoids.dtype).view(-1, 1, self.piece, self.bins).mT
@@ -106,9 +106,8 @@ class AudioEncoder(Encoder):
 
     def warm_up(self) -> Iterator[Job]:
         for frames in self._buckets:
-            yield self.engine.run(
-                torch.zeros(frames, self._tower.bins), torch.tensor(1), torch.tensor(frames)
-            )
+            mel = torch.zeros(frames, self._tower.bins)
+            yield self.engine.run(mel, torch.tensor(1), torch.tensor(frames))
 
     def rows_of(self, data: Tensor) -> Generator[Any, Any, Tensor]:
         """[samples] -> [rows, width]"""
@@ -116,9 +115,8 @@ class AudioEncoder(Encoder):
         encoded = []
         for window in mel.split(self._tower.window):
             rows = self._tower.rows_for(len(window))
-            padded = yield self.engine.run(
-                self._buckets.pad(window)[0], torch.tensor(rows), torch.tensor(len(mel))
-            )
+            frames = self._buckets.pad(window)[0]
+            padded = yield self.engine.run(frames, torch.tensor(rows), torch.tensor(len(mel)))
             encoded.append(padded[:rows])
         return torch.cat(encoded)
 

@@ -22,8 +22,9 @@ _PARTS = {
     "code2wav": ["code2wav.*"],
 }
 _CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content "
-    "}}<|im_end|>\n{% endfor %}"
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
     "<|im_start|>assistant{{ '\n' }}"
 )
 
@@ -44,24 +45,19 @@ def omni_config(setup: Setup, *, speech: bool = False) -> Any:
 
 
 def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network]) -> Network:
-    """A tensor that belongs to no part is an error in all of them."""
+    """Builds one part's network. A tensor that belongs to no part is an error in all of them."""
     weights = setup.weights(CHECKPOINT)
     network = build(weights, omni_config(setup, speech=part in ("talker", "code2wav")))
-    weights.finish(
-        ignore=[
-            pattern for other, patterns in _PARTS.items() if other != part for pattern in patterns
-        ]
-    )
+    others = [pattern for other in _PARTS if other != part for pattern in _PARTS[other]]
+    weights.finish(ignore=others)
     return network
 
 
 def load_template(setup: Setup, config: Any) -> ChatTemplate:
     words = {f"<|{name}|>": getattr(config, f"{name}_token_id") for name in ("im_start", "im_end")}
     words |= {role: getattr(config, f"{role}_token_id") for role in ("system", "user", "assistant")}
-    return ChatTemplate(
-        load_tokenizer(setup, CHECKPOINT, config.thinker_config.text_config.vocab_size, words),
-        _CHATML,
-    )
+    size = config.thinker_config.text_config.vocab_size
+    return ChatTemplate(load_tokenizer(setup, CHECKPOINT, size, words), _CHATML)
 
 
 def sparse_decoder(config: Any, shared_inner: int = 0) -> DecoderConfig:

@@ -47,24 +47,23 @@ class Code2Wav(Component):
             yield self.engine.run(codes, *self._vocoder.first_state)
 
     def chunks(self) -> Ramp:
-        return Ramp(
-            self.settings.first_frames, max(self.settings.first_frames, self.settings.max_frames)
-        )
+        first = self.settings.first_frames
+        return Ramp(first, max(first, self.settings.max_frames))
 
     @op()
     def decode(self, call: Call, frames: Chunk) -> Generator[Any, Any, Tensor]:
-        """Padding would spoil the state, so a chunk is run as powers of two, which are the warmed
-        sizes.
+        """Decodes a chunk of frames.
+
+        Padding would spoil the state, so the chunk is split into powers of two: the warmed sizes.
         """
         state = call.state.get("vocoder", self._vocoder.first_state)
+        sizes = [size for size in self._sizes if size & len(frames.new)]
         pieces = []
-        for codes in torch.tensor(frames.new).split(
-            [size for size in self._sizes if size & len(frames.new)]
-        ):
+        for codes in torch.tensor(frames.new).split(sizes):
             samples, *state = yield self.engine.run(codes, *state)
             pieces.append(samples)
         call.state["vocoder"] = state
-        sound: Tensor = yield self.engine.fetch(
-            torch.cat(pieces)[0 if call.index else self._vocoder.lag :]
-        )
+
+        start = 0 if call.index else self._vocoder.lag
+        sound: Tensor = yield self.engine.fetch(torch.cat(pieces)[start:])
         return sound

@@ -1,11 +1,9 @@
-"""What the two encoders share: a client sends earlier turns' media again, and they need not be
-encoded again.
-"""
+"""The base of the audio and vision encoders."""
 
-from collections import OrderedDict
 from collections.abc import Generator
 from typing import Any
 
+from cachetools import LRUCache
 from pydantic import Field
 from torch import Tensor
 
@@ -22,13 +20,15 @@ class EncoderSettings(NodeSettings):
 
 
 class Encoder(Component):
+    """Encodes media and caches the rows, because a client sends earlier turns' media again."""
+
     checkpoints = (CHECKPOINT,)
     shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._recent: OrderedDict[bytes, Tensor] = OrderedDict()
-        self._bytes = 0
+        max_bytes = self.settings.cache_megabytes << 20
+        self._cache: LRUCache[bytes, Tensor] = LRUCache(max_bytes, lambda rows: rows.nbytes)
 
     def rows_of(self, data: Tensor) -> Generator[Job, Any, Tensor]:
         raise NotImplementedError
@@ -37,18 +37,13 @@ class Encoder(Component):
     def encode(
         self, call: Call, media: dict[bytes, Tensor]
     ) -> Generator[Job, Any, dict[bytes, Tensor]]:
-        """From data by key to rows by key."""
+        """Returns the rows of each piece of media, under the same key."""
         encoded = {}
         for key, data in media.items():
-            encoded[key] = (
-                self._recent[key] if key in self._recent else (yield from self.rows_of(data))
-            )
-            self._remember(key, encoded[key])
+            rows = self._cache.get(key)
+            if rows is None:
+                rows = yield from self.rows_of(data)
+                if rows.nbytes <= self._cache.maxsize:
+                    self._cache[key] = rows
+            encoded[key] = rows
         return encoded
-
-    def _remember(self, key: bytes, rows: Tensor) -> None:
-        self._bytes += 0 if key in self._recent else rows.nbytes
-        self._recent[key] = rows
-        self._recent.move_to_end(key)
-        while self._bytes > self.settings.cache_megabytes << 20:
-            self._bytes -= self._recent.popitem(last=False)[1].nbytes

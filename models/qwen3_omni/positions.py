@@ -13,7 +13,7 @@ from streamflow.layers import Rotary, rope_frequencies
 
 
 def counting(count: int) -> Tensor:
-    """[count, 3], as for text and audio."""
+    """Returns [count, 3] positions that count up on all three axes, as text and audio do."""
     return torch.arange(count, dtype=torch.float64)[:, None].expand(-1, 3)
 
 
@@ -23,12 +23,12 @@ def grid(groups: int, down: int, across: int, group_duration: float) -> Tensor:
 
 
 def following(positions: Any) -> float:
-    """Where the next row goes: just past the last one, which is furthest on every axis."""
+    """Returns the next row's position: just past the last row, which is furthest on every axis."""
     return float(max(positions[-1])) + 1
 
 
 class ThreeAxisRope:
-    """The axes take turns at the frequencies.
+    """Interleaved M-RoPE: the three axes take turns at the frequencies.
 
     Once height and width have had their shares, time has the rest.
     """
@@ -41,10 +41,10 @@ class ThreeAxisRope:
             )
         self._frequencies = rope_frequencies(rope["rope_theta"], config.head_dim, device)
         shares = rope["mrope_section"]
-        axes = [
-            index % 3 if index // 3 < shares[index % 3] else 0
-            for index in range(config.head_dim // 2)
-        ]
+        axes = []
+        for index in range(config.head_dim // 2):
+            turn, axis = divmod(index, 3)
+            axes.append(axis if turn < shares[axis] else 0)
         self._axes = torch.tensor(axes).to(device)
 
     def __call__(self, positions: Tensor) -> Rotary:

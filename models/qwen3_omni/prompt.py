@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .positions import counting, following, grid
 
 
 def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
-    """The Thinker's inputs for [rows, planes, width].
+    """Returns the Thinker's inputs for media embeddings of [rows, planes, width].
 
     Sound has one plane, and pictures have DeepStack's too.
     """
@@ -23,7 +23,19 @@ def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
     return rows
 
 
+class _Track(NamedTuple):
+    """The pictures or the sound of one piece of media."""
+
+    name: str
+    placeholder_id: int
+    offsets: Tensor
+    """Each row's position, relative to the start of the media."""
+    planes: Tensor
+
+
 class Prompt:
+    """A prompt's rows: their ids, prefix-cache keys, positions and media embeddings."""
+
     def __init__(
         self,
         config: Any,
@@ -50,7 +62,7 @@ class Prompt:
                     self._add_media(media, heard.get(media["key"]), seen.get(media["key"]))
 
     def rows(self, upload: Callable[[Tensor], Tensor], dtype: torch.dtype) -> dict[str, Any]:
-        """For the Thinker, with the media on its device and in its dtype."""
+        """Returns the Thinker's inputs, with the media on its device and in its dtype."""
         rows = {
             "ids": self.ids,
             "keys": self._keys,
@@ -66,7 +78,7 @@ class Prompt:
         return rows
 
     def user_turns(self) -> dict[str, Any]:
-        """For the Talker, which reads only these, and then the `header` of the reply."""
+        """Returns the rows that the Talker reads: the user's turns, and the reply's `header`."""
         config = self._config
         role = None
         in_user_turn: list[bool] = []
@@ -98,41 +110,43 @@ class Prompt:
     def _add(self, ids: list[int], keys: list[Any], offsets: Tensor) -> None:
         self.ids += ids
         self._keys += keys
-        self._positions.append(offsets + (following(self._positions[-1]) if self._positions else 0))
+        start = following(self._positions[-1]) if self._positions else 0
+        self._positions.append(offsets + start)
 
     def _add_text(self, ids: list[int]) -> None:
         self._digest.update(repr(ids).encode())
         self._add(ids, ids, counting(len(ids)))
 
-    def _add_media(self, media: Media, sound: Tensor | None, sight: Tensor | None) -> None:
+    def _tracks(self, media: Media, audio: Tensor | None, vision: Tensor | None) -> list[_Track]:
         config = self._thinker
         tracks = []
-        if sight is not None:
-            groups, down, across = sight.shape[:3]
+        if vision is not None:
+            groups, down, across = vision.shape[:3]
             offsets = grid(groups, down, across, media["seconds"] * config.position_id_per_seconds)
-            tracks.append(
-                (
-                    "vision",
-                    getattr(config, f"{media['kind']}_token_id"),
-                    offsets,
-                    sight.flatten(0, 2),
-                )
-            )
-        if sound is not None:
-            tracks.append(("audio", config.audio_token_id, counting(len(sound)), sound[:, None]))
-        names, placeholders, each_offsets, each_planes = zip(*tracks, strict=True)
-        counts = [len(planes) for planes in each_planes]
-        self._add_text([getattr(config, f"{name}_start_token_id") for name in names])
+            placeholder_id = getattr(config, f"{media['kind']}_token_id")
+            tracks.append(_Track("vision", placeholder_id, offsets, vision.flatten(0, 2)))
+        if audio is not None:
+            offsets = counting(len(audio))
+            tracks.append(_Track("audio", config.audio_token_id, offsets, audio[:, None]))
+        return tracks
 
-        offsets = torch.cat(each_offsets)
+    def _add_media(self, media: Media, audio: Tensor | None, vision: Tensor | None) -> None:
+        config = self._thinker
+        tracks = self._tracks(media, audio, vision)
+        self._add_text([getattr(config, f"{track.name}_start_token_id") for track in tracks])
+
         # A video's frames and its sound are interleaved by time.
+        offsets = torch.cat([track.offsets for track in tracks])
         order = offsets[:, 0].argsort(stable=True)
-        self._media += zip(
-            (order.argsort() + len(self.ids)).split(counts), each_planes, strict=True
-        )
-        # The Talker reads these rows' hidden states, which depend on turns that it is not shown. So
-        # the key does too.
+        counts = [len(track.planes) for track in tracks]
+        row_indices = order.argsort() + len(self.ids)
+        for track, indices in zip(tracks, row_indices.split(counts), strict=True):
+            self._media.append((indices, track.planes))
+
+        placeholders = torch.tensor([track.placeholder_id for track in tracks])
+        ids = placeholders.repeat_interleave(torch.tensor(counts))[order].tolist()
+        # The Talker reads these rows' hidden states, which depend on turns that it is not shown.
+        # So their key is a digest of the whole prompt so far.
         self._digest.update(media["key"])
-        ids = torch.tensor(placeholders).repeat_interleave(torch.tensor(counts))[order].tolist()
         self._add(ids, [self._digest.digest()] * len(ids), offsets[order])
-        self._add_text([getattr(config, f"{name}_end_token_id") for name in reversed(names)])
+        self._add_text([getattr(config, f"{track.name}_end_token_id") for track in tracks[::-1]])

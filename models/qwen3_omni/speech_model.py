@@ -42,18 +42,17 @@ class _CodePredictor:
             for g in groups
         ]
         self._heads = [Linear.load(weights, shape.width, {f"lm_head.{g}": codes}) for g in groups]
-        frequencies = rope_frequencies(
-            config.rope_parameters["rope_theta"], shape.head_size, weights.device
-        )
-        self._angles = (
-            torch.arange(config.num_code_groups, device=weights.device)[:, None] * frequencies
-        )
+        theta = config.rope_parameters["rope_theta"]
+        frequencies = rope_frequencies(theta, shape.head_size, weights.device)
+        positions = torch.arange(config.num_code_groups, device=weights.device)
+        self._angles = positions[:, None] * frequencies
 
     def __call__(
         self, step: TokenStep, state: Tensor, first: Tensor
     ) -> tuple[list[Tensor], Tensor]:
-        """From the Talker's state and its first code's embedding: the other codes, and the sum of
-        all embeddings.
+        """Returns a frame's other codes, and the sum of all its codes' embeddings.
+
+        `state` is the Talker's hidden state, and `first` is the embedding of its code.
         """
         shape = self._shape
         batch = len(state)
@@ -71,7 +70,7 @@ class _CodePredictor:
             codes.append(step.sample(head(states[count - 1 :: count]), draw, sampler=1))
             embeddings.append(table(codes[-1].clamp(min=0)))
             x = embeddings[-1][:, None]
-            start = start + count
+            start += count
         return codes, torch.stack(embeddings).sum(0)
 
 
@@ -79,19 +78,19 @@ class SpeechModel:
     def __init__(self, weights: Weights, config: Any) -> None:
         talker = config.talker_config
         text = config.talker_config.text_config
-        # Only the decoder is sharded. Ops call the projections, and the predictor is too small to
-        # gain.
+        # Only the decoder is sharded. Ops call the projections outside the engine, and the code
+        # predictor is too small to gain.
         own = weights.whole().under("talker")
         shape = sparse_decoder(text, text.shared_expert_intermediate_size)
         self.kv_shape = shape.kv_shape
         self.width = shape.width
         sizes = (talker.thinker_hidden_size, text.intermediate_size, shape.width)
-        project_text, self.project_hidden = (
-            MLP(own.under(f"{name}_projection"), ("linear_fc1", "linear_fc2"), sizes, silu)
-            for name in ("text", "hidden")
-        )
-        # A word's term depends on its id alone. So all are worked out now, and the Thinker need
-        # send only ids.
+        names = ("linear_fc1", "linear_fc2")
+        project_text = MLP(own.under("text_projection"), names, sizes, silu)
+        self.project_hidden = MLP(own.under("hidden_projection"), names, sizes, silu)
+
+        # A token's projection depends on its id alone. So all are computed now, and the Thinker
+        # sends only ids.
         words = config.thinker_config.text_config.vocab_size
         table = weights.take("thinker.model.embed_tokens.weight", words, talker.thinker_hidden_size)
         self._words = torch.cat([project_text(rows) for rows in table.split(_ROWS_PER_PROJECTION)])
@@ -112,11 +111,12 @@ class SpeechModel:
     def __call__(
         self, step: TokenStep, words: Tensor, sound: Tensor, positions: Tensor
     ) -> dict[str, Tensor]:
-        """Each row is a text term, unless its word is NO_TEXT, plus `sound`.
+        """Each row is `sound` plus its word's projection, which is left out for NO_TEXT.
 
         The output `sound` is for the next row.
         """
-        x = sound + F.embedding(words.clamp(min=0), self._words) * (words != NO_TEXT)[:, None]
+        has_text = (words != NO_TEXT)[:, None]
+        x = sound + F.embedding(words.clamp(min=0), self._words) * has_text
         state = self._decoder(x, step, self._rope(positions)).index_select(0, step.last_rows)
         first = step.sample(self._head(state) + self._bias)
         others, sound = self._predictor(step, state, self.embed_codes(first.clamp(min=0)))

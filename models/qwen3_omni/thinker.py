@@ -28,12 +28,13 @@ class LanguageModel:
         shape = sparse_decoder(text)
         # The Talker wants one layer's states for media. Kept in the cache, they are there for a
         # reused prefix too.
-        self._recorded_layer = (
-            config.talker_config.accept_hidden_layer - 1 if config.enable_audio_output else None
-        )
-        self.kv_shape = shape.kv_shape._replace(
-            record_width=shape.width * config.enable_audio_output
-        )
+        self._recorded_layer = None
+        record_width = 0
+        if config.enable_audio_output:
+            self._recorded_layer = config.talker_config.accept_hidden_layer - 1
+            record_width = shape.width
+        self.kv_shape = shape.kv_shape._replace(record_width=record_width)
+
         self._rope = ThreeAxisRope(text, weights.device)
         self._embed = Embedding(
             weights.under("thinker.model.embed_tokens"), text.vocab_size, shape.width
@@ -94,18 +95,17 @@ class Thinker(Writer):
         return super().facts() | {"languages": language_names()}
 
     def warm_up(self) -> Iterator[Job]:
-        """Prompts with pictures, with sound and with neither.
+        """Runs prompts with pictures, with sound and with neither.
 
-        Each has other inputs, and so graphs of its own.
+        Each kind has different inputs, and so CUDA graphs of its own.
         """
         config = self._config.thinker_config
         picture_planes = 1 + len(config.vision_config.deepstack_visual_indexes)
         for planes, count in itertools.product((picture_planes, 1, 0), (24, 1)):
             rows = {"ids": [0] * count, "positions": counting(count).float()}
             if planes:
-                blank = torch.zeros(
-                    count, planes, config.text_config.hidden_size, dtype=self._dtype
-                )
+                width = config.text_config.hidden_size
+                blank = torch.zeros(count, planes, width, dtype=self._dtype)
                 rows |= media_rows(torch.ones(count, dtype=torch.bool), blank)
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
@@ -120,9 +120,7 @@ class Thinker(Writer):
         heard: dict[bytes, Tensor],
         seen: dict[bytes, Tensor],
     ) -> Generator[Later[Any], Any, tuple[Rows, int, dict[str, Any]]]:
-        """The prompt, the most tokens that the reply may have, and the part of the prompt that the
-        Talker reads.
-        """
+        """Returns the prompt's rows, the reply's token limit, and the rows for the Talker."""
         encoded = yield self.encode(call, messages)
         prompt = Prompt(self._config, encoded, heard, seen)
         limit = self.token_limit(call, len(prompt.ids))
@@ -135,17 +133,18 @@ class Thinker(Writer):
 
     @op()
     def brief(self, call: Call, turns: dict[str, Any], context: KVContext) -> dict[str, Any]:
-        """The user's turns, with the hidden states of their media."""
+        """Returns the user's turns with the hidden states of their media, for the Talker."""
         call.finish()
         if not len(turns["media_rows"]):
             return turns
-        # On the host, if it was preempted.
+        # The records are on the CPU if the context was preempted.
         records = self.engine.upload(context.records(self.engine.cache.shape))
         return turns | {"hidden": records[self.engine.upload(turns["media_rows"])]}
 
     @op()
     def dictate(self, call: Call, token: int, limit: int) -> int | Items:
-        """As in the reference, the last token sampled is not spoken, even if the limit and not a
-        stop made it last.
+        """Passes a token to the Talker.
+
+        As in the reference, the last token sampled is not spoken, even if the limit made it last.
         """
         return Items() if 0 < call.index == limit - 1 else token

@@ -38,12 +38,8 @@ class _Merger:
         self._joined = config.hidden_size * config.spatial_merge_size**2
         self._normed = self._joined if norm_joined else config.hidden_size
         self._norm = LayerNorm.load(weights.under("ln_q"), self._normed, _NORM_EPS)
-        self._mlp = MLP(
-            weights,
-            ("mlp.0", "mlp.2"),
-            (self._joined, self._joined, config.out_hidden_size),
-            F.gelu,
-        )
+        sizes = (self._joined, self._joined, config.out_hidden_size)
+        self._mlp = MLP(weights, ("mlp.0", "mlp.2"), sizes, F.gelu)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._mlp(self._norm(x.view(-1, self._normed)).view(-1, self._joined))
@@ -53,16 +49,19 @@ def _load_block(weights: Weights, config: Any) -> EncoderBlock:
     names = EncoderNames(
         ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2")
     )
-    sizes = {
-        "width": config.hidden_size,
-        "heads": config.num_heads,
-        "inner": config.intermediate_size,
-    }
-    return EncoderBlock(weights, names, **sizes, activation=tanh_gelu, eps=_NORM_EPS)
+    return EncoderBlock(
+        weights,
+        names,
+        width=config.hidden_size,
+        heads=config.num_heads,
+        inner=config.intermediate_size,
+        activation=tanh_gelu,
+        eps=_NORM_EPS,
+    )
 
 
 class VisionTower:
-    """Attention stays within a group of frames, so groups are independent."""
+    """The vision encoder's network. Attention stays within a group of frames."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
         weights = weights.under("thinker.visual")
@@ -76,12 +75,10 @@ class VisionTower:
             "patch_embed.proj.weight", width, 3, self.group, self.patch, self.patch
         )
         self._embed = Linear(kernel.flatten(1), weights.take("patch_embed.proj.bias", width))
-        self._places = weights.take("pos_embed.weight", side * side, width).T.reshape(
-            1, width, side, side
-        )
-        self._frequencies = rope_frequencies(
-            _ROPE_THETA, width // config.num_heads // 2, weights.device
-        )
+        places = weights.take("pos_embed.weight", side * side, width)
+        self._places = places.T.reshape(1, width, side, side)
+        head_size = width // config.num_heads
+        self._frequencies = rope_frequencies(_ROPE_THETA, head_size // 2, weights.device)
         self._blocks = [
             _load_block(weights.under(f"blocks.{layer}"), config) for layer in range(config.depth)
         ]
@@ -92,28 +89,28 @@ class VisionTower:
         }
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """Normalised [batch, groups, frames, height, width, 3] -> [batch, groups, down, across,
-        planes, width].
+        """Encodes normalised `pixels`, [batch, groups, frames, height, width, 3].
 
+        Returns [batch, groups, down, across, planes, width].
         Plane 0 takes the place of the embedding. The others are DeepStack's, added after the
         Thinker's first layers.
         """
         batch, groups, _, height, width, _ = pixels.shape
         down = height // self.patch
         across = width // self.patch
-        patches = pixels.view(-1, self.group, down, self.patch, across, self.patch, 3).permute(
-            0, 2, 4, 6, 1, 3, 5
-        )
+        patches = pixels.view(-1, self.group, down, self.patch, across, self.patch, 3)
+        patches = patches.permute(0, 2, 4, 6, 1, 3, 5)
         places = F.interpolate(
             self._places.float(), (down, across), mode="bilinear", align_corners=True
         )
         x = self._embed(patches.flatten(3).to(self._places.dtype))
         x = self._by_squares(x + places.permute(0, 2, 3, 1).to(x.dtype))
-        axes = (torch.arange(size, device=x.device) for size in (down, across))
-        coordinates = self._by_squares(torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)[None])[
-            0
-        ]
+
+        axes = [torch.arange(size, device=x.device) for size in (down, across)]
+        coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1)
+        coordinates = self._by_squares(coordinates[None])[0]
         rotary = Rotary((coordinates[:, :, None] * self._frequencies).flatten(1).repeat(len(x), 1))
+
         planes = []
         for layer, block in enumerate(self._blocks):
             x = block(x, rotary=rotary)
@@ -123,9 +120,7 @@ class VisionTower:
         return rows.view(batch, groups, down // self.merge, across // self.merge, *rows.shape[1:])
 
     def _by_squares(self, grid: Tensor) -> Tensor:
-        """[n, down, across, values] -> [n, patches, values], with those that will be merged next to
-        each other.
-        """
+        """Flattens [n, down, across, values] so that patches to be merged are consecutive."""
         count, down, across, values = grid.shape
         squares = grid.reshape(
             count, down // self.merge, self.merge, across // self.merge, self.merge, values
@@ -147,13 +142,10 @@ class VisionEncoder(Encoder):
         self._tower = load_part(setup, "vision_encoder", VisionTower)
         self._side = self._tower.patch * self._tower.merge
         folder = folder_of(setup)
-        self._processor = read_json(folder / "processor_config.json").get(
-            "image_processor"
-        ) or read_json(folder / "preprocessor_config.json")
-        self._mean, self._std = (
-            torch.tensor(self._processor.get(name, 0.5)).to(setup.device)
-            for name in ("image_mean", "image_std")
-        )
+        processor = read_json(folder / "processor_config.json").get("image_processor")
+        self._processor = processor or read_json(folder / "preprocessor_config.json")
+        self._mean = torch.tensor(self._processor.get("image_mean", 0.5)).to(setup.device)
+        self._std = torch.tensor(self._processor.get("image_std", 0.5)).to(setup.device)
         self.engine = setup.batched_engine(
             lambda pixels: self._tower((pixels / 255 - self._mean) / self._std)
         )
@@ -165,11 +157,12 @@ class VisionEncoder(Encoder):
 
     def facts(self) -> dict[str, Any]:
         size = self._processor.get("size") or {}
-        least = self._processor.get("min_pixels") or size.get("shortest_edge") or 56 * 56
-        most = self._processor.get("max_pixels") or size.get("longest_edge") or 3584 * 3584
-        most = min(most, (self.settings.max_image_tokens or most) * self._side**2)
+        min_pixels = self._processor.get("min_pixels") or size.get("shortest_edge") or 56 * 56
+        max_pixels = self._processor.get("max_pixels") or size.get("longest_edge") or 3584 * 3584
+        if self.settings.max_image_tokens:
+            max_pixels = min(max_pixels, self.settings.max_image_tokens * self._side**2)
         return {
-            "image_pixels": [min(least, most), most],
+            "image_pixels": [min(min_pixels, max_pixels), max_pixels],
             "pixels_per_side": self._side,
             "frames_per_group": self._tower.group,
             "video_tokens": self.settings.max_video_tokens,
@@ -177,20 +170,20 @@ class VisionEncoder(Encoder):
         }
 
     def warm_up(self) -> Iterator[Job]:
-        yield self.engine.run(
-            torch.zeros(1, self._tower.group, 2 * self._side, 2 * self._side, 3, dtype=torch.uint8)
-        )
+        side = 2 * self._side
+        yield self.engine.run(torch.zeros(1, self._tower.group, side, side, 3, dtype=torch.uint8))
 
     def rows_of(self, data: Tensor) -> Generator[Job, Any, Tensor]:
         """uint8 [frames, height, width, 3] -> [groups, down, across, planes, width].
 
         An image fills a group.
         """
-        size = data.shape[1:]
-        groups = data.expand(max(len(data), self._tower.group), *size).unflatten(
-            0, (-1, self._tower.group)
-        )
+        frames = data.expand(max(len(data), self._tower.group), *data.shape[1:])
+        groups = frames.unflatten(0, (-1, self._tower.group))
+        pixels_per_group = groups[0, ..., 0].numel()
+        groups_per_job = max(_PIXELS_PER_JOB // pixels_per_group, 1)
         encoded = []
-        for some in groups.split(max(_PIXELS_PER_JOB // groups[0, ..., 0].numel(), 1)):
-            encoded.append((yield self.engine.run(some)))
+        for batch in groups.split(groups_per_job):
+            rows = yield self.engine.run(batch)
+            encoded.append(rows)
         return torch.cat(encoded)

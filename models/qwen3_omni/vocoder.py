@@ -1,6 +1,4 @@
-"""Code2Wav's network, as a function of a few frames and the state that the frames before them
-left.
-"""
+"""Code2Wav's network, as a function of a few frames and the state that earlier frames left."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,8 +27,9 @@ _DILATIONS = (1, 3, 9)
 
 
 class _Tails:
-    """One step's reading and rewriting of the last inputs of every convolution, which are kept end
-    to end.
+    """The convolutions' streaming state during one step.
+
+    A convolution's tail is its last few inputs. All the tails are kept end to end in one tensor.
     """
 
     def __init__(self, stored: Tensor, started: Tensor) -> None:
@@ -40,16 +39,15 @@ class _Tails:
         self.updated: list[Tensor] = []
 
     def extend(self, x: Tensor, length: int, lag: int) -> Tensor:
-        """[batch, time, channels], after `length` earlier inputs.
+        """Returns `x`, [batch, time, channels], after `length` earlier inputs, and keeps its tail.
 
         A stream's first `lag` inputs count as zeros.
         """
         batch, _, channels = x.shape
         start = self._offset
-        self._offset = self._offset + length * channels
-        joined = torch.cat(
-            (self._stored[:, start : self._offset].view(batch, length, channels), x), 1
-        )
+        self._offset += length * channels
+        tail = self._stored[:, start : self._offset].view(batch, length, channels)
+        joined = torch.cat((tail, x), 1)
         if lag:
             joined[:, length : length + lag].mul_(self._started)
         self.updated.append(joined[:, -length:].flatten(1))
@@ -81,21 +79,21 @@ class _Builder:
     def convolution(
         self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1
     ) -> Layer:
-        return self.causal(
-            weights.take("weight", outputs, inputs, kernel), weights.take("bias", outputs), dilation
-        )
+        weight = weights.take("weight", outputs, inputs, kernel)
+        return self.causal(weight, weights.take("bias", outputs), dilation)
 
     def upsampler(
         self, weights: Weights, inputs: int, outputs: int, stride: int, overlap: bool
     ) -> Layer:
         """A transposed convolution, as a causal one that makes `stride` samples side by side."""
-        taps = 1 + overlap
-        weight = weights.take("weight", inputs, outputs, taps * stride).view(
-            inputs, outputs, taps, stride
-        )
+        taps = 2 if overlap else 1
+        weight = weights.take("weight", inputs, outputs, taps * stride)
+        weight = weight.view(inputs, outputs, taps, stride)
         weight = weight.permute(3, 1, 0, 2).flip(3).reshape(stride * outputs, inputs, taps)
         convolve = self.causal(weight, weights.take("bias", outputs).repeat(stride))
-        self.lag = (self.lag + overlap) * stride
+        if overlap:
+            self.lag += 1
+        self.lag *= stride
         return lambda x, tails: convolve(x, tails).reshape(len(x), -1, outputs)
 
     def conv_next(self, weights: Weights, width: int) -> Layer:
@@ -127,13 +125,43 @@ def _through(layers: list[Layer], x: Tensor, tails: _Tails) -> Tensor:
     return x
 
 
+def _convolutional_layers(
+    build: _Builder, weights: Weights, config: Any, width: int
+) -> list[Layer]:
+    """Builds the layers that take the transformer's output, of this `width`, to samples."""
+    layers = []
+    for index, stride in enumerate(config.upsampling_ratios):
+        stage = weights.under(f"upsample.{index}")
+        layers.append(build.upsampler(stage.under("0.conv"), width, width, stride, overlap=False))
+        layers.append(build.conv_next(stage.under("1"), width))
+
+    decoder = weights.under("decoder")
+    layers.append(build.convolution(decoder.under("0.conv"), width, config.decoder_dim, _KERNEL))
+    width = config.decoder_dim
+    for index, stride in enumerate(config.upsample_rates, 1):
+        stage = decoder.under(f"{index}.block")
+        halved = width // 2
+        layers.append(build.snake(stage.under("0"), width))
+        layers.append(build.upsampler(stage.under("1.conv"), width, halved, stride, overlap=True))
+        width = halved
+        for unit, dilation in enumerate(_DILATIONS, 2):
+            layers.append(build.residual(stage.under(str(unit)), width, dilation))
+
+    stages = len(config.upsample_rates)
+    layers.append(build.snake(decoder.under(str(stages + 1)), width))
+    layers.append(build.convolution(decoder.under(f"{stages + 2}.conv"), width, 1, _KERNEL))
+    return layers
+
+
 class Vocoder:
+    """A sliding-window transformer, then causal convolutions. The caller keeps the state."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         weights = weights.under("code2wav")
         config = config.code2wav_config
         self._shape = shape = decoder_config(config, layer_scale=True)
         self.groups = config.num_quantizers
-        self._remembered = config.sliding_window - 1
+        self._past_frames = config.sliding_window - 1
         self._embed = Embedding(
             weights.under("code_embedding"), self.groups * config.codebook_size, shape.width
         )
@@ -144,37 +172,10 @@ class Vocoder:
         )
 
         build = _Builder()
-        self._layers = []
-        width = shape.width
-        for index, stride in enumerate(config.upsampling_ratios):
-            stage = weights.under(f"upsample.{index}")
-            self._layers.append(
-                build.upsampler(stage.under("0.conv"), width, width, stride, overlap=False)
-            )
-            self._layers.append(build.conv_next(stage.under("1"), width))
-        self._layers.append(
-            build.convolution(weights.under("decoder.0.conv"), width, config.decoder_dim, _KERNEL)
-        )
-        width = config.decoder_dim
-        for index, stride in enumerate(config.upsample_rates, 1):
-            stage = weights.under(f"decoder.{index}.block")
-            self._layers.append(build.snake(stage.under("0"), width))
-            self._layers.append(
-                build.upsampler(stage.under("1.conv"), width, width // 2, stride, overlap=True)
-            )
-            width //= 2
-            self._layers += [
-                build.residual(stage.under(str(n)), width, gap)
-                for n, gap in enumerate(_DILATIONS, 2)
-            ]
-        self._layers.append(build.snake(weights.under(f"decoder.{index + 1}"), width))
-        self._layers.append(
-            build.convolution(weights.under(f"decoder.{index + 2}.conv"), width, 1, _KERNEL)
-        )
-
+        self._layers = _convolutional_layers(build, weights, config, shape.width)
         self.lag = build.lag
         """How many samples at the start of a stream's first chunk are no part of the sound."""
-        entries = (shape.layers, self._remembered, 2, shape.kv_heads, shape.head_size)
+        entries = (shape.layers, self._past_frames, 2, shape.kv_heads, shape.head_size)
         self.first_state = (
             torch.zeros((), dtype=torch.int64, device=weights.device),
             torch.zeros(entries, dtype=weights.dtype, device=weights.device),
@@ -184,25 +185,21 @@ class Vocoder:
     def __call__(
         self, codes: Tensor, before: Tensor, entries: Tensor, tails: Tensor
     ) -> tuple[Tensor, ...]:
-        """codes: [batch, frames, groups], then the state.
+        """Decodes `codes`, [batch, frames, groups]. Returns [batch, samples], then the next state.
 
-        Returns [batch, samples], then the next state.
+        The state is the number of frames `before` these, the KV `entries`, and the `tails`.
         """
         batch, frames, _ = codes.shape
         x = self._embed(codes + self._code_offsets).mean(2).flatten(0, 1)
         positions = before[:, None] + torch.arange(frames, device=codes.device)
         entries = F.pad(entries.transpose(0, 1), (0, 0, 0, 0, 0, 0, 0, frames)).contiguous()
         attention = LocalAttention(
-            entries, self._remembered, frames, first=self._remembered - before
+            entries, self._past_frames, frames, first=self._past_frames - before
         )
         x = self._transformer(x, attention, Rotary(positions.view(-1, 1) * self._frequencies))
+
         state = _Tails(tails, before > 0)
-        samples = (
-            _through(self._layers, x.view(batch, frames, -1), state).flatten(1).float().clamp(-1, 1)
-        )
-        return (
-            samples,
-            before + frames,
-            entries[:, :, frames:].transpose(0, 1),
-            torch.cat(state.updated, 1),
-        )
+        x = _through(self._layers, x.view(batch, frames, -1), state)
+        samples = x.flatten(1).float().clamp(-1, 1)
+        next_entries = entries[:, :, frames:].transpose(0, 1)
+        return samples, before + frames, next_entries, torch.cat(state.updated, 1)

@@ -5,6 +5,7 @@ import io
 import av
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from streamflow import RequestError
@@ -151,3 +152,19 @@ def test_a_control_tokens_name_in_a_message_stays_text(omni):
     ids = template.encode([{"role": "user", "content": [text[:5], text[5:]]}])
     assert [token for token in ids if token in CONTROLS.values()] == [257, 258, 257]
     assert text in omni.tokenizer.decode(ids)
+
+
+def test_an_encoder_keeps_the_most_recently_used_rows_that_fit_in_its_cache(omni):
+    encoder = component("audio_encoder", omni.folder, cache_megabytes=1)
+    computed = []
+
+    def rows_of(kilobytes):
+        computed.append(kilobytes)
+        yield
+        return torch.zeros(kilobytes << 10, dtype=torch.uint8)
+
+    encoder.rows_of = rows_of
+    for kilobytes in (400, 401, 400, 402, 2000, 400, 402, 401, 2000):
+        list(encoder.encode(None, {bytes(kilobytes): kilobytes}))
+    # 402 evicts 401. 2000 is never kept, and evicts nothing.
+    assert computed == [400, 401, 402, 2000, 401, 2000]
