@@ -53,15 +53,15 @@ def thread_counts(topology: Topology, cores: int, host: str | None = None) -> di
     CPU workers with no `threads` key share the cores that the rest leave. A GPU worker needs one.
     """
     workers = topology.workers if host is None else topology.workers_on(host)
-    counts = {}
-    sharing = []
-    for name, worker in workers.items():
-        if worker.device == "cpu" and not worker.threads:
-            sharing.append(name)
-        else:
-            counts[name] = worker.threads or 1
-    left = cores - sum(counts.values())
-    return counts | {name: max(left // len(sharing), 1) for name in sharing}
+    fixed = {
+        name: worker.threads or 1
+        for name, worker in workers.items()
+        if worker.threads or worker.device != "cpu"
+    }
+    sharing = len(workers) - len(fixed)
+    cores_left = cores - sum(fixed.values())
+    share = max(cores_left // sharing, 1) if sharing else 1
+    return {name: fixed.get(name, share) for name in workers}
 
 
 def private_folder() -> tempfile.TemporaryDirectory[str]:
