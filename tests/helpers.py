@@ -24,20 +24,20 @@ def eventually(condition, seconds=60):
 
 def assert_nothing_held(pipeline):
     def audit():
-        return pipeline._runner.wait_for(pipeline._runner.supervisor.audit())
+        return pipeline._loop_thread.wait_for(pipeline._loop_thread.supervisor.audit())
 
     eventually(lambda: not audit())
     assert audit() == {}
 
 
 def idle_partitions(pipeline):
-    """Those that have run no step, as far as their pulses have told."""
-    readings = pipeline._runner.supervisor._readings()
+    """Those that have run no step, as far as their heartbeats have told."""
+    readings = pipeline._loop_thread.supervisor._worker_stats()
     return [
         (worker, name)
         for worker, read in readings.items()
         for name, each in read.items()
-        if not each["batches"][-1]
+        if not each.batch_size[-1]
     ]
 
 

@@ -115,21 +115,21 @@ def conversation(topic, turns):
 
 def test_requests_go_to_the_least_loaded_replica_that_is_up():
     router = Router({}, {"llm": ["a", "b", "c"]})
-    assert [router.take("llm", []) for _ in range(4)] == ["a", "b", "c", "a"]
-    router.give_back("c")
+    assert [router.acquire("llm", []) for _ in range(4)] == ["a", "b", "c", "a"]
+    router.release("c")
     router.down.add("b")
-    assert [router.take("llm", []) for _ in range(2)] == ["c", "c"]
+    assert [router.acquire("llm", []) for _ in range(2)] == ["c", "c"]
 
 
 def test_a_conversation_keeps_to_its_replica_until_that_is_far_busier_or_down():
     router = Router({}, {"llm": ["a", "b"]})
     for turn in (1, 2, 3):
         for topic, home in (("tea", "a"), ("rain", "b"))[:: 1 if turn % 2 else -1]:
-            assert router.take("llm", conversation(topic, turn)) == home
-            router.give_back(home)
-    assert [router.take("llm", conversation("tea", 4)) for _ in range(6)] == ["a"] * 5 + ["b"]
+            assert router.acquire("llm", conversation(topic, turn)) == home
+            router.release(home)
+    assert [router.acquire("llm", conversation("tea", 4)) for _ in range(6)] == ["a"] * 5 + ["b"]
     router.down.add("b")
-    assert router.take("llm", conversation("rain", 4)) == "a"
+    assert router.acquire("llm", conversation("rain", 4)) == "a"
 
 
 def test_a_malformed_topology_loads_or_gets_an_error_that_points_at_it(tmp_path):

@@ -29,7 +29,9 @@ def pipeline(request, golden, tmp_path_factory):
     with Pipeline(
         golden.topology(request.param, tmp_path_factory.mktemp("topology")), device="cpu"
     ) as pipeline:
-        assert len(pipeline._runner.supervisor.health()) == (1 if request.param == "bagel" else 3)
+        assert len(pipeline._loop_thread.supervisor.health()) == (
+            1 if request.param == "bagel" else 3
+        )
         yield pipeline
         assert_nothing_held(pipeline)
 

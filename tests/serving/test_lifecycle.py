@@ -67,7 +67,7 @@ def test_a_busy_port_and_an_absent_server_are_explained(tmp_path):
 
 def test_closing_a_pipeline_ends_its_workers_and_its_requests(tmp_path):
     with Pipeline(write_topology(tmp_path)) as pipeline:
-        pids = [worker["pid"] for worker in pipeline._runner.supervisor.health()]
+        pids = [worker["pid"] for worker in pipeline._loop_thread.supervisor.health()]
         next(response := pipeline.stream("speak", {"text": "for ever"}))
     assert not any(map(running, pids))
     with pytest.raises(UnavailableError):

@@ -78,7 +78,7 @@ def test_a_seeded_request_sounds_the_same_alone_in_a_batch_and_split(client, que
     assert together[0] == alone
     assert len(set(together)) == 4
     with Pipeline(in_float32("voice_split", tmp_path)) as split:
-        assert len({worker["pid"] for worker in split._runner.supervisor.health()}) == 4
+        assert len({worker["pid"] for worker in split._loop_thread.supervisor.health()}) == 4
         assert reply(split, 0) == alone
         with split.stream("converse", STORY, max_tokens=4000, ignore_eos=True) as cancelled:
             next(output for output in cancelled if output.name == "audio")
