@@ -21,7 +21,8 @@ from websockets.sync.client import connect
 from streamflow import CheckpointError, Client, RequestError, StreamflowError
 from streamflow.topology import load_topology
 from streamflow_models.pi05.observations import read_observation
-from tests.helpers import Server, example
+from tests.helpers import Server
+from tests.released import each_version
 from tests.sync_guard import guard_all
 
 from .omni_fixtures import picture
@@ -458,10 +459,9 @@ def test_damaged_frames_get_an_error_or_finite_actions(droid):
         )
 
 
-def test_the_example_in_the_docs(droid):
-    code = example("docs/pi05.md", "python").replace(
-        "8000", f"{droid.url.rpartition(':')[2]}, api_key='sesame'"
-    )
+@each_version("docs/pi05.md")
+def test_the_example_in_the_docs(code, droid):
+    code = code.replace("8000", f"{droid.url.rpartition(':')[2]}, api_key='sesame'")
     exec(code, names := {})
     assert names["actions"].shape == (50, 8)
 

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from streamflow import Client, RequestError, TopologyError
 from streamflow.topology import load_topology
 from streamflow_models.vjepa2.poses import moved
-from tests.helpers import Server, example
+from tests.helpers import Server
+from tests.released import each_version
 from tests.sync_guard import guard_all
 
 from .omni_fixtures import picture
@@ -149,11 +150,12 @@ def test_bad_input_names_its_cause(client, task, changes, params, param, cause):
     assert caught.value.param == param
 
 
-def test_the_example_in_the_docs(server, tmp_path, monkeypatch):
+@each_version("docs/vjepa2.md", 1)
+def test_the_example_in_the_docs(code, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     picture(96, 64).save("now.jpg"), picture(96, 64, seed=1).save("goal.jpg")
     exec(
-        example("docs/vjepa2.md", "python", 1).replace("http://127.0.0.1:8000", server.url),
+        code.replace("http://127.0.0.1:8000", server.url),
         names := {},
     )
     assert names["action"].shape == (7,) and 0 < np.abs(names["action"][:3]).max() <= 0.05

@@ -14,7 +14,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from streamflow import Audio
-from tests.helpers import eventually, example
+from tests.helpers import eventually
+from tests.released import each_version
 
 from .caller import RATE, TRANSCRIBED, Caller, audio_of, of_type, pitch, silence, text_of, user_text
 from .clerk import ANSWER, CALLS, CONTEXT_WORDS, SECONDS_PER_WORD
@@ -490,8 +491,9 @@ def test_a_dead_worker_fails_the_response_at_once_and_the_call_goes_on_with_its_
         assert office.prompts()[-1][0].split() == ["user:", "die", "Still", "there?"]
 
 
-def test_the_example_in_the_docs(office, capsys):
-    exec(example("docs/realtime.md", "python").replace("http://127.0.0.1:8000", office.url))
+@each_version("docs/realtime.md")
+def test_the_example_in_the_docs(code, office, capsys):
+    exec(code.replace("http://127.0.0.1:8000", office.url))
     assert capsys.readouterr().out == f"{ANSWER}\n"
 
 
