@@ -114,7 +114,9 @@ def test_tensors_never_visit_the_host_and_slots_return(stand_in, runtime):
     assert (a.serializer.slots_held, b.serializer.slots_held, stand_in.stalls) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("caller", ["read", "_handle_notice"], ids=["before reading", "before reusing"])
+@pytest.mark.parametrize(
+    "caller", ["read", "_handle_notice"], ids=["before reading", "before reusing"]
+)
 def test_a_missing_wait_is_a_race(stand_in, runtime, monkeypatch, caller):
     a, b = acquainted()
     stand_in.detect_races()
