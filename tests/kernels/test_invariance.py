@@ -255,7 +255,7 @@ def test_a_draw_among_tied_logits_whatever_candidates_other_rows_need(top_k, top
 
 
 ONE_OF_THREE_RANKS = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 from streamflow.kernels import collectives
 
 rank = int(sys.argv[1])
@@ -265,7 +265,8 @@ terms = torch.randn(3, 40, 64, generator=torch.Generator().manual_seed(0))
 for rows in (1, 40):
     total = collectives.all_reduce(terms[rank, :rows].clone())
     assert torch.equal(total, (terms[0] + terms[1] + terms[2])[:rows])
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 """
 
 
