@@ -6,9 +6,10 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard streamflow/kernels/*.[ch])
+.venv/.installed: pyproject.toml constraints.txt setup.py $(wildcard streamflow/kernels/csrc/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(PIP) -c constraints.txt -e '.[voice,cluster,plot,dev]'
+	@$(BIN)/python -c 'from streamflow.kernels.library import warning; warning and print(warning)'
 	touch $@
 
 demo: setup

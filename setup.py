@@ -1,6 +1,4 @@
-"""The one thing that pyproject.toml cannot yet say in a stable way: an extension whose build may
-fail.
-"""
+"""Builds the optional C kernels, which pyproject.toml cannot yet describe in a stable way."""
 
 import contextlib
 import os
@@ -10,11 +8,11 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-KERNELS = Path("streamflow/kernels")
+SOURCES = Path("streamflow/kernels/csrc")
 NATIVE_KERNELS = Extension(
     "streamflow.kernels._native",
-    sorted(map(str, KERNELS.glob("*.c"))),
-    depends=sorted(map(str, KERNELS.glob("*.h"))),
+    sorted(map(str, SOURCES.glob("*.c"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
     extra_compile_args=[
         "-O3",
         "-fopenmp",
@@ -31,21 +29,22 @@ NOT_BUILT = """
 WARNING: streamflow's C kernels were not built: {error}
 On a CPU, steps are slower without them, and a seeded reply can depend on its batch.
 They need Linux, GCC 10 or later and Python's headers (on Debian: gcc and python3-dev).
-Install those, then install again with `pip install -v --no-cache-dir`, which shows the compiler's errors.
+Install those, then install again with `pip install -v --no-cache-dir`, \
+which shows the compiler's errors.
 """
 
 
-def tell_the_user(message):
-    """pip hides what a build that succeeds has printed, so this also goes to pip's own terminal or
-    pipe.
-    """
+def warn_user(message):
+    """Prints to pip's own stderr too, since pip hides the output of a build that succeeds."""
     print(message, file=sys.stderr)
-    installer = Path(f"/proc/{os.getppid()}/fd/2")
+    pip_stderr = Path(f"/proc/{os.getppid()}/fd/2")
     with contextlib.suppress(OSError):
-        # In a plain file, pip would write over it.
-        if not installer.is_file() and not installer.samefile("/proc/self/fd/2"):
-            with open(os.open(installer, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), "w") as stream:
-                print(message, file=stream)
+        # In a plain file, pip would write over the message.
+        if pip_stderr.is_file() or pip_stderr.samefile("/proc/self/fd/2"):
+            return
+        descriptor = os.open(pip_stderr, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        with open(descriptor, "w") as stream:
+            print(message, file=stream)
 
 
 class BuildOrWarn(build_ext):
@@ -53,7 +52,7 @@ class BuildOrWarn(build_ext):
         try:
             super().build_extension(extension)
         except Exception as error:
-            tell_the_user(NOT_BUILT.format(error=error))
+            warn_user(NOT_BUILT.format(error=error))
             raise
 
 

@@ -1,5 +1,5 @@
-/* _amx.c over a software model of the tile instructions, so that it runs on any processor with AVX-512 BF16. */
-#include "_products.h"
+/* amx.c over a software model of the tile instructions, so that it runs on any processor with AVX-512 BF16. */
+#include "products.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -61,7 +61,7 @@ static void multiply_pairs(int sums, int left, int right) {
 #define _tile_zero(number) memset(tile(number), 0, sizeof registers[0])
 #define _tile_dpbf16ps multiply_pairs
 
-#include "_amx.c"
+#include "amx.c"
 
 /* Full of NaNs, as another kernel may leave it. */
 void *thread_scratch(void) {
@@ -69,7 +69,7 @@ void *thread_scratch(void) {
     return memset(scratch, 0xFF, sizeof scratch);
 }
 
-/* The arguments of `product` in _products.c. */
+/* The arguments of `product` in products.c. */
 void emulated_product(size out, size x, size rows, size stride, size panels, size scales, size bias, size depth, size outputs,
                       size format, size narrow, size channels, size gap) {
     void *targets[rows + 1], *sources[rows + 1];

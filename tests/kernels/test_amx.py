@@ -47,7 +47,8 @@ class EmulatedKernels:
 def emulation(tmp_path_factory):
     built = tmp_path_factory.mktemp("amx") / "emulated.so"
     includes = [
-        f"-I{folder}" for folder in (Path(library.__file__).parent, sysconfig.get_path("include"))
+        f"-I{folder}"
+        for folder in (Path(library.__file__).with_name("csrc"), sysconfig.get_path("include"))
     ]
     source = Path(__file__).with_name("emulated_amx.c")
     subprocess.run(

@@ -1,7 +1,7 @@
-/* A packed matrix, as _products.c describes it. */
+/* A packed matrix, as products.c describes it. */
 #pragma once
 
-#include "_native.h"
+#include "native.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -71,7 +71,7 @@ BF16 INLINE void store_narrow_sums(uint16_t *row, __m512 low, __m512 high, Matri
     _mm512_mask_storeu_epi16(row + column, count < NARROW_PANEL ? (1u << count) - 1 : -1u, (__m512i)_mm512_cvtne2ps_pbh(sums[1], sums[0]));
 }
 
-/* Every thread of a team calls these. False if they leave the product to _products.c. */
+/* Every thread of an OpenMP team calls these. False if they leave the product to products.c. */
 bool multiply_in_blocks(size rows, void **out, void **x, Matrix matrix);
 bool multiply_on_amx(size rows, void **out, void **x, Matrix matrix);
 #endif

@@ -1,13 +1,13 @@
 /* A unit of attention: some queries that share one head of one sequence's keys and values. */
-#include "_native.h"
+#include "native.h"
 
-enum { MOST_QUERIES = 96, LARGEST_HEAD = 512 };
+enum { MAX_QUERIES = 96, MAX_HEAD_SIZE = 512 };
 
 /* It sees the entries from `start` and before `stop`. */
 typedef struct { const void *vector; void *out; size start, stop; } Query;
 
 typedef struct {
-    Query queries[MOST_QUERIES];
+    Query queries[MAX_QUERIES];
     size count;
     const void *keys, *values; /* this head's, in the first entry of page 0 */
     const int64_t *pages;
@@ -16,7 +16,7 @@ typedef struct {
     bool narrow;
 } Task;
 
-/* _flash.h, compiled for each instruction set. The last is for bfloat16 heads of an even size. */
+/* flash.h, compiled for each instruction set. The last is for bfloat16 heads of an even size. */
 void attend_plain(const Task *task);
 void attend_avx2(const Task *task);
 void attend_avx512(const Task *task);

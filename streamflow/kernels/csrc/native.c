@@ -3,7 +3,7 @@
  * In torch each is several operators, whose dispatch costs a small model as much as reading its weights.
  * Each row is computed alone, so results do not depend on the batch or the thread count.
  */
-#include "_native.h"
+#include "native.h"
 
 #include <math.h>
 

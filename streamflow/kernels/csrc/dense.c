@@ -1,9 +1,9 @@
 /* An encoder's attention in bfloat16: every row sees all of its sequence's entries. It needs AVX-512 BF16.
  *
- * Keys and values are first laid out as panels, as _products.c describes, so both halves run at a product's speed.
- * Results do not depend on the batch or the thread count. It rounds the shares to bfloat16, which _flash.h does not.
+ * Keys and values are first laid out as panels, as products.c describes, so both halves run at a product's speed.
+ * Results do not depend on the batch or the thread count. It rounds the shares to bfloat16, which flash.h does not.
  */
-#include "_products.h"
+#include "products.h"
 
 #if defined(__x86_64__)
 #include <math.h>
@@ -26,7 +26,7 @@ BF16 static void pack(Packed packed, const uint16_t *keys, size key_row, const u
         for (size i = 0; i < pairs; i++) memcpy(&panel[i][n], keys + (start + n) * key_row + 2 * i, 4);
     for (size column = 0; column < packed.head_size; column += WIDE) {
         panel = memset(packed.values + (column / WIDE * packed.entries + start) / 2, 0, WIDE / 2 * sizeof(Pairs));
-        for (size n = 0, width = least(WIDE, packed.head_size - column); n < count; n++)
+        for (size n = 0, width = min(WIDE, packed.head_size - column); n < count; n++)
             for (size i = 0; i < width; i++) panel[n / 2][i] |= (uint32_t)values[(start + n) * value_row + column + i] << n % 2 * 16;
     }
 }
@@ -82,7 +82,7 @@ BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size entr
     }
     for (size column = 0; column < packed.head_size; column += WIDE) {
         multiply_tile(sums, (const uint16_t **)shares, packed.values + column / WIDE * packed.entries / 2, count / 2);
-        __mmask32 wanted = (1ull << least(WIDE, packed.head_size - column)) - 1;
+        __mmask32 wanted = (1ull << min(WIDE, packed.head_size - column)) - 1;
         ROWS(row) {
             float inverse = totals[row] ? 1 / totals[row] : 0;
             _mm512_mask_storeu_epi16(out[row] + column, wanted, (__m512i)_mm512_cvtne2ps_pbh(sums[row][1] * inverse, sums[row][0] * inverse));
@@ -109,7 +109,7 @@ PyObject *attend_dense(PyObject *module, PyObject *arguments) {
         for (size task = 0; task < sequences * kv_heads * panels; task++) {
             size own = task / panels, sequence = own / kv_heads, head = own % kv_heads * head_size, start = task % panels * WIDE;
             shape.keys = memory + 2 * each * own, shape.values = shape.keys + each;
-            pack(shape, key.first + sequence * key.sequence + head, key.row, value.first + sequence * value.sequence + head, value.row, start, least(WIDE, entries - start));
+            pack(shape, key.first + sequence * key.sequence + head, key.row, value.first + sequence * value.sequence + head, value.row, start, min(WIDE, entries - start));
         }
         float *scratch = (float *)(memory + 2 * each * sequences * kv_heads + scratch_each * omp_get_thread_num());
 #pragma omp for schedule(dynamic, 4) nowait
@@ -118,7 +118,7 @@ PyObject *attend_dense(PyObject *module, PyObject *arguments) {
             uint16_t *targets[HIGH];
             const uint16_t *sources[HIGH];
             for (int place = 0; place < HIGH; place++) { /* the heads that share a key share a tile */
-                size index = least(task % tiles * HIGH + place, rows * group - 1), row = index / group, head = own % kv_heads * group + index % group;
+                size index = min(task % tiles * HIGH + place, rows * group - 1), row = index / group, head = own % kv_heads * group + index % group;
                 sources[place] = query.first + sequence * query.sequence + row * query.row + head * head_size;
                 targets[place] = (uint16_t *)out + ((sequence * rows + row) * heads + head) * head_size;
             }

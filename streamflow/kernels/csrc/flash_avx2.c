@@ -1,5 +1,5 @@
 /* Attention with AVX2. */
-#include "_attention.h"
+#include "attention.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -7,9 +7,9 @@
 
 #define KERNEL attend_avx2
 #define LANES 8
-#define MOST_SUMS 12
+#define MAX_SUMS 12
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #define LARGER _mm256_max_ps
 #define WIDEN(x) (Vector)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(x))), 16)
-#include "_flash.h"
+#include "flash.h"
 #endif

@@ -5,7 +5,7 @@
  *   - blocks and vectors start at fixed multiples of an entry's index in its sequence;
  *   - an entry that the query does not see adds an exact zero.
  *
- * The including file defines KERNEL, LANES, MOST_SUMS (how many vectors of sums fit in registers), MULTIPLY_ADD, WIDEN and
+ * The including file defines KERNEL, LANES, MAX_SUMS (how many vectors of sums fit in registers), MULTIPLY_ADD, WIDEN and
  * LARGER (which gives its second argument if that is NaN). With MULTIPLY_ADD_PAIRS, queries and keys stay in bfloat16.
  */
 #include <float.h>
@@ -27,17 +27,17 @@ enum { KEY_PITCH = STRIP + PADDING, SCORE_PITCH = BLOCK + PADDING };
 
 /* A word is a float32, or two bfloat16s if PAIRED. A strip of keys is [word][entry], and the others have a line each. */
 typedef struct __attribute__((aligned(CACHE_LINE))) {
-    float queries[MOST_QUERIES * (LARGEST_HEAD + PADDING)], sums[MOST_QUERIES * (LARGEST_HEAD + PADDING)];
-    float keys[LARGEST_HEAD][KEY_PITCH], values[BLOCK * (LARGEST_HEAD + PADDING)], scores[MOST_QUERIES][SCORE_PITCH];
-    Vector totals[MOST_QUERIES];
-    float peaks[MOST_QUERIES];
+    float queries[MAX_QUERIES * (MAX_HEAD_SIZE + PADDING)], sums[MAX_QUERIES * (MAX_HEAD_SIZE + PADDING)];
+    float keys[MAX_HEAD_SIZE][KEY_PITCH], values[BLOCK * (MAX_HEAD_SIZE + PADDING)], scores[MAX_QUERIES][SCORE_PITCH];
+    Vector totals[MAX_QUERIES];
+    float peaks[MAX_QUERIES];
 } Scratch;
 _Static_assert(sizeof(Scratch) <= SCRATCH_BYTES, "the scratch is too small");
 
 /* The last KEYS_AHEAD keys are only prefetched. */
 typedef struct { const void *keys[BLOCK + KEYS_AHEAD], *values[BLOCK]; } Block;
 
-static const float ZEROS[LARGEST_HEAD];
+static const float ZEROS[MAX_HEAD_SIZE];
 
 INLINE Vector splat(float value) { return value - (Vector){0}; }
 
@@ -80,15 +80,15 @@ INLINE void multiply_tile(const int high, const int wide, const int kind, Produc
 }
 
 #define SHAPE(rows, vectors) \
-    if (rows * vectors <= MOST_SUMS && high == rows && wide == vectors) multiply_tile(rows, vectors, kind, product, top, left);
+    if (rows * vectors <= MAX_SUMS && high == rows && wide == vectors) multiply_tile(rows, vectors, kind, product, top, left);
 #define SHAPES(rows) SHAPE(rows, 1) SHAPE(rows, 2) SHAPE(rows, 4) SHAPE(rows, 8)
 
 /* Few rows take wide tiles, since each sum waits for the one before it. */
 INLINE void multiply(const int kind, Product product, size rows, size columns) {
     for (size left = 0, wide = WIDEST_TILE; left < columns; left += wide * LANES) {
-        while (wide * least(rows, TILE) > MOST_SUMS || left + wide * LANES > columns) wide /= 2;
+        while (wide * min(rows, TILE) > MAX_SUMS || left + wide * LANES > columns) wide /= 2;
         for (size top = 0; top < rows; top += TILE) {
-            size high = least(TILE, rows - top);
+            size high = min(TILE, rows - top);
             SHAPES(1) SHAPES(2) SHAPES(3) SHAPES(4) SHAPES(5) SHAPES(6)
         }
     }
@@ -137,9 +137,9 @@ INLINE void share_out(Vector *scores, size vectors, float scale, float *peak, Ve
 
 /* The addresses of BLOCK entries from `first`. Those that no query sees are zeros, since they may hold anything. */
 static void locate(Block *block, const Task *task, size first, size start, size stop) {
-    size begin = least(most(start - first, 0), BLOCK), end = least(stop - first, BLOCK);
+    size begin = min(max(start - first, 0), BLOCK), end = min(stop - first, BLOCK);
     for (size n = 0; n < begin; n++) block->keys[n] = block->values[n] = ZEROS;
-    for (size n = most(begin, end); n < BLOCK; n++) block->keys[n] = block->values[n] = ZEROS;
+    for (size n = max(begin, end); n < BLOCK; n++) block->keys[n] = block->values[n] = ZEROS;
     for (size n = BLOCK; n < BLOCK + KEYS_AHEAD; n++) block->keys[n] = ZEROS;
     const bool narrow = task->narrow;
     const char *keys = task->keys, *values = task->values;
@@ -147,7 +147,7 @@ static void locate(Block *block, const Task *task, size first, size start, size 
     for (size n = begin; n < end;) {
         size page = task->pages[(first + n) / task->page_size], offset = (first + n) % task->page_size;
         size place = (size)AT(0, page * task->page_stride) + offset * stride;
-        for (size page_end = least(end, n + task->page_size - offset); n < page_end; n++, place += stride) {
+        for (size page_end = min(end, n + task->page_size - offset); n < page_end; n++, place += stride) {
             block->keys[n] = keys + place;
             block->values[n] = values + place;
         }
@@ -213,10 +213,10 @@ INLINE size pitch_of(const Task *task) { return divided_up(task->head_size, LANE
 INLINE size words_of(const Task *task) { return PAIRED ? task->head_size / 2 : task->head_size; }
 
 static __attribute__((noinline)) void score(Scratch *scratch, const Task *task, const Block *block, size count) {
-    const void *lines[LARGEST_HEAD];
+    const void *lines[MAX_HEAD_SIZE];
     for (size word = 0; word < words_of(task); word++) lines[word] = scratch->keys[word];
     for (size first = 0; first < count; first += STRIP) {
-        size columns = divided_up(least(STRIP, count - first), LANES) * LANES;
+        size columns = divided_up(min(STRIP, count - first), LANES) * LANES;
         pack_keys(scratch->keys, block->keys + first, block->values + first, columns, task->head_size, task->narrow);
         Product product = {scratch->scores[0] + first, scratch->queries, lines, NULL, SCORE_PITCH, pitch_of(task), words_of(task)};
         multiply(KEYS, product, task->count, columns);
@@ -252,8 +252,8 @@ void KERNEL(const Task *task) {
     size start = PY_SSIZE_T_MAX, stop = 0;
     for (size row = 0; row < rows; row++) {
         Query query = task->queries[row];
-        start = least(start, query.start);
-        stop = most(stop, query.stop);
+        start = min(start, query.start);
+        stop = max(stop, query.stop);
         widen(scratch->queries + row * pitch, query.vector, words_of(task), narrow && !PAIRED);
         memset(scratch->sums + row * pitch, 0, head_vectors * sizeof(Vector));
         scratch->totals[row] = splat(0);
@@ -264,14 +264,14 @@ void KERNEL(const Task *task) {
     size first = start / LANES * LANES;
     locate(&blocks[0], task, first, start, stop);
     for (int turn = 0; first < stop; turn = !turn) {
-        size next = least((first / BLOCK + 1) * BLOCK, stop), count = next - first, vectors = divided_up(count, LANES);
+        size next = min((first / BLOCK + 1) * BLOCK, stop), count = next - first, vectors = divided_up(count, LANES);
         locate(&blocks[!turn], task, next, start, stop);
         score(scratch, task, &blocks[turn], count);
         for (size row = 0; row < rows; row++) {
             float *scores = scratch->scores[row];
-            size seen_from = least(task->queries[row].start - first, count), seen_to = least(task->queries[row].stop - first, count);
+            size seen_from = min(task->queries[row].start - first, count), seen_to = min(task->queries[row].stop - first, count);
             for (size n = 0; n < seen_from; n++) scores[n] = -INFINITY;
-            for (size n = most(seen_to, 0); n < vectors * LANES; n++) scores[n] = -INFINITY;
+            for (size n = max(seen_to, 0); n < vectors * LANES; n++) scores[n] = -INFINITY;
             share_out((Vector *)scores, vectors, scale, scratch->peaks + row, scratch->totals + row, (Vector *)(scratch->sums + row * pitch), head_vectors);
         }
         add_values(scratch, task, &blocks[turn], &blocks[!turn], count);

@@ -9,7 +9,7 @@
  *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
  *   bfloat16      AMX            the same                      bfloat16
  */
-#include "_products.h"
+#include "products.h"
 
 #if defined(__x86_64__)
 #define ROWS(row) _Pragma("GCC unroll 8") for (int row = 0; row < rows; row++)

@@ -1,5 +1,5 @@
-/* Paged attention, for decoding and prompts alike. This file shares the queries among threads; _flash.h computes. */
-#include "_attention.h"
+/* Paged attention, for decoding and prompts alike. This file shares the queries among threads; flash.h computes. */
+#include "attention.h"
 
 #include <omp.h>
 
@@ -26,14 +26,14 @@ PyObject *attend(PyObject *module, PyObject *arguments) {
                           &entry_stride, &pages, &lengths, &causal, &firsts, &sequences, &rows, &heads, &kv_heads, &head_size,
                           &pages_each, &page_size, &window, &scale, &narrow))
         return NULL;
-    if (head_size > LARGEST_HEAD || heads % kv_heads)
+    if (head_size > MAX_HEAD_SIZE || heads % kv_heads)
         return PyErr_Format(PyExc_ValueError, "cannot attend with %zd/%zd heads of %zd", heads, kv_heads, head_size);
     if (!sequences || !rows) Py_RETURN_NONE;
 
     /* The heads that share a key go together, so that it is read once, unless that would leave threads idle. */
     size group = heads / kv_heads, queries = rows * group;
-    size parts_for_threads = least(queries, omp_get_max_threads() / (sequences * kv_heads));
-    size parts = most(divided_up(queries, MOST_QUERIES), parts_for_threads);
+    size parts_for_threads = min(queries, omp_get_max_threads() / (sequences * kv_heads));
+    size parts = max(divided_up(queries, MAX_QUERIES), parts_for_threads);
     Kernel *kernel = best_kernel(narrow, head_size);
 #pragma omp parallel for schedule(dynamic)
     for (size index = 0; index < sequences * kv_heads * parts; index++) {
@@ -53,11 +53,11 @@ PyObject *attend(PyObject *module, PyObject *arguments) {
         for (size place = 0; place < task.count; place++) {
             size row = (first + place) / group, head = kv_head * group + (first + place) % group;
             size after_own = length - rows + row + 1;
-            size start = most(window ? after_own - window : 0, firsts ? firsts[sequence] : 0);
+            size start = max(window ? after_own - window : 0, firsts ? firsts[sequence] : 0);
             task.queries[place] = (Query){
                 .vector = AT(query, (sequence * rows + row) * row_stride + head * head_size),
                 .out = AT(out, ((sequence * rows + row) * heads + head) * head_size),
-                .start = most(start, 0),
+                .start = max(start, 0),
                 .stop = causal[sequence] ? after_own : length,
             };
         }

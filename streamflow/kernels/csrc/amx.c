@@ -3,7 +3,7 @@
  * It rounds unlike the vector instructions, so it takes a matrix for every number of rows or for none.
  * It has run only over the emulation in tests/kernels, so library.py checks it at start-up.
  */
-#include "_products.h"
+#include "products.h"
 
 #if defined(__x86_64__) && defined(__linux__) && __GNUC__ >= 11
 #include <cpuid.h>
@@ -15,7 +15,7 @@
 #define FINISH_WRITES() __asm__ volatile("" ::: "memory")
 
 /* A tile is HIGH rows of DEEP values. Tiles 0 to 3 hold sums, 4 and 5 rows, and 6 and 7 weights. */
-enum { HIGH = 16, DEEP = 32, TILE_ROW_BYTES = 64, PANEL_ROW_BYTES = 128, MOST_ROWS = 128, AHEAD = 4096 };
+enum { HIGH = 16, DEEP = 32, TILE_ROW_BYTES = 64, PANEL_ROW_BYTES = 128, MAX_ROWS = 128, AHEAD = 4096 };
 typedef struct __attribute__((aligned(64))) { uint16_t rows[HIGH][DEEP]; } Tile;
 enum { SCRATCH_TILES = SCRATCH_BYTES / sizeof(Tile) };
 
@@ -41,7 +41,7 @@ AMX static void gather(Tile *tiles, size steps, size rows, void **x, Matrix matr
         const uint16_t *source = x[row];
         memset(own[steps - 1].rows[row % HIGH], 0, TILE_ROW_BYTES);
         for (size i = 0, run_end = run; i < matrix.depth;) {
-            size count = least(DEEP - i % DEEP, run_end - i);
+            size count = min(DEEP - i % DEEP, run_end - i);
             __mmask32 wanted = (1ull << count) - 1;
             _mm512_mask_storeu_epi16(&own[i / DEEP].rows[row % HIGH][i % DEEP], wanted, _mm512_maskz_loadu_epi16(wanted, source));
             i += count;
@@ -90,16 +90,16 @@ AMX static void multiply_tiles(const Tile *tiles, size steps, size rows, void **
 
 AMX static void multiply_blocks(size rows, void **out, void **x, Matrix matrix, size steps) {
     Tile *tiles = thread_scratch();
-    size blocks = divided_up(rows, least(MOST_ROWS, SCRATCH_TILES / steps * HIGH)), panels = panel_count(matrix);
+    size blocks = divided_up(rows, min(MAX_ROWS, SCRATCH_TILES / steps * HIGH)), panels = panel_count(matrix);
     size height = divided_up(divided_up(rows, blocks), HIGH) * HIGH, gathered = -1;
     _tile_loadconfig(&TILE_SHAPES);
 #pragma omp for nowait schedule(static)
     for (size task = 0; task < blocks * panels; task++) {
-        size first = task / panels * height, count = least(height, rows - first);
+        size first = task / panels * height, count = min(height, rows - first);
         if (gathered != first) gather(tiles, steps, count, x + first, matrix);
         gathered = first;
         for (size top = 0; top < count; top += 2 * HIGH)
-            multiply_tiles(tiles + top / HIGH * steps, steps, least(2 * HIGH, count - top), out + first + top, matrix, task % panels);
+            multiply_tiles(tiles + top / HIGH * steps, steps, min(2 * HIGH, count - top), out + first + top, matrix, task % panels);
     }
     _tile_release();
 }

@@ -32,8 +32,8 @@ typedef Py_ssize_t size;
 typedef union { float value; uint32_t bits; } Word;
 enum { WORTH_THREADS = 16384 };
 
-INLINE size least(size a, size b) { return a < b ? a : b; }
-INLINE size most(size a, size b) { return a > b ? a : b; }
+INLINE size min(size a, size b) { return a < b ? a : b; }
+INLINE size max(size a, size b) { return a > b ? a : b; }
 INLINE size divided_up(size a, size b) { return (a + b - 1) / b; }
 
 INLINE float widened(uint16_t bits) { return (Word){.bits = (uint32_t)bits << 16}.value; }
