@@ -139,8 +139,8 @@ async def own_server(topology: str) -> AsyncIterator[tuple[str, str]]:
     """Starts a local server, and gives its URL and a key that no other program has."""
     from ..partitions.supervisor import Supervisor
     from ..server.access import Access
+    from ..server.ids import new_id
     from ..server.serve import listen, serving
-    from ..server.served import new_id
     from ..topology import load_topology
 
     progress = StartupProgress()

@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ..errors import BUSY, RequestError, StreamflowError, UnavailableError
 from ..partitions.frontend.session import request_id
 from .http import error_response
-from .served import new_id
+from .ids import new_id
 
 _KEY_SUBPROTOCOL = "openai-insecure-api-key."
 _MAX_SECRETS = 1024

@@ -20,7 +20,7 @@ from .openai import chat, images, speech, transcriptions
 from .openai.chat_reply import SpokenReplies
 from .openai.realtime import routes as realtime
 from .openai.uploads import UploadTurns
-from .served import Served
+from .served import ServedModel
 
 _PAGE = Path(__file__).parent / "page"
 _PAGE_FILES = {"/": _PAGE / "index.html"} | {f"/page/{file.name}": file for file in _PAGE.iterdir()}
@@ -33,7 +33,7 @@ _PAGE_HEADERS = {
 
 def create_app(supervisor: Supervisor, access: Access, activity: ServerActivity) -> ASGIApp:
     app = FastAPI(title="streamflow", openapi_url=None)
-    served = Served(supervisor)
+    served = ServedModel(supervisor)
     app.state.served = served
     app.state.access = access
     app.state.secrets = ClientSecrets()
@@ -73,7 +73,7 @@ def _status(supervisor: Supervisor, activity: ServerActivity) -> str:
     return "ready" if supervisor.ready else "starting"
 
 
-def _add_monitoring_routes(app: FastAPI, served: Served, activity: ServerActivity) -> None:
+def _add_monitoring_routes(app: FastAPI, served: ServedModel, activity: ServerActivity) -> None:
     supervisor = served.supervisor
 
     @app.get("/health")
@@ -95,7 +95,7 @@ def _add_monitoring_routes(app: FastAPI, served: Served, activity: ServerActivit
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-def _add_model_routes(app: FastAPI, served: Served) -> None:
+def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
     started = int(time.time())
 
     @app.get("/v1/models")

@@ -119,7 +119,7 @@ def is_form(request: Request) -> bool:
 
 
 async def read_form(
-    request: Request, max_bytes: int, lists: Collection[str], most_files: int
+    request: Request, max_bytes: int, lists: Collection[str], max_files: int
 ) -> dict[str, Any]:
     """Reads a multipart form into the shape of a JSON body.
 
@@ -127,7 +127,7 @@ async def read_form(
     """
     if not is_form(request):
         raise RequestError("The body must be multipart/form-data.")
-    parser = _FormParser(request.headers, read_body(request, max_bytes), max_files=most_files)
+    parser = _FormParser(request.headers, read_body(request, max_bytes), max_files=max_files)
     try:
         form = await parser.parse()
     except (MultiPartException, ValueError) as error:

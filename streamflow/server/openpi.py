@@ -13,7 +13,7 @@ from fastapi.responses import PlainTextResponse
 from ..errors import RequestError, StreamflowError
 from ..model.validation import as_name
 from .http import error_response
-from .served import Served
+from .served import ServedModel
 from .sliced_json import MAX_DEPTH, MAX_VALUES
 
 router = APIRouter()
@@ -87,7 +87,7 @@ def _require_shallow(value: object, depth: int = 1) -> None:
             _require_shallow(part, depth + 1)
 
 
-async def _answer(socket: WebSocket, served: Served) -> None:
+async def _answer(socket: WebSocket, served: ServedModel) -> None:
     await socket.send_bytes(msgpack.packb(served.facts.get("policy_metadata", {})))
     previous_ms: float | None = None
     while (frame := await socket.receive())["type"] != "websocket.disconnect":
@@ -107,7 +107,7 @@ async def _answer(socket: WebSocket, served: Served) -> None:
 
 @router.websocket("/")
 async def policy(socket: WebSocket) -> None:
-    served: Served = socket.app.state.served
+    served: ServedModel = socket.app.state.served
     try:
         served.task("act")
         served.supervisor.require_started()

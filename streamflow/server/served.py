@@ -1,10 +1,9 @@
 """The served model as the routes see it.
 
-They learn what it can do from its tasks and facts, never from its name.
+The routes learn what the model can do from its tasks and facts, never from its name.
 """
 
 import contextlib
-import secrets
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -26,11 +25,7 @@ _MISSING_TASK_PHRASES = {
 }
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
-
-
-class Served:
+class ServedModel:
     """Answers what the served model can do, and opens requests to it for the routes."""
 
     def __init__(self, supervisor: Supervisor) -> None:
@@ -52,15 +47,15 @@ class Served:
     def task(self, name: str, param: str | None = None) -> Task:
         """Returns the task. If it is not served, raises an error that blames `param`."""
         if name not in self.tasks:
-            raise RequestError(
-                f"The topology that is being served {_MISSING_TASK_PHRASES[name]}.", param
-            )
+            phrase = _MISSING_TASK_PHRASES[name]
+            raise RequestError(f"The topology that is being served {phrase}.", param)
         return self.tasks[name]
 
-    def takes(self, task: str, param: str) -> bool:
+    def has_param(self, task: str, param: str) -> bool:
         return param in self.task(task).params.model_fields
 
     def rate_of(self, task: str) -> int:
+        """Returns the sample rate of the task's audio output."""
         kind = self.task(task).outputs["audio"]
         assert isinstance(kind, AudioKind)
         return kind.rate
@@ -69,11 +64,11 @@ class Served:
         """Drops the empty parameters, and refuses any other that the task does not have."""
         given = {name: value for name, value in params.items() if value not in (None, "", [])}
         for name in given:
-            if not self.takes(task, name):
+            if not self.has_param(task, name):
                 raise RequestError(f"This model cannot follow `{name}`; leave it out.", name)
         return given
 
-    def check(self, task: str, params: Mapping[str, Any]) -> None:
+    def validate_params(self, task: str, params: Mapping[str, Any]) -> None:
         """Raises now the error that a later request with these parameters would get."""
         self.supervisor.require_started()
         checked = validate_request(self.task(task).params, self._given_params(task, params))
@@ -81,9 +76,8 @@ class Served:
             chosen = getattr(checked, name, None)
             known = self.facts.get(f"{name}s")
             if chosen is not None and known is not None and chosen not in known:
-                raise RequestError(
-                    f"There is no {name} {chosen!r:.80}. {suggest(chosen, known)}", name
-                )
+                suggestion = suggest(chosen, known)
+                raise RequestError(f"There is no {name} {chosen!r:.80}. {suggestion}", name)
 
     @contextlib.asynccontextmanager
     async def request(

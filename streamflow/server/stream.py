@@ -16,7 +16,7 @@ from ..model.validation import as_name, validate_request
 from ..partitions.frontend.session import Session
 from . import sliced_json
 from .media_urls import MediaFetcher
-from .served import Served
+from .served import ServedModel
 
 router = APIRouter()
 
@@ -110,7 +110,7 @@ class _Connection:
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
-        self._served: Served = socket.app.state.served
+        self._served: ServedModel = socket.app.state.served
         self._requests: dict[RequestId, _Request] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._room_made = asyncio.Event()

@@ -12,7 +12,7 @@ from ...model.messages import MAX_PARTS
 from ...model.validation import Oversized, validate_request
 from ..http import Body, StreamedResponse, VoiceName, read_object, refuse_unless_neutral
 from ..media_urls import MediaFetcher
-from ..served import Served
+from ..served import ServedModel
 from .chat_reply import ChatReply
 from .tools import tool_params
 
@@ -73,7 +73,7 @@ class _Body(BaseModel):
 @router.post("/v1/chat/completions")
 async def chat(request: Request) -> StreamedResponse:
     state = request.app.state
-    served: Served = state.served
+    served: ServedModel = state.served
     fields = await read_object(request, MAX_MESSAGE_BYTES)
     messages = _pop_messages(fields)
     body: _Body = validate_request(_Body, {"model": served.name} | fields)
@@ -129,12 +129,14 @@ def _pop_messages(fields: dict[str, Any]) -> list[object]:
     return messages
 
 
-def _task_params(served: Served, task: str, body: _Body, fields: dict[str, Any]) -> dict[str, Any]:
+def _task_params(
+    served: ServedModel, task: str, body: _Body, fields: dict[str, Any]
+) -> dict[str, Any]:
     params = {name: fields.get(name) for name in _PASSED_ON}
     params |= tool_params(served, body.tools, body.tool_choice)
     params["logprobs"] = body.top_logprobs if body.logprobs else None
     if body.reasoning_effort not in ("none", "minimal"):
-        if not served.takes(task, "think"):
+        if not served.has_param(task, "think"):
             raise RequestError(
                 "This model does not reason; leave `reasoning_effort` out.", "reasoning_effort"
             )

@@ -13,7 +13,7 @@ from ...media.audio_encoder import HEADER_BYTES, AudioWriter
 from ...model.validation import as_name
 from ...partitions.frontend.session import Session
 from ..http import sse_event, to_base64
-from ..served import new_id
+from ..ids import new_id
 from ..sliced_json import dump_in_pieces
 
 _AUDIO_LIFETIME_SECONDS = 3600

@@ -29,7 +29,7 @@ from ..http import (
     to_base64,
 )
 from ..media_urls import MediaFetcher
-from ..served import Served
+from ..served import ServedModel
 from ..sliced_json import give_way
 
 router = APIRouter()
@@ -75,7 +75,7 @@ class _ImageRequest:
     def __init__(
         self, request: Request, task: str, fields: dict[str, Any], images: list[Any]
     ) -> None:
-        self._served: Served = request.app.state.served
+        self._served: ServedModel = request.app.state.served
         self._task = task
         self._fetcher = MediaFetcher(request.app.state.access.media_hosts)
         self._body: _Body = validate_request(_Body, fields)

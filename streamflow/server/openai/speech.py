@@ -15,7 +15,7 @@ from ...errors import RequestError
 from ...media.audio_encoder import FORMATS_WITH_A_LENGTH, MEDIA_TYPES, AudioWriter
 from ...model.validation import validate_request
 from ..http import Body, StreamedResponse, VoiceName, read_object, sse_event, to_base64
-from ..served import Served
+from ..served import ServedModel
 
 router = APIRouter()
 
@@ -47,7 +47,7 @@ async def speech(request: Request) -> StreamedResponse:
     body: _Body = validate_request(_Body, await read_object(request, _MAX_BODY_BYTES))
     if body.stream is False and body.stream_format == "sse":
         raise RequestError("Events are always streamed; leave `stream` out.", "stream")
-    served: Served = request.app.state.served
+    served: ServedModel = request.app.state.served
     writer = AudioWriter(body.response_format, served.rate_of("speak"), body.speed)
     pieces = _speak(served, body, writer)
     if hold_seconds := _max_hold_seconds(body, request.headers):
@@ -98,7 +98,7 @@ async def _with_length(pieces: Body, writer: AudioWriter, hold_seconds: float) -
             yield piece
 
 
-async def _speak(served: Served, body: _Body, writer: AudioWriter) -> Body:
+async def _speak(served: ServedModel, body: _Body, writer: AudioWriter) -> Body:
     def framed(audio: bytes) -> bytes:
         if audio and body.stream_format == "sse":
             return sse_event({"type": "speech.audio.delta", "audio": to_base64(audio)})

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...errors import RequestError
-from ..served import Served
+from ..served import ServedModel
 
 
-def tool_params(served: Served, tools: list[dict[str, Any]], choice: Any) -> dict[str, Any]:
+def tool_params(served: ServedModel, tools: list[dict[str, Any]], choice: Any) -> dict[str, Any]:
     if choice == "none" or (not tools and choice == "auto"):
         return {}
     served.supervisor.require_started()

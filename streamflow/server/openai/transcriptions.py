@@ -22,7 +22,7 @@ from ...media import vad
 from ...media.audio import Audio
 from ...model.validation import validate_request
 from ..http import Body, StreamedResponse, read_form, refuse_unless_neutral, sse_event
-from ..served import Served
+from ..served import ServedModel
 from . import subtitles
 from .transcripts import Transcript, hint_params, transcribe
 from .uploads import PASSAGES_AT_ONCE, Speech, Upload, UploadTurns
@@ -73,7 +73,9 @@ _Running = tuple[Speech, Audio, asyncio.Task[Transcript]]
 
 
 class _Transcription:
-    def __init__(self, served: Served, form: _Form, file: UploadFile, turns: UploadTurns) -> None:
+    def __init__(
+        self, served: ServedModel, form: _Form, file: UploadFile, turns: UploadTurns
+    ) -> None:
         self._served = served
         self._form = form
         self._turns = turns
@@ -81,7 +83,7 @@ class _Transcription:
         scored = form.include or form.response_format == "verbose_json"
         self._params = hint_params(served, form) | form.model_dump(include={"temperature", "seed"})
         self._params["logprobs"] = 0 if scored else None
-        served.check("transcribe", self._params)
+        served.validate_params("transcribe", self._params)
         chosen = form.chunking_strategy.model_dump(exclude={"type"}, exclude_none=True)
         division = _FOR_CUES if form.has_cues else _FOR_TEXT
         self._upload = Upload(file.file, division._replace(**chosen), turns.decoding)
@@ -172,7 +174,7 @@ class _Transcription:
         """
         previous = self._whole.language
         changed = transcript.text and previous and transcript.language != previous
-        if changed and self._served.takes("transcribe", "likely_language"):
+        if changed and self._served.has_param("transcribe", "likely_language"):
             return await self._transcribe(audio, likely_language=previous)
         return transcript
 
@@ -234,9 +236,9 @@ class _Transcription:
 
 @router.post("/v1/audio/transcriptions")
 async def transcriptions(request: Request) -> StreamedResponse:
-    served: Served = request.app.state.served
+    served: ServedModel = request.app.state.served
     served.task("transcribe")
-    fields = await read_form(request, _MAX_BODY_BYTES, _LISTS, most_files=1)
+    fields = await read_form(request, _MAX_BODY_BYTES, _LISTS, max_files=1)
     if not isinstance(file := fields.pop("file", None), UploadFile):
         raise RequestError("file: An audio file is required.", "file")
     if isinstance(strategy := fields.get("chunking_strategy"), str):

@@ -7,7 +7,7 @@ from typing import Any
 from ...errors import RequestError
 from ...media.audio import Audio
 from ...partitions.frontend.request_state import StepCallback
-from ..served import Served
+from ..served import ServedModel
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Transcript:
         ]
 
 
-def hint_params(served: Served, hints: Any) -> dict[str, Any]:
+def hint_params(served: ServedModel, hints: Any) -> dict[str, Any]:
     """From OpenAI's `language`, `languages`, `prompt` and `keywords`."""
     languages = {
         code.lower().partition("-")[0] for code in (hints.language, *hints.languages) if code
@@ -31,12 +31,12 @@ def hint_params(served: Served, hints: Any) -> dict[str, Any]:
         raise RequestError("Give one language, or none to have it detected.", "languages")
     prompt = " ".join(filter(None, (", ".join(hints.keywords), hints.prompt)))
     params = {"language": next(iter(languages), None), "prompt": prompt}
-    served.check("transcribe", params)
+    served.validate_params("transcribe", params)
     return params
 
 
 async def transcribe(
-    served: Served,
+    served: ServedModel,
     audio: Audio,
     params: Mapping[str, Any],
     hurried: bool,
@@ -45,7 +45,9 @@ async def transcribe(
     """If `hurried`, a model that can give up a little accuracy for speed does so."""
     transcript = Transcript(language=params.get("language"))
     params = (
-        {**params, "hurried": True} if hurried and served.takes("transcribe", "hurried") else params
+        {**params, "hurried": True}
+        if hurried and served.has_param("transcribe", "hurried")
+        else params
     )
     async with served.request("transcribe", params, {"audio": audio}, on_step) as session:
         async for name, value in session:

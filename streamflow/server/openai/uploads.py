@@ -14,7 +14,7 @@ from ...media.audio import Audio
 from ...media.audio_decoder import AudioDecoder, Samples
 from ...media.silero import FRAME_MS, RATE, Silero
 from ...media.vad import Division, Passage, PassageFinder
-from ..served import Served
+from ..served import ServedModel
 
 MAX_SECONDS = 3600
 PASSAGES_AT_ONCE = 4
@@ -37,7 +37,7 @@ class Speech:
 class UploadTurns:
     """What all of a server's uploads share, so that together they leave room for other callers."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         self._served = served
         self.decoding = asyncio.Semaphore(_FILES_DECODED_AT_ONCE)
 

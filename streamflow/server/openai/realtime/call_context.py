@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from ....errors import StreamflowError, error_to_json
 from ....media.audio import Audio
 from ....media.audio_filters import without_noise
-from ...served import Served
+from ...served import ServedModel
 from ..transcripts import Transcript, hint_params, transcribe
 from .conversation import Conversation
 from .items import Item, Recording
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 class CallContext:
     """Owns a call's settings, conversation, outbox and asyncio tasks. `close` cancels the tasks."""
 
-    def __init__(self, served: Served, settings: Settings, timeline: bool) -> None:
+    def __init__(self, served: ServedModel, settings: Settings, timeline: bool) -> None:
         self.served = served
         self.settings = settings
         self.outbox = Outbox()

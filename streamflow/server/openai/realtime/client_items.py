@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 from ....errors import RequestError
 from ....media import vad
 from ....model.messages import decode_data
+from ...ids import new_id
 from ...media_urls import MediaFetcher
-from ...served import new_id
 from .call_context import CallContext
 from .conversation import as_messages
 from .input_buffer import InputBuffer, decode_audio

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from ....errors import RequestError, StreamflowError, error_to_json, suggest
 from ....media.audio_encoder import AudioWriter
-from ...served import new_id
+from ...ids import new_id
 from ...sliced_json import parse_object
 from .call_context import CallContext
 from .client_items import has_media, read_item

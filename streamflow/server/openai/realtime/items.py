@@ -11,7 +11,7 @@ import numpy as np
 
 from ....errors import StreamflowError
 from ....media.audio import Audio
-from ...served import new_id
+from ...ids import new_id
 from ..transcripts import Transcript
 
 _SPOKEN_BYTES_PER_SECOND = 14  # of UTF-8, which makes it about right for Chinese as well as English

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ... import sliced_json
-from ...served import new_id
+from ...ids import new_id
 
 
 class Outbox:

@@ -9,7 +9,7 @@ from typing import Any
 from ....errors import StreamflowError, error_to_json
 from ....media.audio_encoder import AudioWriter
 from ...http import to_base64
-from ...served import new_id
+from ...ids import new_id
 from .call_context import CallContext
 from .generation import Generation
 from .items import Item, SpokenReply

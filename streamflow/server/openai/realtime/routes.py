@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from ....errors import RequestError, StreamflowError
 from ...http import error_response, read_object
-from ...served import Served, new_id
+from ...ids import new_id
+from ...served import ServedModel
 from .call_context import CallContext
 from .connection import Connection
 from .settings import Settings, validate_fields
@@ -30,7 +31,7 @@ class _SecretRequest(BaseModel):
 @router.post("/v1/realtime/client_secrets")
 async def client_secrets(request: Request) -> dict[str, Any]:
     body = validate_fields(_SecretRequest, await read_object(request, _MAX_BODY_BYTES))
-    served: Served = request.app.state.served
+    served: ServedModel = request.app.state.served
     settings = Settings.initial(served, served.name, transcribing=False)
     settings = settings.updated(served, body.session)
     secret, expires_at = request.app.state.secrets.grant(body.expires_after.seconds, body.session)
@@ -39,7 +40,7 @@ async def client_secrets(request: Request) -> dict[str, Any]:
 
 @router.websocket("/v1/realtime")
 async def realtime(socket: WebSocket) -> None:
-    served: Served = socket.app.state.served
+    served: ServedModel = socket.app.state.served
     query = socket.query_params
     offered = socket.scope.get("subprotocols", ())
     try:

@@ -14,7 +14,7 @@ from ....model.validation import (
     require_small,
 )
 from ...http import VoiceName
-from ...served import Served
+from ...served import ServedModel
 from ..tools import tool_params
 from ..transcripts import hint_params
 
@@ -173,13 +173,15 @@ class Settings(_Frozen):
     temperature: float | None = Field(None, ge=0, le=2)
 
     @classmethod
-    def initial(cls, served: Served, model: str, transcribing: bool) -> Self:
+    def initial(cls, served: ServedModel, model: str, transcribing: bool) -> Self:
         can_reply = any(task in served.tasks for task in ("converse", "chat", "speak"))
         kind = "realtime" if can_reply and not transcribing else "transcription"
         fields = {"type": kind, "model": model, "audio": {"input": {"turn_detection": {}}}}
         return cls().updated(served, fields)
 
-    def updated(self, served: Served, changes: Mapping[str, Any], under: str = "session") -> Self:
+    def updated(
+        self, served: ServedModel, changes: Mapping[str, Any], under: str = "session"
+    ) -> Self:
         """Returns the settings with these changes. An absent field is kept, a null one cleared."""
         for name in _BETA_FIELDS:
             if changes.get(name):
@@ -229,7 +231,7 @@ class Settings(_Frozen):
             "voice": self.audio.output.voice,
         }
 
-    def reply_params(self, served: Served) -> dict[str, Any]:
+    def reply_params(self, served: ServedModel) -> dict[str, Any]:
         params = self.voice_params | tool_params(served, self.tools, self.tool_choice)
         params["max_tokens"] = None if self.max_output_tokens == "inf" else self.max_output_tokens
         return params if self.aloud else params | {"voice": None}
@@ -252,7 +254,7 @@ class Settings(_Frozen):
         }
         return {"id": session_id, "object": "realtime.session", **self.model_dump(), "audio": audio}
 
-    def _check(self, served: Served) -> None:
+    def _check(self, served: ServedModel) -> None:
         formats = {"input": self.audio.input.format, "output": self.audio.output.format}
         for side, audio_format in formats.items():
             if audio_format.name == "pcm" and audio_format.rate == 8000:
@@ -264,10 +266,10 @@ class Settings(_Frozen):
             return
         if self.task not in served.tasks and self.aloud and "speak" in served.tasks:
             params = self.voice_params | tool_params(served, self.tools, self.tool_choice)
-            served.check("speak", params)
+            served.validate_params("speak", params)
         else:
             served.task(self.task, "output_modalities")
-            served.check(self.task, self.reply_params(served))
+            served.validate_params(self.task, self.reply_params(served))
 
 
 def _without_nulls(part: BaseModel | None) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import json
 
-from ...served import Served
+from ...served import ServedModel
 from .items import Item
 from .settings import Settings
 
@@ -11,12 +11,12 @@ _HEADROOM = 0.85
 _SHARE_OF_CACHE = 0.9
 
 
-def prompt_budget(served: Served, settings: Settings) -> int | None:
+def prompt_budget(served: ServedModel, settings: Settings) -> int | None:
     """Returns the longest prompt that leaves room for a reply, or None if there is no telling."""
     context_size = served.facts.get("context_size")
     if not context_size or settings.task not in served.tasks:
         return None
-    if not served.takes(settings.task, "max_prompt_tokens"):
+    if not served.has_param(settings.task, "max_prompt_tokens"):
         return None
 
     max_tokens = settings.max_output_tokens
@@ -28,7 +28,7 @@ def prompt_budget(served: Served, settings: Settings) -> int | None:
     return budget
 
 
-def trim_threshold(served: Served, settings: Settings) -> int | None:
+def trim_threshold(served: ServedModel, settings: Settings) -> int | None:
     """The length of prompt past which a shorter history is prepared.
 
     Replies use the long history until the short one is prefilled. So there must be room for more

@@ -4,7 +4,7 @@ import asyncio
 
 from ....errors import RequestError
 from ....media import vad
-from ...served import new_id
+from ...ids import new_id
 from . import phrases
 from .call_context import CallContext
 from .input_buffer import InputBuffer
