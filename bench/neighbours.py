@@ -131,8 +131,13 @@ class Neighbours:
         async with contextlib.AsyncExitStack() as peers:
             for _ in range(256):
                 await self._send_and_ignore(peers, request)
-            await asyncio.sleep(SECONDS_BETWEEN_STREAMS)
-            return await self._time_until_admitted()
+            # A few more, in case the other callers' requests were holding the last places.
+            for _ in range(4):
+                await asyncio.sleep(0.1)
+                await self._send_and_ignore(peers, request)
+            outcome = await self._time_until_admitted()
+            await asyncio.sleep(2 * SECONDS_BETWEEN_STREAMS)
+            return outcome
 
     async def burst(self) -> str:
         target = Target(self._url)

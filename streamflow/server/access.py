@@ -4,7 +4,7 @@ import contextlib
 import hmac
 import ipaddress
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -83,6 +83,8 @@ class ServerActivity:
     """HTTP requests that are being answered, and open WebSockets."""
     unfinished: int = 0
     """What a drain waits for: requests, and sessions such as a call, which outlast a request."""
+    make_room: Callable[[], bool] = lambda: False
+    """Closes a connection whose peer is dead, if there is one."""
 
     @contextlib.contextmanager
     def in_flight(self) -> Iterator[None]:
@@ -143,7 +145,8 @@ class AccessMiddleware:
             return None
         if self._activity.draining:
             return UnavailableError("The server is shutting down."), 503
-        if self._activity.connections >= access.max_connections:
+        is_full = self._activity.connections >= access.max_connections
+        if is_full and not self._activity.make_room():
             self._app.state.served.supervisor.metrics.refusals.labels("connections").inc()
             message = f"The server is at its limit of {access.max_connections} connections."
             return UnavailableError(message, code=BUSY), 429

@@ -4,9 +4,10 @@ They extend uvicorn's, which wait for ever for headers, and whose ping drops slo
 """
 
 import asyncio
+import math
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -20,6 +21,8 @@ _CHECK_SECONDS = 5.0
 _HEADER_SECONDS = 20.0
 _PING_AFTER_SECONDS = 10.0
 _SILENT_SECONDS = 40.0
+_PING_AFTER_SECONDS_WHEN_FULL = 0.5
+_PONG_SECONDS_WHEN_FULL = 2.0
 _STUCK_SECONDS = 120.0
 """How long a peer may leave unread what it has been sent."""
 _MIN_AUDIO_BYTES_PER_SECOND = 8000
@@ -95,6 +98,8 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         super().connection_made(transport)
         self._last_seen_at = time.monotonic()
         self._playback_ends_at = self._last_seen_at
+        self._pinged_at = -math.inf
+        """When the first ping since the peer was last seen went out."""
         self._bytes_since_ping = 0
         self._fragmenter = Fragmenter(self.config.ws_max_size)
         self._message = bytearray()
@@ -130,14 +135,27 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         playback_seconds = size / _MIN_AUDIO_BYTES_PER_SECOND
         self._playback_ends_at = max(self._playback_ends_at, time.monotonic()) + playback_seconds
         self._bytes_since_ping += size
-        if self._bytes_since_ping >= _BYTES_BETWEEN_PINGS:
+        if self._bytes_since_ping >= _BYTES_BETWEEN_PINGS or message["type"] == "websocket.accept":
             self._ping()
+
+    def probe(self) -> float:
+        """Returns for how long a pong has been overdue. If none is awaited, it sends a ping."""
+        now = time.monotonic()
+        self._excuse_if_not_reading(now)
+        if self._pinged_at > self._last_seen_at:
+            return now - max(self._pinged_at, self._playback_ends_at)
+        if now - self._last_seen_at > _PING_AFTER_SECONDS_WHEN_FULL:
+            self._ping()
+        return 0
+
+    def _excuse_if_not_reading(self, now: float) -> None:
+        """While the route is busy with an earlier message, a pong would go unseen."""
+        if not self.transport.is_reading() and not self.transport.get_write_buffer_size():
+            self._last_seen_at = now
 
     def _check(self) -> None:
         now = time.monotonic()
-        if not self.transport.is_reading() and not self.transport.get_write_buffer_size():
-            # The route is busy with an earlier message, so a pong would go unseen.
-            self._last_seen_at = now
+        self._excuse_if_not_reading(now)
         playing = max(self._playback_ends_at - self._last_seen_at, 0)
         silence = now - self._last_seen_at
         if silence > min(_SILENT_SECONDS + playing, _STUCK_SECONDS):
@@ -150,3 +168,19 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         if self.conn.state is State.OPEN and not self.transport.is_closing():
             self.conn.send_ping(b"")
             self.transport.write(b"".join(self.conn.data_to_send()))
+            if self._pinged_at <= self._last_seen_at:
+                self._pinged_at = time.monotonic()
+
+
+def drop_one_dead_peer(connections: Iterable[object]) -> bool:
+    """Makes room on a full server, ahead of the usual timeout. False if none seems dead yet."""
+    overdue = {
+        connection: connection.probe()
+        for connection in connections
+        if isinstance(connection, WebSocketConnection) and not connection.transport.is_closing()
+    }
+    worst = max(overdue, key=overdue.__getitem__, default=None)
+    if worst is None or overdue[worst] < _PONG_SECONDS_WHEN_FULL:
+        return False
+    worst.transport.abort()
+    return True

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import socket
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -10,11 +11,17 @@ import uvicorn
 
 from ..client.wire import MAX_MESSAGE_BYTES
 from ..errors import StreamflowError
-from ..media import vad
+from ..media import silero
 from ..partitions.supervisor import Supervisor
 from .access import Access, ServerActivity
 from .app import create_app
-from .connections import HttpConnection, WebSocketConnection, limit_unsent_bytes, set_tcp_timeouts
+from .connections import (
+    HttpConnection,
+    WebSocketConnection,
+    drop_one_dead_peer,
+    limit_unsent_bytes,
+    set_tcp_timeouts,
+)
 
 _SHUTDOWN_SECONDS = 1
 _POLL_SECONDS = 0.05
@@ -83,9 +90,10 @@ async def serving(
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = _Server(config)
+    activity.make_room = functools.partial(drop_one_dead_peer, server.server_state.connections)
     server_task = asyncio.create_task(server.serve([server_socket]))
     try:
-        vad.load_model()
+        silero.load_model()
         await supervisor.start()
         yield drain
     finally:

@@ -6,6 +6,7 @@ The drone's costs let it keep up with about nine streams.
 import itertools
 import random
 import statistics
+from unittest import mock
 
 import pytest
 
@@ -322,3 +323,17 @@ def test_sixteen_workers_narrate_a_book_within_the_sdks_two_retries(capacity, se
                 admission.remove(stream)
                 del streams[stream]
                 due += [(now, unread.pop(), 0)] if unread else []
+
+
+def test_a_text_reply_does_not_wait_afresh_behind_new_streams_for_each_token():
+    scheduler = DeadlineScheduler(lambda: 100.0)
+    scheduler.expect_audio("new")
+    writer = mock.Mock(last_requests=["text"])
+    jobs = [Job(scheduler, "new"), Job(scheduler, "text", writer)]
+    assert scheduler.choose(jobs)[0] == "new"
+    scheduler.record_wait(jobs, ["new"], 0.2)
+    assert scheduler.choose(jobs)[0] == writer
+    # Once it has had that time back, the audio goes first again.
+    for _ in range(4):
+        scheduler.record_step(writer, 99.96, made_audio=False)
+    assert scheduler.choose(jobs)[0] == "new"

@@ -21,7 +21,7 @@ from streamflow.server.serve import listen
 from tests.helpers import Server, eventually
 
 from .caller import Caller, of_type, text_of, user_text
-from .clerk import ANSWER, KEY, write_topology
+from .clerk import ANSWER, KEY, MAX_CONNECTIONS, write_topology
 
 UPGRADE = (
     "Upgrade: websocket\r\nConnection: Upgrade\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: "
@@ -210,3 +210,15 @@ def test_little_speech_is_made_for_a_client_that_stops_reading(office):
         )
         # The kernel alone would take over a minute.
         assert max(stream.seconds for stream in admission.playing) < 15
+
+
+def test_a_full_server_drops_a_dead_peer_for_a_new_caller_and_keeps_a_live_one(guarded):
+    key = {"Authorization": f"Bearer {KEY}"}
+    headers = f"Host: a\r\nAuthorization: Bearer {KEY}\r\n{UPGRADE}"
+    upgrade = f"GET /v1/stream HTTP/1.1\r\n{headers}\r\n\r\n"
+    with Caller(guarded, KEY) as caller, contextlib.ExitStack() as peers:
+        for _ in range(MAX_CONNECTIONS - 1):
+            assert b" 101 " in peers.enter_context(opened(guarded, upgrade)).recv(1000)
+        # Well within the 40 s after which they would be dropped anyway.
+        assert eventually(lambda: httpx.get(f"{guarded.url}/v1/models", headers=key).is_success, 25)
+        assert text_of(caller.ask("Hi")[-1]) == ANSWER

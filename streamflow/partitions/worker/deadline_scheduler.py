@@ -19,6 +19,7 @@ _FIRST_SOUND_SLACK_SECONDS = 0.9
 _PROMOTE_AFTER_SECONDS = 0.25
 _FAR_AHEAD_SECONDS = 1.0
 _HEAD_START_SECONDS = 0.1
+_MAX_OWED_SECONDS = 0.25
 _AVERAGING_SECONDS = 4
 _NEXT_CHUNK_WORK = 2  # times the average, since chunks double
 _MIN_SHARE_OF_SLACK = 0.1  # keeps requests in order even when all of them are late
@@ -50,6 +51,9 @@ class DeadlineScheduler:
         """For each, the earliest time at which its jobs count as submitted."""
         self._playbacks: dict[int, _Playback] = {}  # by request
         self._silent: dict[int, _Playback] = {}  # those that have yet to sound
+        # For requests with no playback: how long audio has kept each waiting, less the time it has
+        # had since. It is due that much sooner, or it would wait afresh for each of its tokens.
+        self._owed: dict[int, float] = {}
         # Decaying sums, whose ratio is the recent work for one chunk of audio.
         self._audio_work = 0.0
         self._audio_chunks = 0.0
@@ -84,6 +88,7 @@ class DeadlineScheduler:
 
     def forget(self, request: int) -> None:
         self._playbacks.pop(request, None)
+        self._owed.pop(request, None)
         self._silent.pop(request, None)
 
     def add(self, job: Job, is_first: bool) -> None:
@@ -113,20 +118,23 @@ class DeadlineScheduler:
             decay = math.exp(-seconds / _AVERAGING_SECONDS)
             self._audio_work = self._audio_work * decay + seconds
             self._audio_chunks *= decay
+        elif self._owed:
+            for request in self._owed.keys() & engine.last_requests:
+                self._owed[request] = max(self._owed[request] - seconds, 0)
 
     def record_wait(
         self, jobs: Collection[Job], served: Collection[int], seconds: float
     ) -> list[int]:
         """A step for other audio has kept `jobs` waiting. Returns requests just past `max_wait`."""
-        if not self._silent:
-            return []
-        passed_over = {job.request for job in jobs}.intersection(self._silent).difference(served)
         exceeded = []
-        for request in passed_over:
-            playback = self._silent[request]
-            if playback.waited <= playback.max_wait < playback.waited + seconds:
-                exceeded.append(request)
-            playback.waited += seconds
+        for request in {job.request for job in jobs}.difference(served):
+            if request not in self._playbacks:
+                owed = self._owed.get(request, 0) + seconds
+                self._owed[request] = min(owed, _MAX_OWED_SECONDS)
+            elif playback := self._silent.get(request):
+                if playback.waited <= playback.max_wait < playback.waited + seconds:
+                    exceeded.append(request)
+                playback.waited += seconds
         return exceeded
 
     def _prioritise(
@@ -137,7 +145,7 @@ class DeadlineScheduler:
         if job.request not in self._playbacks:
             has_waited_long = job.submitted < now - _SAFE_SLACK_SECONDS
             job.urgent = has_waited_long and bool(self._playbacks)
-            return waiting_since, 0, waiting_since
+            return waiting_since - self._owed.get(job.request, 0), 0, waiting_since
 
         spare = spare_time.get(job.request, _FIRST_SOUND_SLACK_SECONDS)
         job.due = now + spare - _SAFE_SLACK_SECONDS
