@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..errors import RequestError, StreamflowError
 from ..kernels import attention
-from ..kernels.sampling import NO_TOKEN
+from ..kernels.sampling_constants import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
 from .batch_scheduler import BatchScheduler, ExtendJob
 from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets

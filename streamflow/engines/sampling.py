@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.sampling import COLDEST, LOW_32, draw_tokens
+from ..kernels.sampling import LOW_32, draw_tokens
+from ..kernels.sampling_constants import MIN_TEMPERATURE
 from .device.later import Later, is_pending, value_of
 from .device.staging import Staging
 
@@ -69,7 +70,7 @@ def stage_sampling(
 
     If `fixed`, sizes are rounded up, so that most batches have one variant and share its graph.
     """
-    random_rows = [row for row in settings if row.temperature >= COLDEST]
+    random_rows = [row for row in settings if row.temperature >= MIN_TEMPERATURE]
     candidates = None
     if not random_rows or any(row.top_k or row.top_p < 1 for row in random_rows):
         max_top_k = max((row.top_k or LOW_32 for row in random_rows), default=1)

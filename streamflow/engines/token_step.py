@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..kernels import attention
-from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, integers
+from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, int64_tensor
 from ..kernels.rowwise import store_entries
 from .batch_scheduler import ExtendJob
 from .device.staging import Piece, Staging
@@ -69,8 +69,8 @@ def stage_batch(
     slots += [cache.store.spare_slot] * blank_rows
     positions += [0] * blank_rows
     last_rows = [end - 1 for end in itertools.accumulate(counts + blanks)]
-    staging.add(integers(slots + positions).view(2, -1))
-    staging.add(integers(last_rows))
+    staging.add(int64_tensor(slots + positions).view(2, -1))
+    staging.add(int64_tensor(last_rows))
 
     # A blank request has the settings of the last real one.
     padded_batch = [*batch, *[batch[-1]] * len(blanks)]
@@ -234,7 +234,7 @@ class TokenStep:
         return self._samplers[sampler].sample(logits, draw)
 
     def _begin(self, plan: Plan, spans: list[Span]) -> Attend:
-        return attention.checked(
+        return attention.with_comparison(
             plan.begin(),
-            lambda: attention.plainly(spans, self._cache.page_size, self._cache.device),
+            lambda: attention.reference_attend(spans, self._cache.page_size, self._cache.device),
         )

@@ -1,9 +1,7 @@
-"""Tensor parallelism as layers see it: which share of a weight is this rank's, and how the ranks
-join results.
-"""
+"""Tensor parallelism as layers see it: this rank's share of a weight, and the collectives."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,13 +14,15 @@ Part = Callable[[Tensor], Tensor]
 
 
 class Shard(NamedTuple):
+    """This process's rank in a tensor-parallel group, and the group's size."""
+
     rank: int = 0
     size: int = 1
 
     def of(self, count: int, what: str, *, may_repeat: bool = False) -> range:
-        """This rank's equal share of `count` things.
+        """Returns this rank's equal share of `count` things, which an error calls `what`.
 
-        If they `may_repeat`, several ranks can hold the same one.
+        If the things `may_repeat`, several ranks can hold the same one.
         """
 
         def fits(size: int) -> bool:
@@ -36,34 +36,35 @@ class Shard(NamedTuple):
         first = self.rank * count // self.size
         return range(first, first + max(count // self.size, 1))
 
-    def most_of(self, count: int) -> range:
-        """The same for any count. The last ranks' shares may run past its end."""
-        each = -(-count // self.size)
-        return range(self.rank * each, (self.rank + 1) * each)
+    def padded_share(self, count: int) -> range:
+        """Returns an equal share of any count. The last ranks' shares may run past its end."""
+        per_rank = -(-count // self.size)
+        return range(self.rank * per_rank, (self.rank + 1) * per_rank)
 
 
-def units(share: range, count: int, axis: int = 0) -> Part:
-    """For a tensor whose `axis` is made of `count` equal runs, such as heads: the runs in
-    `share`.
-    """
+def share_slicer(share: range, count: int, axis: int = 0) -> Part:
+    """Returns a function that keeps `share` of the `count` equal runs, such as heads, on `axis`."""
 
     def pick(tensor: Tensor) -> Tensor:
-        each = tensor.shape[axis] // count
-        return tensor[(slice(None),) * axis + (slice(share.start * each, share.stop * each),)]
+        run_length = tensor.shape[axis] // count
+        earlier_axes = (slice(None),) * axis
+        kept = slice(share.start * run_length, share.stop * run_length)
+        return tensor[(*earlier_axes, kept)]
 
     return pick
 
 
-group: Any = None
-"""Set for the length of a step, like the kernels: layers may be shared by partitions, each with its
-own group.
+group: dist.ProcessGroup | None = None
+"""The current step's process group.
+
+Layers cannot hold it, since partitions with different groups may share them.
 """
 count = 0
 """How many collectives this process has begun."""
 
 
 def all_reduce(partial: Tensor) -> Tensor:
-    """The sum over the ranks, in place."""
+    """Sums over the ranks, in place."""
     if partial.is_cpu and dist.get_world_size(_group()) > 2:
         # A ring adds the terms in an order that depends on an element's place, and so on the batch.
         first, *others = all_gather(partial[None], 0).float()
@@ -73,19 +74,20 @@ def all_reduce(partial: Tensor) -> Tensor:
 
 
 def all_gather(share: Tensor, axis: int = -1) -> Tensor:
-    """The ranks' shares, of one shape, joined along `axis`."""
-    shares = list(share.new_empty(dist.get_world_size(_group()), *share.shape).unbind())
+    """Joins the ranks' shares, which have one shape, along `axis`."""
+    world_size = dist.get_world_size(_group())
+    shares = list(share.new_empty(world_size, *share.shape).unbind())
     _collective(dist.all_gather, shares, share.contiguous())
     return torch.cat(shares, axis)
 
 
 def broadcast(tensor: Tensor) -> Tensor:
-    """Rank 0's, in place."""
+    """Gives every rank the values of rank 0, in place."""
     _collective(dist.broadcast, tensor, 0)
     return tensor
 
 
-def _group() -> Any:
+def _group() -> dist.ProcessGroup:
     if group is None:
         raise RuntimeError(
             "A sharded layer works only inside an engine's step. Build it from `weights.whole()`."
@@ -93,7 +95,7 @@ def _group() -> Any:
     return group
 
 
-def _collective(operation: Callable[..., Any], *arguments: Any) -> None:
+def _collective(operation: Callable[..., object], *arguments: object) -> None:
     global count
     count += 1
     operation(*arguments, group=_group())

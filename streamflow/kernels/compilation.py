@@ -1,4 +1,4 @@
-"""When this process last began to compile or capture.
+"""Records when this process last began to compile a kernel or capture a graph.
 
 That can take minutes, and must not be taken for a hang.
 """
@@ -7,7 +7,7 @@ import math
 import time
 
 last_began = -math.inf
-"""By `time.monotonic`."""
+"""On the clock of `time.monotonic`."""
 
 
 def note_compilation() -> None:

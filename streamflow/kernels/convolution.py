@@ -13,21 +13,19 @@ from . import native
 from .choice import fusable
 from .panels import Panels, operand_dtype
 
-_WIDEST_DIRECT_PADDING = 3
-"""Given more, oneDNN on AVX2 falls back to a matrix product whose rounding depends on the thread
-count.
-"""
+_MAX_ONEDNN_PADDING = 3
+"""With more, oneDNN on AVX2 uses a matrix product whose rounding depends on the thread count."""
 
 Convolve = Callable[[Tensor], Tensor]
-_Windows = Callable[[int, int, int], None]
-"""Given the addresses of an output and of one padded input, it writes so many steps."""
+_Kernel = Callable[[int, int, int], None]
+"""Takes the address of an output, the address of one padded input, and how many steps to write."""
 
 
 class _Shape(NamedTuple):
     channels: int
     outputs: int
     reach: int
-    """From a window's first step to its last."""
+    """The distance from a window's first step to its last."""
     stride: int
     padding: int
 
@@ -35,24 +33,28 @@ class _Shape(NamedTuple):
 def pack_convolution(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
 ) -> Convolve:
-    """weight: [outputs, channels of a group, 1, taps]."""
+    """Lays out a weight of [outputs, channels of a group, 1, taps] for its device."""
     if not Panels.can_multiply(weight):
-        return _by_torch(weight, bias, stride, padding, dilation, groups)
+        return _pack_for_torch(weight, bias, stride, padding, dilation, groups)
     if len(weight) == groups:
-        return _one_output_a_group(weight, bias, stride, padding, dilation)
+        return _pack_depthwise(weight, bias, stride, padding, dilation)
     if groups == 1:
-        return _in_panels(weight, bias, stride, padding, dilation)
+        return _pack_in_panels(weight, bias, stride, padding, dilation)
+
     biases = [None] * groups if bias is None else bias.chunk(groups)
-    parts = [
-        _in_panels(*own, stride, padding, dilation)
-        for own in zip(weight.chunk(groups), biases, strict=True)
+    convolutions = [
+        _pack_in_panels(group_weight, group_bias, stride, padding, dilation)
+        for group_weight, group_bias in zip(weight.chunk(groups), biases, strict=True)
     ]
-    return lambda x: torch.cat(
-        [part(own) for part, own in zip(parts, x.chunk(groups, 1), strict=True)], 1
-    )
+
+    def grouped(x: Tensor) -> Tensor:
+        pairs = zip(convolutions, x.chunk(groups, 1), strict=True)
+        return torch.cat([convolve(group_input) for convolve, group_input in pairs], 1)
+
+    return grouped
 
 
-def _by_torch(
+def _pack_for_torch(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
 ) -> Convolve:
     weight = weight.contiguous(memory_format=torch.channels_last)
@@ -69,87 +71,97 @@ def _by_torch(
     # Asking for oneDNN by name keeps a request's audio the same whatever its batch and placement.
     # These operators are private.
     def onednn(x: Tensor) -> Tensor:
-        tail: tuple[object, ...] = (strides, dilations, groups, "none", [], "")
-        if padding > _WIDEST_DIRECT_PADDING:
-            return torch.ops.mkldnn._convolution_pointwise(
-                F.pad(x, (padding, padding)), weight, bias, [0, 0], *tail
-            )
-        return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, paddings, *tail)
+        options: tuple[object, ...] = (strides, dilations, groups, "none", [], "")
+        if padding > _MAX_ONEDNN_PADDING:
+            padded = F.pad(x, (padding, padding))
+            return torch.ops.mkldnn._convolution_pointwise(padded, weight, bias, [0, 0], *options)
+        return torch.ops.mkldnn._convolution_pointwise(x, weight, bias, paddings, *options)
 
     if weight.device.type == "cpu":
         with contextlib.suppress(RuntimeError, AttributeError):
-            onednn(weight.new_zeros(1, weight.shape[1] * groups, 1, weight.shape[-1] * dilation))
+            probe = weight.new_zeros(1, weight.shape[1] * groups, 1, weight.shape[-1] * dilation)
+            onednn(probe)
             return onednn
     return portable
 
 
-def _in_panels(
+def _pack_in_panels(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
 ) -> Convolve:
-    """A product whose rows are the input's overlapping windows. oneDNN would lay the weight out at
-    each call.
+    """Convolves by a matrix product whose rows are the input's overlapping windows.
+
+    oneDNN would lay the weight out again at each call.
     """
     outputs, channels, _, taps = weight.shape
-    operands = operand_dtype(weight.dtype, weight.permute(0, 2, 3, 1))
-    panels = Panels(weight.permute(0, 2, 3, 1).flatten(1), weight.dtype, operands, bias)
+    channels_last = weight.permute(0, 2, 3, 1)
+    operands = operand_dtype(weight.dtype, channels_last)
+    panels = Panels(channels_last.flatten(1), weight.dtype, operands, bias)
     gap = (dilation - 1) * channels
 
-    def windows(out: int, x: int, count: int) -> None:
-        native.kernels.product(out, x, count, stride * channels, *panels.arguments, channels, gap)
+    def kernel(out: int, x: int, steps: int) -> None:
+        native.kernels.product(out, x, steps, stride * channels, *panels.arguments, channels, gap)
 
-    def twin() -> Convolve:
+    def make_fallback() -> Convolve:
         unpacked = panels.unpacked().view(outputs, 1, taps, channels).permute(0, 3, 1, 2)
-        return _by_torch(unpacked, bias, stride, padding, dilation, 1)
+        return _pack_for_torch(unpacked, bias, stride, padding, dilation, 1)
 
     shape = _Shape(channels, outputs, dilation * (taps - 1), stride, padding)
-    return _in_c(windows, twin, shape, weight.dtype, operands)
+    return _wrap_kernel(kernel, make_fallback, shape, weight.dtype, operands)
 
 
-def _one_output_a_group(
+def _pack_depthwise(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int
 ) -> Convolve:
-    """Depthwise, or down to one channel. A panel would be nearly all padding."""
-    groups, each, _, taps = weight.shape
-    channels = groups * each
-    by_tap = weight.reshape(channels, taps).T.float().contiguous()
-    offsets = torch.zeros(groups, each)  # a sum starts from its bias, as torch's does
-    if bias is not None:
-        offsets[:, 0] = bias
-    sizes = taps, dilation * channels, channels, groups, weight.dtype is native.NARROW
+    """Handles any convolution with one output for each group, as one down to a single channel has.
 
-    def windows(out: int, x: int, count: int) -> None:
+    A panel would be nearly all padding.
+    """
+    groups, group_channels, _, taps = weight.shape
+    channels = groups * group_channels
+    by_tap = weight.reshape(channels, taps).T.float().contiguous()
+    # A sum starts from its bias, as torch's does.
+    initial = torch.zeros(groups, group_channels)
+    if bias is not None:
+        initial[:, 0] = bias
+    sizes = (taps, dilation * channels, channels, groups, weight.dtype is native.BF16)
+
+    def kernel(out: int, x: int, steps: int) -> None:
         native.kernels.convolve_groups(
-            out, x, count, stride * channels, by_tap.data_ptr(), offsets.data_ptr(), *sizes
+            out, x, steps, stride * channels, by_tap.data_ptr(), initial.data_ptr(), *sizes
         )
 
-    twin = functools.partial(_by_torch, weight, bias, stride, padding, dilation, groups)
+    def make_fallback() -> Convolve:
+        return _pack_for_torch(weight, bias, stride, padding, dilation, groups)
+
     shape = _Shape(channels, groups, dilation * (taps - 1), stride, padding)
-    return _in_c(windows, twin, shape, weight.dtype, weight.dtype)
+    return _wrap_kernel(kernel, make_fallback, shape, weight.dtype, weight.dtype)
 
 
-def _in_c(
-    windows: _Windows,
-    make_twin: Callable[[], Convolve],
+def _wrap_kernel(
+    kernel: _Kernel,
+    make_fallback: Callable[[], Convolve],
     shape: _Shape,
     dtype: torch.dtype,
     operands: torch.dtype,
 ) -> Convolve:
+    """Runs a C kernel on each item of a batch. The fallback is built only if an input needs it."""
     channels, outputs, reach, stride, padding = shape
-    twin = functools.cache(make_twin)
+    get_fallback = functools.cache(make_fallback)
 
     @fusable
     def packed_convolution(x: Tensor) -> Tensor:
-        batch, given, _, length = x.shape
-        count = (length + 2 * padding - reach - 1) // stride + 1
-        if not (given == channels and count > 0 and x.dtype is dtype and native.takes(x)):
-            return twin()(x)
+        batch, x_channels, _, length = x.shape
+        steps = (length + 2 * padding - reach - 1) // stride + 1
+        if not (x_channels == channels and steps > 0 and x.dtype is dtype and native.supports(x)):
+            return get_fallback()(x)
+
         rows = x.squeeze(2).mT.to(operands)
         if padding:
             margin = rows.new_zeros(batch, padding, channels)
             rows = torch.cat((margin, rows, margin), 1)
-        out = rows.new_empty(batch, count, outputs)
+        out = rows.new_empty(batch, steps, outputs)
         for target, source in zip(out, rows.contiguous(), strict=True):
-            windows(target.data_ptr(), source.data_ptr(), count)
+            kernel(target.data_ptr(), source.data_ptr(), steps)
         return out.to(dtype).mT.unsqueeze(2)
 
     return packed_convolution

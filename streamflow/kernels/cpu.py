@@ -6,7 +6,7 @@ import torch
 
 
 class Instructions(enum.IntEnum):
-    """As `_native.h` numbers them. Each includes those before it."""
+    """The instruction sets as `csrc/native.h` numbers them. Each includes those before it."""
 
     PLAIN = 0
     AVX2 = 1
@@ -16,11 +16,11 @@ class Instructions(enum.IntEnum):
 
 
 def has_native_bfloat16() -> bool:
-    """Without native instructions bfloat16 is emulated, and several times slower than float32."""
+    """Whether the CPU computes in bfloat16. Emulation is several times slower than float32."""
     probe = getattr(torch.cpu, "_is_avx512_bf16_supported", None)
     return bool(probe and probe()) and widest_vectors() == "AVX512"
 
 
 def widest_vectors() -> str:
-    """Such as AVX2 or AVX512. The variable ATEN_CPU_CAPABILITY lowers it."""
+    """Names the vector instructions of torch, such as AVX2. ATEN_CPU_CAPABILITY can lower them."""
     return torch.backends.cpu.get_cpu_capability()

@@ -1,6 +1,4 @@
-"""Products with the weights that each row has chosen: a weighted sum of gated MLPs, or one
-matrix.
-"""
+"""Products with the weights that each row has chosen: a mixture of experts, or a single matrix."""
 
 from collections.abc import Callable
 
@@ -12,44 +10,45 @@ from . import native
 from .choice import fusable
 from .linear import pack_linear
 from .panels import Panels, operand_dtype
-from .quantized import Matrix, Quantization, restored, stored
+from .quantized import Matrix, Quantization, maybe_dequantize, maybe_quantize
 from .rowwise import gated_silu
 
 Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(x, chosen, shares) -> [rows, width]"""
 
 
 def pack_experts(
     gate_up: Tensor, down: Tensor, quantization: Quantization | None = None
 ) -> Mixture:
-    """From [experts, 2 * inner, width] and [experts, width, inner]: `(x, chosen, shares) -> [rows,
-    width]`.
-    """
-    matrices = [stored(each, quantization) for each in (gate_up, down)]
-    dtype = down.dtype
-    if Panels.can_multiply(down):
-        operands = operand_dtype(dtype, *matrices)
-        return _in_panels(
-            Panels(matrices[0], dtype, operands), Panels(matrices[1], dtype, operands), len(down)
-        )
-    return lambda x, chosen, shares: mix_experts(x, chosen, shares, *matrices)
+    """Lays out weights of [experts, 2 * inner, width] and [experts, width, inner]."""
+    gate_up_matrix = maybe_quantize(gate_up, quantization)
+    down_matrix = maybe_quantize(down, quantization)
+    if not Panels.can_multiply(down):
+        return lambda x, chosen, shares: mix_experts(x, chosen, shares, gate_up_matrix, down_matrix)
+
+    operands = operand_dtype(down.dtype, gate_up_matrix, down_matrix)
+    gate_up_panels = Panels(gate_up_matrix, down.dtype, operands)
+    down_panels = Panels(down_matrix, down.dtype, operands)
+    return _panel_mixture(gate_up_panels, down_panels, len(down))
 
 
-def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
-    """On a CPU, torch makes a call for each expert, chosen or not."""
+def _panel_mixture(gate_up: Panels, down: Panels, experts: int) -> Mixture:
+    """Mixes in one C call. On a CPU, torch would make a call for each expert, chosen or not."""
     width = down.outputs
     inner = down.depth
     dtype = down.dtype
 
     @fusable
     def packed_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        rows, each = chosen.shape
-        if not (native.takes(x) and x.dtype is dtype and x.shape == (rows, width)):
+        rows, per_row = chosen.shape
+        if not (native.supports(x) and x.dtype is dtype and x.shape == (rows, width)):
             return mix_experts(x, chosen, shares, gate_up.unpacked(), down.unpacked())
+
         x = x.to(down.operands)
         out = torch.empty(rows, width)
-        scratch = x.new_empty(rows * each, 3 * inner + width)
-        tensors = out, x.contiguous(), chosen.contiguous(), shares.float().contiguous(), scratch
-        sizes = rows, each, experts, width, inner, x.dtype is native.NARROW
+        scratch = x.new_empty(rows * per_row, 3 * inner + width)
+        tensors = (out, x.contiguous(), chosen.contiguous(), shares.float().contiguous(), scratch)
+        sizes = (rows, per_row, experts, width, inner, x.dtype is native.BF16)
         native.kernels.mix(
             *map(Tensor.data_ptr, tensors), *gate_up.mix_arguments, *down.mix_arguments, *sizes
         )
@@ -60,24 +59,28 @@ def _in_panels(gate_up: Panels, down: Panels, experts: int) -> Mixture:
 
 @fusable
 def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-    """chosen and shares: [rows, each]. No row chooses an expert twice."""
-    gate_up = restored(gate_up, x.dtype)
-    down = restored(down, x.dtype)
-    rows, each = chosen.shape
-    order, ends = _grouped(chosen, len(down))
-    hidden = gated_silu(F.grouped_mm(x.index_select(0, order // each), gate_up.mT, offs=ends))
+    """Sums each row's chosen gated MLPs, weighted by `shares`.
+
+    `chosen` and `shares` are [rows, experts for each row]. No row chooses an expert twice.
+    """
+    gate_up = maybe_dequantize(gate_up, x.dtype)
+    down = maybe_dequantize(down, x.dtype)
+    rows, per_row = chosen.shape
+    order, ends = _sort_by_choice(chosen, len(down))
+    hidden = gated_silu(F.grouped_mm(x.index_select(0, order // per_row), gate_up.mT, offs=ends))
     grouped = F.grouped_mm(hidden, down.mT, offs=ends)
-    # Put back in order and summed, since adding into rows would round differently from run to run.
-    outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, each, -1)
+
+    # Adding into rows would round differently from run to run, so restore the order and then sum.
+    outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, per_row, -1)
     return (outputs * shares[:, :, None]).sum(1).to(x.dtype)
 
 
 def pack_choices(matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    """From [choices, outputs, depth]: `(x, chosen) -> [rows, outputs]`."""
+    """Lays out [choices, outputs, depth], and returns `(x, chosen) -> [rows, outputs]`."""
     products = [pack_linear(matrix) for matrix in matrices] if matrices.is_cpu else []
 
     def product(x: Tensor, chosen: Tensor) -> Tensor:
-        if not native.takes(x):
+        if not native.supports(x):
             return chosen_product(x, chosen, matrices)
         out = x.new_empty(len(x), matrices.shape[1])
         for choice in chosen.unique().tolist():
@@ -90,14 +93,15 @@ def pack_choices(matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
 
 @fusable
 def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
-    order, ends = _grouped(chosen, len(matrices))
+    """Multiplies each row by the one matrix that it has chosen."""
+    order, ends = _sort_by_choice(chosen, len(matrices))
     grouped = F.grouped_mm(x.index_select(0, order), matrices.mT, offs=ends)
     return torch.empty_like(grouped).index_copy_(0, order, grouped)
 
 
-def _grouped(chosen: Tensor, choices: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts the choices, and where each one's run ends."""
+def _sort_by_choice(chosen: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+    """Returns the order that sorts the choices, and where each choice's run ends."""
     values, order = chosen.flatten().sort(stable=True)
-    return order, torch.searchsorted(
-        values, torch.arange(choices, device=chosen.device), right=True, out_int32=True
-    )
+    every_choice = torch.arange(choices, device=chosen.device)
+    ends = torch.searchsorted(values, every_choice, right=True, out_int32=True)
+    return order, ends

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import logging
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -13,30 +13,31 @@ from .cpu import Instructions, widest_vectors
 
 log = logging.getLogger(__name__)
 
-_NAME = "streamflow.kernels._native"
+_MODULE_NAME = "streamflow.kernels._native"
 _INTERFACE = 2
-"""As in `_native.c`. An editable install keeps its old build when the sources change."""
+"""Must match `csrc/native.c`. An editable install keeps its old build when the sources change."""
 _REINSTALL = "Install streamflow again (in a checkout, `make -B setup`)."
 _INSTALL_COMPILER = (
-    "Install GCC 10 or later and Python's headers (on Debian: "
-    "gcc and python3-dev), then install streamflow again "
-    "with `pip install -v --no-cache-dir`, which shows the compiler's errors (in a checkout, "
-    "`make -B setup`)."
+    "Install GCC 10 or later and Python's headers (on Debian: gcc and python3-dev), "
+    "then install streamflow again with `pip install -v --no-cache-dir`, "
+    "which shows the compiler's errors (in a checkout, `make -B setup`)."
 )
+_INSTRUCTION_LIMITS = {"AVX512": Instructions.AMX, "AVX2": Instructions.AVX2}
+"""The best instructions that the kernels may use, by the widest vectors that torch uses."""
 
 
-def load() -> tuple[Any, str | None]:
-    """The kernels, or None and a warning that gives the cause and the remedy."""
-    # Only under this name is torch's OpenMP runtime ours too. A second thread pool would fight the
-    # first.
+def load() -> tuple[ModuleType | None, str | None]:
+    """Returns the kernels, or None and a warning that gives the cause and the remedy."""
+    # The kernels share torch's OpenMP runtime only if it has this name. A second thread pool would
+    # fight the first.
     if not (Path(torch.__file__).parent / "lib/libgomp.so.1").exists():
         return _missing(
             "this torch does not bring GNU OpenMP", "Use Linux, and torch's own wheel from pip."
         )
-    if importlib.util.find_spec(_NAME) is None:
+    if importlib.util.find_spec(_MODULE_NAME) is None:
         return _missing("they were not built when streamflow was installed", _INSTALL_COMPILER)
     try:
-        module = importlib.import_module(_NAME)
+        module = importlib.import_module(_MODULE_NAME)
     except ImportError as error:
         return _missing(f"they cannot be loaded ({error})", _REINSTALL)
     if getattr(module, "INTERFACE", None) != _INTERFACE:
@@ -45,14 +46,13 @@ def load() -> tuple[Any, str | None]:
     return module, None
 
 
-def choose_instructions(module: Any) -> Instructions:
-    """The best that the processor has, but no wider than torch's, so that ATEN_CPU_CAPABILITY
-    lowers both.
+def choose_instructions(module: ModuleType) -> Instructions:
+    """Selects the best instructions that the processor has, but none wider than torch's.
+
+    So ATEN_CPU_CAPABILITY lowers both.
     """
-    limit = {"AVX512": Instructions.AMX, "AVX2": Instructions.AVX2}.get(
-        widest_vectors(), Instructions.PLAIN
-    )
-    if module.use_instructions(limit) == Instructions.AMX and not _amx_is_right(module):
+    limit = _INSTRUCTION_LIMITS.get(widest_vectors(), Instructions.PLAIN)
+    if module.use_instructions(limit) == Instructions.AMX and not _amx_passes_check(module):
         log.warning(
             "The AMX kernel failed its check, so products use AVX-512. "
             "Please report this, with the CPU's name."
@@ -61,15 +61,13 @@ def choose_instructions(module: Any) -> Instructions:
     return Instructions(module.use_instructions(limit))
 
 
-def _amx_is_right(module: Any) -> bool:
-    """Sums of small integers are exact in any order, so it must equal the vector kernel.
-
-    No size fills its tiles.
-    """
+def _amx_passes_check(module: ModuleType) -> bool:
+    """Compares the AMX product with the vector one on small integers, whose sums are exact."""
+    # None of these sizes fills a whole number of tiles.
     rows = 41
     depth = 86
     outputs = 50
-    sixteen_bits = 2
+    format_16_bits = 2
     generator = torch.Generator().manual_seed(0)
     x, panels = torch.randint(
         -4, 5, (2, 64, depth), generator=generator, dtype=torch.bfloat16, device="cpu"
@@ -78,7 +76,7 @@ def _amx_is_right(module: Any) -> bool:
     def product(instructions: Instructions) -> Tensor:
         module.use_instructions(instructions)
         out = x.new_zeros(rows, outputs)
-        matrix = panels.data_ptr(), 0, 0, depth, outputs, sixteen_bits, True
+        matrix = (panels.data_ptr(), 0, 0, depth, outputs, format_16_bits, True)
         module.product(out.data_ptr(), x.data_ptr(), rows, depth, *matrix)
         return out
 

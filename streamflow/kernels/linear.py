@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from . import native
 from .choice import fusable
 from .panels import Panels, fits_in_half, operand_dtype
-from .quantized import Quantization, Quantized, stored
+from .quantized import Quantization, Quantized, maybe_quantize
 
 Product = Callable[[Tensor], Tensor]
 
@@ -25,28 +25,29 @@ _TYPICAL_ROWS = 16
 def pack_linear(
     weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None
 ) -> Product:
-    """`x -> x @ weight.T + bias`, in the weight's dtype."""
-    matrix = stored(weight, quantization)
+    """Returns the function `x -> x @ weight.T + bias`, in the weight's dtype."""
+    matrix = maybe_quantize(weight, quantization)
     dtype = weight.dtype
     if Panels.can_multiply(weight):
-        return _in_panels(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
+        return _panel_product(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
     if isinstance(matrix, Quantized):
         return lambda x: quantized_product(x, matrix, bias)
     if weight.device.type == "cpu":
         for pack in (_half_storage, _onednn):
             with contextlib.suppress(RuntimeError, AttributeError):
-                if product := pack(weight, bias):
-                    product(weight[:1])
+                product = pack(weight, bias)
+                if product:
+                    product(weight[:1])  # raises if this build cannot run it
                     return product
     return lambda x: F.linear(x, weight, bias)
 
 
 @fusable
 def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tensor:
-    return F.linear(x, matrix.restored(x.dtype), bias)
+    return F.linear(x, matrix.dequantize(x.dtype), bias)
 
 
-def _in_panels(panels: Panels) -> Product:
+def _panel_product(panels: Panels) -> Product:
     depth = panels.depth
     outputs = panels.outputs
     dtype = panels.dtype
@@ -61,8 +62,8 @@ def _in_panels(panels: Panels) -> Product:
 
     @fusable
     def packed_product(x: Tensor) -> Tensor:
-        *leading, given = x.shape
-        if not (given == depth and x.dtype is dtype and native.takes(x)):
+        *leading, x_depth = x.shape
+        if not (x_depth == depth and x.dtype is dtype and native.supports(x)):
             return F.linear(x, panels.unpacked(), panels.bias)
         if operands is dtype:  # even a `to` that does nothing takes a microsecond
             return multiply(x, leading)
@@ -72,7 +73,7 @@ def _in_panels(panels: Panels) -> Product:
 
 
 def _half_storage(weight: Tensor, bias: Tensor | None) -> Product | None:
-    """Float32 arithmetic on 16-bit weights.
+    """Stores the weight in 16 bits if that loses nothing, and computes in float32.
 
     Decoding is bound by memory traffic, and this halves it.
     """

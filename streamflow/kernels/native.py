@@ -1,6 +1,6 @@
-"""The optional C kernels.
+"""Gives access to the optional C kernels, and says which tensors they can read.
 
-Each has a torch twin, for other devices and dtypes and for installs with no compiler.
+Each kernel has a torch fallback, for other devices and dtypes and for installs with no compiler.
 """
 
 from typing import Any
@@ -10,24 +10,25 @@ from torch import Tensor
 
 from . import choice, library
 
-NARROW = torch.bfloat16
-"""Each kernel is told whether its tensors are this, or float32."""
-_DTYPES = torch.float32, NARROW
+BF16 = torch.bfloat16
+"""Each kernel has a flag, `narrow`, that says whether its tensors are bfloat16 or float32."""
+_DTYPES = (torch.float32, BF16)
 
 kernels: Any = library.kernels
-"""None if they are not built.
+"""The extension module, or None if it is not built.
 
-They write past torch's dispatcher, so whatever traces a step must unset this.
+The kernels write past torch's dispatcher, so whatever traces a step must set this to None.
 """
 
 
-def takes(x: Tensor) -> bool:
+def supports(x: Tensor) -> bool:
+    """Whether the C kernels are in use, and handle this tensor's dtype and device."""
     return x.dtype in _DTYPES and x.is_cpu and choice.active.fused == "c" and kernels is not None
 
 
 def row_stride(heads: Tensor) -> int:
-    """For [rows, heads, size], the distance between rows; 0 if the C kernels cannot read it."""
-    if not takes(heads):
+    """Returns the row stride of [rows, heads, size], or 0 if the C kernels cannot read it."""
+    if not supports(heads):
         return 0
     row, head, element = heads.stride()
     return row if element == 1 and head == heads.shape[2] else 0

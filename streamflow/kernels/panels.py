@@ -1,4 +1,4 @@
-"""Weights in the layouts that the C products read, which `_products.c` describes."""
+"""Weights in the layouts that the C products read, which `csrc/products.c` describes."""
 
 import torch
 from torch import Tensor
@@ -6,20 +6,19 @@ from torch.nn import functional as F
 
 from . import native
 from .cpu import has_native_bfloat16, widest_vectors
-from .quantized import Matrix, Quantized
+from .quantized import Matrix, Quantized, values_and_scales
 
 _HALF_SUBNORMAL_ROUNDING = 2.0**-25
-_OUTPUTS_AND_DEPTH_TOGETHER = {torch.float32: (16, 1), torch.bfloat16: (32, 2)}
+_PANEL_SHAPES = {torch.float32: (16, 1), torch.bfloat16: (32, 2)}
+"""By operand dtype: the outputs in a panel, and how many steps of depth lie side by side."""
 _FORMATS = {torch.int8: 0, torch.uint8: 1, torch.float16: 2, torch.bfloat16: 2, torch.float32: 3}
-"""As `_products.h` numbers them. uint8 holds FP8."""
+"""The formats as `csrc/products.h` numbers them. uint8 holds FP8."""
 _FP8_GAIN = 256
-"""The C products read an FP8 weight as its value over this."""
+"""The C products read an FP8 weight as its value divided by this."""
 
 
 def fits_in_half(weight: Tensor) -> bool:
-    """Whether a float32 weight on the CPU was 16 bits wide to begin with, as most published ones
-    were.
-    """
+    """Whether a float32 weight on the CPU came from 16 bits, as most published weights do."""
     return weight.is_cpu and weight.dtype is torch.float32 and _survives_half(weight)
 
 
@@ -30,29 +29,32 @@ def _survives_half(weight: Tensor) -> bool:
     )
 
 
-def _values(matrix: Matrix) -> Tensor:
-    return matrix.values if isinstance(matrix, Quantized) else matrix
-
-
 def operand_dtype(dtype: torch.dtype, *matrices: Matrix) -> torch.dtype:
-    """What the C products must be given for activations of `dtype`: float32, unless they can
-    multiply in bfloat16.
+    """Returns the dtype in which the C products take activations of `dtype`.
+
+    It is float32, unless they can multiply in bfloat16. That needs an even depth and no FP8.
     """
-    in_pairs = all(
-        each.dtype is not torch.uint8 and each.shape[-1] % 2 == 0 for each in map(_values, matrices)
-    )
-    return dtype if in_pairs and has_native_bfloat16() else torch.float32
+    for matrix in matrices:
+        values, _ = values_and_scales(matrix)
+        if values.dtype is torch.uint8 or values.shape[-1] % 2:
+            return torch.float32
+    return dtype if has_native_bfloat16() else torch.float32
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class Panels:
-    """Matrices [..., outputs, depth] of a layer in `dtype`, whose C product takes and gives
-    `operands`.
+    """Owns the packed copy of matrices [..., outputs, depth], at addresses that never change.
+
+    `dtype` is the layer's. The C product takes and gives the dtype `operands`.
     """
 
     def __init__(
         self, matrix: Matrix, dtype: torch.dtype, operands: torch.dtype, bias: Tensor | None = None
     ) -> None:
-        values, scales = matrix if isinstance(matrix, Quantized) else (matrix, None)
+        values, scales = values_and_scales(matrix)
         if scales is None and operands is torch.float32:
             values = values.half() if _survives_half(values) else values.float()
         self.dtype = dtype
@@ -60,35 +62,36 @@ class Panels:
         self.bias = bias
         self.outputs, self.depth = values.shape[-2:]
 
-        width, deep = _OUTPUTS_AND_DEPTH_TOGETHER[operands]
-        padding = (0, -self.outputs % width)
-        blocks = F.pad(values, (0, 0, *padding)).unflatten(-2, (-1, width))
-        self._values = blocks.unflatten(-1, (-1, deep)).transpose(-3, -2).contiguous()
+        panel_width, depth_group = _PANEL_SHAPES[operands]
+        padding = (0, -self.outputs % panel_width)
+        panels = F.pad(values, (0, 0, *padding)).unflatten(-2, (-1, panel_width))
+        self._values = panels.unflatten(-1, (-1, depth_group)).transpose(-3, -2).contiguous()
         self._gain = _FP8_GAIN if values.dtype is torch.uint8 else 1
         self._scales = None if scales is None else F.pad(scales * self._gain, padding)
-        self._offsets = None if bias is None else F.pad(bias.float(), padding)
+        self._padded_bias = None if bias is None else F.pad(bias.float(), padding)
 
-        addresses = [
-            0 if each is None else each.data_ptr()
-            for each in (self._values, self._scales, self._offsets)
-        ]
-        self.mix_arguments = *addresses[:2], _FORMATS[values.dtype]
+        weight_format = _FORMATS[values.dtype]
+        self.mix_arguments = (_address(self._values), _address(self._scales), weight_format)
+        """The arguments that describe these matrices to the C function `mix`."""
         self.arguments = (
-            *addresses,
+            _address(self._values),
+            _address(self._scales),
+            _address(self._padded_bias),
             self.depth,
             self.outputs,
-            _FORMATS[values.dtype],
-            operands is native.NARROW,
+            weight_format,
+            operands is native.BF16,
         )
-        """What the C `product` needs to know of them."""
+        """The arguments that describe this matrix to the C function `product`."""
 
     @staticmethod
     def can_multiply(weight: Tensor) -> bool:
         """Whether the C products take rows with the dtype and device of `weight`."""
-        return native.takes(weight) and widest_vectors().startswith("AVX")
+        return native.supports(weight) and widest_vectors().startswith("AVX")
 
     def unpacked(self) -> Tensor:
+        """Rebuilds the plain matrices, for torch."""
         values = self._values.transpose(-3, -2).flatten(-2).flatten(-3, -2)
         if self._scales is not None:
-            values = Quantized(values, self._scales / self._gain).restored(self.dtype)
+            values = Quantized(values, self._scales / self._gain).dequantize(self.dtype)
         return values.to(self.dtype)[..., : self.outputs, :]

@@ -1,4 +1,7 @@
-"""Norms, activations, rotations, selections and KV writes, which treat each row alone."""
+"""Norms, activations, rotations, selections and KV writes, which treat each row alone.
+
+Each calls a C kernel if that can read its arguments, and otherwise torch.
+"""
 
 import torch
 from torch import Tensor
@@ -6,156 +9,179 @@ from torch.nn import functional as F
 
 from . import choice, native
 from .choice import fusable
-from .native import NARROW
+from .native import BF16
 
-MAX_INSERTED = 128
+MAX_NATIVE_TOP_K = 128
 """The largest count for which the C `top_k` is quicker than torch's."""
 
 
 @fusable
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     width = x.shape[-1]
-    if not (native.takes(x) and weight.dtype is x.dtype and weight.numel() == width):
+    if not (native.supports(x) and weight.dtype is x.dtype and weight.numel() == width):
         return torch.rms_norm(x, (width,), weight, eps)
-    out = torch.empty_like(x := x.contiguous())
-    sizes = x.numel() // width, width, eps, x.dtype is NARROW
-    native.kernels.rms_norm(out.data_ptr(), 0, x.data_ptr(), 0, weight.data_ptr(), *sizes)
+
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    rows = x.numel() // width
+    native.kernels.rms_norm(
+        out.data_ptr(), 0, x.data_ptr(), 0, weight.data_ptr(), rows, width, eps, x.dtype is BF16
+    )
     return out
 
 
 @fusable
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The sum, and its norm."""
+    """Returns the sum, and its norm."""
     shape = x.shape
     width = weight.numel()
-    alike = (
-        weight.dtype is x.dtype is residual.dtype and residual.shape == shape and shape[-1] == width
+    use_native = (
+        weight.dtype is x.dtype is residual.dtype
+        and residual.shape == shape
+        and shape[-1] == width
+        and native.supports(x)
+        and x.is_contiguous()
+        and residual.is_contiguous()
     )
-    if not (alike and native.takes(x) and x.is_contiguous() and residual.is_contiguous()):
+    if not use_native:
         total = x + residual
         return total, rms_norm(total, weight, eps)
+
     out = torch.empty_like(x)
     total = torch.empty_like(x)
-    addresses = (
+    native.kernels.rms_norm(
         out.data_ptr(),
         total.data_ptr(),
         x.data_ptr(),
         residual.data_ptr(),
         weight.data_ptr(),
+        x.numel() // width,
+        width,
+        eps,
+        x.dtype is BF16,
     )
-    native.kernels.rms_norm(*addresses, x.numel() // width, width, eps, x.dtype is NARROW)
     return total, out
 
 
 @fusable
 def gated_silu(gate_up: Tensor) -> Tensor:
-    """[rows, 2 * width] -> silu(first half) * second half."""
-    rows, both = gate_up.shape
-    if not (native.takes(gate_up) and gate_up.is_contiguous()):
+    """Returns silu(first half) * second half, for [rows, 2 * width]."""
+    rows, double_width = gate_up.shape
+    if not (native.supports(gate_up) and gate_up.is_contiguous()):
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate).mul_(up)
-    out = torch.empty(rows, both // 2, dtype=gate_up.dtype)
-    native.kernels.gated_silu(
-        out.data_ptr(), gate_up.data_ptr(), rows, both // 2, gate_up.dtype is NARROW
-    )
+
+    width = double_width // 2
+    dtype = gate_up.dtype
+    out = torch.empty(rows, width, dtype=dtype)
+    native.kernels.gated_silu(out.data_ptr(), gate_up.data_ptr(), rows, width, dtype is BF16)
     return out
 
 
 @fusable
 def tanh_gelu(x: Tensor) -> Tensor:
-    if not (native.takes(x) and (rows := x.flatten(0, -2)).stride(1) == 1):
+    rows = x.flatten(0, -2) if native.supports(x) else None
+    if rows is None or rows.stride(1) != 1:
         return F.gelu(x, approximate="tanh")
+
     out = torch.empty(x.shape, dtype=x.dtype)
     native.kernels.tanh_gelu(
-        out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape, x.dtype is NARROW
+        out.data_ptr(), rows.data_ptr(), rows.stride(0), *rows.shape, x.dtype is BF16
     )
     return out
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    """On a CPU, torch's own rounds an element by its place in the tensor and in a thread's share of
-    it.
+    """Computes a sigmoid whose rounding does not depend on the batch.
+
+    On a CPU, torch's own rounds an element by its place in the tensor and in a thread's share.
     """
-    if not native.takes(x):
+    if not native.supports(x):
         return x.sigmoid()
     return x.float().neg().exp_().add_(1).reciprocal_().to(x.dtype)
 
 
 def silu(x: Tensor) -> Tensor:
-    """For the same reason as `sigmoid`."""
-    if not native.takes(x):
+    """Computes a SiLU whose rounding does not depend on the batch. See `sigmoid`."""
+    if not native.supports(x):
         return F.silu(x)
     return (x * sigmoid(x.float())).to(x.dtype)
 
 
 def softplus(x: Tensor) -> Tensor:
-    """For the same reason as `sigmoid`."""
-    if not native.takes(x):
+    """Computes a softplus whose rounding does not depend on the batch. See `sigmoid`."""
+    if not native.supports(x):
         return F.softplus(x)
     return x.float().abs().neg_().exp_().log1p_().add_(x.relu()).to(x.dtype)
 
 
 @fusable
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:
+    """Returns x + sin(frequency * x)^2 * gain, with channels last."""
     width = x.shape[-1]
-    if not (
-        native.takes(x)
+    use_native = (
+        native.supports(x)
         and frequency.dtype is gain.dtype is x.dtype
         and frequency.numel() == gain.numel() == width
-    ):
+    )
+    if not use_native:
         return x.addcmul((x * frequency).sin_().square_(), gain)
-    out = torch.empty_like(x := x.contiguous())
-    addresses = out.data_ptr(), x.data_ptr(), frequency.data_ptr(), gain.data_ptr()
-    native.kernels.snake(*addresses, x.numel() // width, width, x.dtype is NARROW)
+
+    x = x.contiguous()
+    out = torch.empty_like(x)
+    addresses = (out.data_ptr(), x.data_ptr(), frequency.data_ptr(), gain.data_ptr())
+    native.kernels.snake(*addresses, x.numel() // width, width, x.dtype is BF16)
     return out
 
 
 @fusable
 def padded_leaky_relu(x: Tensor, mask: Tensor, slope: float, padding: int) -> Tensor:
-    """Of [batch, time, channels], times a mask [batch, time, 1], with `padding` zeros at each end
-    of time.
+    """Applies a leaky ReLU and a mask, then puts `padding` zeros at each end of time.
+
+    `x` is [batch, time, channels], and `mask` is [batch, time, 1].
     """
     batch, rows, width = x.shape
-    if not (native.takes(x) and mask.dtype is x.dtype and mask.shape == (batch, rows, 1)):
+    if not (native.supports(x) and mask.dtype is x.dtype and mask.shape == (batch, rows, 1)):
         return F.pad(F.leaky_relu(x, slope).mul_(mask), (0, 0, padding, padding))
-    x, mask, out = x.contiguous(), mask.contiguous(), x.new_empty(batch, rows + 2 * padding, width)
+
+    x = x.contiguous()
+    mask = mask.contiguous()
+    out = x.new_empty(batch, rows + 2 * padding, width)
     native.kernels.leaky_relu(
-        out.data_ptr(), x.data_ptr(), mask.data_ptr(), *x.shape, padding, slope, x.dtype is NARROW
+        out.data_ptr(), x.data_ptr(), mask.data_ptr(), *x.shape, padding, slope, x.dtype is BF16
     )
     return out
 
 
 @fusable
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """[rows, width] -> each row's largest values, in falling order after any NaN, and their
-    indices.
-    """
+    """Returns each row's largest values, in falling order after any NaN, and their indices."""
     rows, width = x.shape
-    if not (native.takes(x) and x.is_contiguous() and 0 < count <= min(width, MAX_INSERTED)):
+    if not (native.supports(x) and x.is_contiguous() and 0 < count <= min(width, MAX_NATIVE_TOP_K)):
         return x.topk(count)
+
     values = torch.empty(rows, count)
     indices = torch.empty(rows, count, dtype=torch.int64)
     native.kernels.top_k(
-        values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is NARROW
+        values.data_ptr(), indices.data_ptr(), x.data_ptr(), rows, width, count, x.dtype is BF16
     )
     return values.to(x.dtype), indices
 
 
 @fusable
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """heads * cos + (heads with its halves swapped) * sin. [rows, heads, size] and contiguous
-    [rows, 1, size].
+    """Returns heads * cos + (heads with its halves swapped) * sin.
+
+    `heads` is [rows, heads, size]. `cos` and `sin` are [rows, 1, size], and contiguous.
     """
     rows, count, size = heads.shape
-    if not (
-        (stride := native.row_stride(heads))
-        and cos.dtype is torch.float32
-        and cos.numel() == rows * size
-    ):
+    stride = native.row_stride(heads)
+    if not (stride and cos.dtype is torch.float32 and cos.numel() == rows * size):
         return torch.addcmul(heads * cos, heads.roll(size // 2, -1), sin).to(heads.dtype)
+
     out = torch.empty(rows, count, size, dtype=heads.dtype)
-    sources = heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr()
-    native.kernels.rotate(out.data_ptr(), *sources, rows, count, size, heads.dtype is NARROW)
+    sources = (heads.data_ptr(), stride, cos.data_ptr(), sin.data_ptr())
+    native.kernels.rotate(out.data_ptr(), *sources, rows, count, size, heads.dtype is BF16)
     return out
 
 
@@ -169,9 +195,9 @@ def norm_and_rotate(
     cos: Tensor,
     sin: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The first `queries` heads, and the others.
+    """Applies an RMS norm and then `rotate_halves` to each head, and returns queries and keys.
 
-    Each head has an RMS norm before `rotate_halves`.
+    The first `queries` heads are the queries.
     """
     query = rms_norm(heads[:, :queries], query_weight, eps)
     key = rms_norm(heads[:, queries:], key_weight, eps)
@@ -179,17 +205,20 @@ def norm_and_rotate(
 
 
 def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
-    """Write [rows, kv_heads, size] keys and values to those indices of slots [entries, 2, kv_heads,
-    size].
+    """Writes keys and values to the KV slots at `indices`.
+
+    `key` and `value` are [rows, kv_heads, size], and `slots` is [entries, 2, kv_heads, size].
     """
+    # This is not `fusable`, since it has no result to compare until the slots are read back.
     if choice.active.compare and choice.active.fused != "torch":
 
         def store_and_read() -> Tensor:
             store_entries(slots, indices, key, value)
             return slots.index_select(0, indices)
 
-        choice.compared("store_entries", store_and_read, store_and_read)
+        choice.run_compared("store_entries", store_and_read, store_and_read)
         return
+
     key_stride = native.row_stride(key)
     value_stride = native.row_stride(value)
     rows, heads, size = key.shape
@@ -197,9 +226,9 @@ def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) ->
     if fits and choice.active.fused == "triton":
         choice.triton_kernels().store_entries(slots, indices, key, value)
     elif fits and key_stride and value_stride and slots.dtype is key.dtype is value.dtype:
-        sources = key.data_ptr(), key_stride, value.data_ptr(), value_stride
+        sources = (key.data_ptr(), key_stride, value.data_ptr(), value_stride)
         native.kernels.store(
-            slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size, key.dtype is NARROW
+            slots.data_ptr(), indices.data_ptr(), *sources, rows, heads * size, key.dtype is BF16
         )
     else:
         slots.index_copy_(0, indices, torch.stack((key, value), 1))

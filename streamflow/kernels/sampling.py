@@ -1,5 +1,6 @@
-"""Drawing a token from each row of logits, with noise that is a hash of the row's key and the
-token's id.
+"""Draws a token from each row of logits.
+
+The noise is a hash of the row's key and the token's id.
 """
 
 import numpy as np
@@ -9,75 +10,84 @@ from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .rowwise import MAX_INSERTED, top_k
+from .rowwise import MAX_NATIVE_TOP_K, top_k
+from .sampling_constants import DRAW_STRIDE, MIN_TEMPERATURE, NO_TOKEN
 
-NO_TOKEN = -1
-"""What is sampled from logits that are not finite."""
-COLDEST = 1e-5
-"""A lower temperature is greedy."""
-DRAW_STRIDE = 0x632BE5AB
 LOW_32 = 0xFFFFFFFF
 
 
 @fusable
 def draw_tokens(
-    logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int | None, draw: int
+    logits: Tensor, float_params: Tensor, int_params: Tensor, candidates: int | None, draw: int
 ) -> Tensor:
-    """[rows, vocabulary] -> [rows]. shaping: [rows, (temperature, top_p)]; counts: [rows, (top_k,
-    key)].
+    """Samples [rows] tokens from [rows, vocabulary] logits.
 
-    Only the `candidates` best tokens can be drawn. It is None if no row leaves any out.
+    `float_params` is [rows, (temperature, top_p)], and `int_params` is [rows, (top_k, key)].
+    Only the `candidates` best tokens can be drawn. That is None if no row leaves any out.
     """
     # Of equal logits the first must win, which torch's top-k does not promise.
-    best, token = top_k(logits, 1) if native.takes(logits) else logits.max(-1, keepdim=True)
+    if native.supports(logits):
+        best, token = top_k(logits, 1)
+    else:
+        best, token = logits.max(-1, keepdim=True)
+
     if candidates != 1:
-        (temperature, top_p) = shaping.split(1, 1)
-        (most, key) = counts.split(1, 1)
-        scores = (logits.float() - best) / temperature.clamp(min=COLDEST)
+        temperature, top_p = float_params.split(1, 1)
+        row_top_k, key = int_params.split(1, 1)
+        scores = (logits.float() - best) / temperature.clamp(min=MIN_TEMPERATURE)
         ids = torch.arange(scores.shape[1], device=scores.device).expand_as(scores)
         if candidates:
-            ranks = ids[:, :candidates]
-            scores, ids = _best_first(scores, ranks.shape[1])
-            scores = scores.masked_fill(ranks >= most, -torch.inf)
-            # Summed in order, so that the candidates that only other rows need add exact zeros at
-            # the end.
-            running = scores.exp().cumsum(-1)
-            before = F.pad(running[:, :-1], (1, 0))
-            scores = scores.masked_fill(
-                (before >= top_p * running[:, -1:]) & (ranks > 0), -torch.inf
-            )
-        # Noise belongs to the token, not to its rank, so rounding in the logits seldom changes the
-        # winner.
+            positions = ids[:, :candidates]
+            scores, ids = _stable_top_k(scores, positions.shape[1])
+            scores = scores.masked_fill(positions >= row_top_k, -torch.inf)
+            scores = _apply_top_p(scores, positions, top_p)
+
+        # Noise belongs to the token and not to its place in the order, so rounding in the logits
+        # seldom changes the winner.
         noisy = scores + _gumbel(key + draw * DRAW_STRIDE, ids)
-        drawn = ids.masked_fill(noisy < noisy.amax(-1, keepdim=True), LOW_32).amin(-1, keepdim=True)
-        token = torch.where(temperature >= COLDEST, drawn, token)
+        loses = noisy < noisy.amax(-1, keepdim=True)
+        drawn = ids.masked_fill(loses, LOW_32).amin(-1, keepdim=True)
+        token = torch.where(temperature >= MIN_TEMPERATURE, drawn, token)
     return torch.where(best.isfinite(), token, NO_TOKEN).squeeze(1)
 
 
-def _best_first(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The top of scores that are at most 0, and their ids.
+def _apply_top_p(scores: Tensor, positions: Tensor, top_p: Tensor) -> Tensor:
+    """Masks the sorted scores that lie beyond `top_p`. The best one always stays."""
+    # The sum runs in order, so the candidates that only other rows need add exact zeros at its end.
+    cumulative = scores.exp().cumsum(-1)
+    mass_before = F.pad(cumulative[:, :-1], (1, 0))
+    beyond = mass_before >= top_p * cumulative[:, -1:]
+    return scores.masked_fill(beyond & (positions > 0), -torch.inf)
+
+
+def _stable_top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Returns the best scores, which must be at most 0, and their ids.
 
     Of equal scores the first wins, whatever the count.
     """
-    if native.takes(scores) and count <= MAX_INSERTED:
+    if native.supports(scores) and count <= MAX_NATIVE_TOP_K:
         return top_k(scores, count)
+
     # Floats that are not negative sort as their bits do.
-    depths = scores.abs().view(torch.int32).long()
-    places = torch.arange(scores.shape[1], device=scores.device)
-    keys = depths << 32 | places
-    if native.takes(scores):  # NumPy sorts with vector instructions, many times faster than torch
-        least = np.partition(keys.numpy(), count - 1)[:, :count]
-        ids = torch.from_numpy(np.sort(least)) & LOW_32
+    magnitudes = scores.abs().view(torch.int32).long()
+    columns = torch.arange(scores.shape[1], device=scores.device)
+    sort_keys = magnitudes << 32 | columns
+    if native.supports(scores):
+        # NumPy sorts with vector instructions, many times faster than torch.
+        smallest = np.partition(sort_keys.numpy(), count - 1)[:, :count]
+        ids = torch.from_numpy(np.sort(smallest)) & LOW_32
     else:
-        ids = keys.topk(count, largest=False).indices
+        ids = sort_keys.topk(count, largest=False).indices
     return scores.gather(1, ids), ids
 
 
 def hashed_normal(key: Tensor, places: Tensor) -> Tensor:
-    """Gaussian noise that is a function of two integers alone, so no batch, chunk or device changes
-    it.
+    """Returns Gaussian noise that is a function of two integers alone.
+
+    So no batch, chunk or device changes the noise.
     """
-    return (2 * _uniform(key & LOW_32, places) - 1).erfinv_().mul_(2**0.5)
+    uniform = _uniform(key & LOW_32, places)
+    return (2 * uniform - 1).erfinv_().mul_(2**0.5)
 
 
 def _gumbel(key: Tensor, ids: Tensor) -> Tensor:
@@ -85,7 +95,9 @@ def _gumbel(key: Tensor, ids: Tensor) -> Tensor:
 
 
 def _uniform(key: Tensor, ids: Tensor) -> Tensor:
+    """Hashes each key and id to a float strictly between 0 and 1."""
     bits = (key + ids * 0x9E3779B9) & LOW_32
     for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
         bits = ((bits ^ (bits >> shift)) * multiplier) & LOW_32
-    return (((bits ^ (bits >> 15)) >> 9).float() + 0.5) * 2.0**-23
+    top_23_bits = (bits ^ (bits >> 15)) >> 9
+    return (top_23_bits.float() + 0.5) * 2.0**-23

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..checkpoints import Weights
-from ..kernels.collectives import Part, Shard, all_gather, all_reduce, units
+from ..kernels.collectives import Part, Shard, all_gather, all_reduce, share_slicer
 from ..kernels.experts import pack_choices
 from ..kernels.linear import pack_linear
 from ..kernels.panels import fits_in_half
@@ -16,6 +16,8 @@ from ..kernels.rowwise import add_rms_norm, rms_norm, snake
 
 
 class Linear:
+    """A projection that owns its weight, laid out once for the device."""
+
     def __init__(
         self, weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None
     ) -> None:
@@ -30,29 +32,30 @@ class Linear:
         bias: bool | Collection[str] = False,
         parts: Sequence[Part] = (),
     ) -> "Linear":
-        """One product for all the named projections, with their outputs side by side.
+        """Fuses the named projections into one product, with their outputs side by side.
 
-        `bias` may name some of them.
+        `bias` is for all of them, or names those that have one.
 
-        With `parts`, one for each, it is column-parallel: it makes only the outputs that they pick.
+        With `parts`, one for each projection, the layer is column-parallel: it makes only the
+        outputs that the parts pick.
         """
-        biased = (outputs if bias else ()) if isinstance(bias, bool) else bias
+        if isinstance(bias, bool):
+            bias = outputs if bias else ()
+        parts = parts or [_keep_whole] * len(outputs)
+
         matrices = []
         biases = []
-        for (name, size), part in zip(
-            outputs.items(), parts or [lambda tensor: tensor] * len(outputs), strict=True
-        ):
-            matrices.append(
-                matrix := weights._matrices([f"{name}.weight"], size, inputs, part=part)[0]
-            )
-            stored = name in biased
-            biases.append(
-                weights.take(f"{name}.bias", size, part=part)
-                if stored
-                else matrix.new_zeros(len(matrix))
-            )
-        joined = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-        return cls(joined, torch.cat(biases) if biased else None, weights._quantization)
+        for (name, size), part in zip(outputs.items(), parts, strict=True):
+            (matrix,) = weights._matrices([f"{name}.weight"], size, inputs, part=part)
+            matrices.append(matrix)
+            if name in bias:
+                biases.append(weights.take(f"{name}.bias", size, part=part))
+            else:
+                biases.append(matrix.new_zeros(len(matrix)))
+
+        fused_weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        fused_bias = torch.cat(biases) if bias else None
+        return cls(fused_weight, fused_bias, weights._quantization)
 
     @classmethod
     def by_columns(
@@ -62,8 +65,9 @@ class Linear:
         outputs: Mapping[str, int],
         bias: bool | Collection[str] = False,
     ) -> "Linear":
-        """As `load`, with each rank making an equal share of each projection."""
-        parts = [units(weights.shard.of(size, "channels"), size) for size in outputs.values()]
+        """Loads a column-parallel layer: each rank makes an equal share of each projection."""
+        shard = weights.shard
+        parts = [share_slicer(shard.of(size, "channels"), size) for size in outputs.values()]
         return cls.load(weights, inputs, outputs, bias, parts)
 
     @classmethod
@@ -77,48 +81,59 @@ class Linear:
         *,
         summed: bool = True,
     ) -> "Linear":
-        """For an input of which each rank has an equal share.
+        """Loads a row-parallel layer, for an input of which each rank has an equal share.
 
-        Unless `summed`, the result is this rank's term.
+        Unless `summed`, the result is only this rank's term of the sum.
         """
         shard = weights.shard
-        offset = weights.take(f"{name}.bias", outputs) if bias else None
-        part = units(shard.of(inputs, "channels"), inputs, 1)
+        bias_vector = weights.take(f"{name}.bias", outputs) if bias else None
+        if shard.rank != 0:
+            bias_vector = None  # the sum over the ranks must hold it only once
+        part = share_slicer(shard.of(inputs, "channels"), inputs, axis=1)
         (matrix,) = weights._matrices([f"{name}.weight"], outputs, inputs, part=part)
-        layer = cls(matrix, None if shard.rank else offset, weights._quantization)
-        return layer._then(all_reduce) if summed and shard.size > 1 else layer
+
+        layer = cls(matrix, bias_vector, weights._quantization)
+        if summed and shard.size > 1:
+            layer._follow_with(all_reduce)
+        return layer
 
     @classmethod
     def head(cls, weights: Weights, inputs: int, name: str, outputs: int) -> "Linear":
-        """Logits. Each rank computes a share of them, and gets all."""
-        part = units(weights.shard.most_of(outputs), outputs)
-        return cls.load(weights, inputs, {name: outputs}, parts=[part])._gathered(
-            weights.shard, outputs
-        )
+        """Loads a head of logits. Each rank computes a share of them, and gets all."""
+        part = share_slicer(weights.shard.padded_share(outputs), outputs)
+        layer = cls.load(weights, inputs, {name: outputs}, parts=[part])
+        layer._gather_outputs(weights.shard, outputs)
+        return layer
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
 
-    def _then(self, finish: Callable[[Tensor], Tensor]) -> "Linear":
+    def _follow_with(self, collective: Callable[[Tensor], Tensor]) -> None:
         product = self._product
-        self._product = lambda x: finish(product(x))
-        return self
+        self._product = lambda x: collective(product(x))
 
-    def _gathered(self, shard: Shard, outputs: int) -> "Linear":
-        return self._then(_gatherer(shard, outputs)) if shard.size > 1 else self
+    def _gather_outputs(self, shard: Shard, outputs: int) -> None:
+        if shard.size > 1:
+            self._follow_with(_make_gather(shard, outputs))
 
 
-def _gatherer(shard: Shard, outputs: int) -> Callable[[Tensor], Tensor]:
-    each = len(shard.most_of(outputs))
-    return lambda share: all_gather(F.pad(share, (0, each - share.shape[-1])))[
-        ..., :outputs
-    ].contiguous()
+def _keep_whole(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _make_gather(shard: Shard, outputs: int) -> Callable[[Tensor], Tensor]:
+    """Returns a function that joins the ranks' shares of `outputs`, of which some may be short."""
+    per_rank = len(shard.padded_share(outputs))
+
+    def gather(share: Tensor) -> Tensor:
+        padded = F.pad(share, (0, per_rank - share.shape[-1]))
+        return all_gather(padded)[..., :outputs].contiguous()
+
+    return gather
 
 
 class SwitchedLinear:
-    """Each row is multiplied by the one of several matrices that it chooses, and no other is
-    read.
-    """
+    """Multiplies each row by the one of several matrices that it chooses, and reads no other."""
 
     def __init__(
         self, weights: Weights, name: str, *shape: int, first: int, choices: int, outputs: int
@@ -127,16 +142,15 @@ class SwitchedLinear:
 
         Ranks share them as they do a head.
         """
-        own = units(weights.shard.most_of(outputs), outputs, 1)
-        matrices = weights.take(
-            name,
-            *shape,
-            part=lambda rows: own(
-                rows[first : first + choices * outputs].view(choices, outputs, -1)
-            ),
-        )
-        self._product = pack_choices(matrices)
-        self._gather = _gatherer(weights.shard, outputs) if weights.shard.size > 1 else None
+        shard = weights.shard
+        own_outputs = share_slicer(shard.padded_share(outputs), outputs, axis=1)
+
+        def part(stored: Tensor) -> Tensor:
+            rows = stored[first : first + choices * outputs]
+            return own_outputs(rows.view(choices, outputs, -1))
+
+        self._product = pack_choices(weights.take(name, *shape, part=part))
+        self._gather = _make_gather(shard, outputs) if shard.size > 1 else None
 
     def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
         share = self._product(x, chosen)
@@ -165,16 +179,18 @@ class MLP:
 
 
 class Embedding:
-    """Each rank holds a share of the rows."""
+    """A table of embeddings, of whose rows each rank holds a share."""
 
     def __init__(self, weights: Weights, rows: int, width: int, name: str = "weight") -> None:
         self._shard = weights.shard
         self._rows = rows
-        own = weights.shard.most_of(rows)
-        table = weights.take(name, rows, width, part=units(own, rows))
+        own_rows = weights.shard.padded_share(rows)
+        table = weights.take(name, rows, width, part=share_slicer(own_rows, rows))
         if weights.shard.size > 1:
-            places = torch.arange(rows)[:, None] - own.start
-            self._places = places.masked_fill(places >= len(own), -1).to(weights.device)
+            local_ids = torch.arange(rows)[:, None] - own_rows.start
+            local_ids = local_ids.masked_fill(local_ids >= len(own_rows), -1)
+            self._local_ids = local_ids.to(weights.device)
+            """Each id's row in this rank's table. It is negative if another rank has the row."""
         self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
         self._quantization = weights._quantization
@@ -182,16 +198,17 @@ class Embedding:
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:
             return F.embedding(ids, self._table).to(self._dtype)
-        places = F.embedding(ids, self._places)  # so that a bad id raises, as it does with one rank
-        return all_reduce(
-            F.embedding(places[..., 0].clamp(min=0), self._table).to(self._dtype) * (places >= 0)
-        )
+        # A lookup, unlike a subtraction, raises for a bad id, as a single rank does.
+        local_ids = F.embedding(ids, self._local_ids)
+        embedded = F.embedding(local_ids[..., 0].clamp(min=0), self._table).to(self._dtype)
+        is_own = local_ids >= 0
+        return all_reduce(embedded * is_own)
 
     def as_head(self) -> Linear:
-        """The logits of a model whose head is tied to it."""
-        return Linear(self._table.to(self._dtype), None, self._quantization)._gathered(
-            self._shard, self._rows
-        )
+        """Returns the head of a model whose head is tied to this table."""
+        head = Linear(self._table.to(self._dtype), None, self._quantization)
+        head._gather_outputs(self._shard, self._rows)
+        return head
 
 
 class RMSNorm:
@@ -203,14 +220,12 @@ class RMSNorm:
         return rms_norm(x, self._weight, self._eps)
 
     def of_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum, and its norm."""
+        """Returns the sum, and its norm."""
         return add_rms_norm(x, residual, self._weight, self._eps)
 
 
 class Snake:
-    """The periodic activation of vocoders, x + sin(frequency * x)^2 / divisor, with channels
-    last.
-    """
+    """The periodic activation of vocoders: x + sin(frequency * x)^2 / divisor, channels last."""
 
     def __init__(self, frequency: Tensor, divisor: Tensor) -> None:
         self._frequency = frequency

@@ -7,11 +7,12 @@ from ..kernels.convolution import pack_convolution
 
 
 class Conv1d:
-    """[batch, time, channels] in and out, with the weight laid out as torch.nn.Conv1d or
-    ConvTranspose1d has it.
+    """A convolution that takes and gives [batch, time, channels].
 
-    It runs as a channels-last 2-D convolution of height 1, which CPUs do several times faster than
-    the 1-D form.
+    The weight is laid out as torch.nn.Conv1d or ConvTranspose1d has it.
+
+    The layer runs as a channels-last 2-D convolution of height 1, which CPUs do several times
+    faster than the 1-D form.
     """
 
     def __init__(
@@ -29,13 +30,14 @@ class Conv1d:
         self.stride = stride
         self.padding = padding
         self.dilation = dilation
-        self._spread = 0
+        self._upsampling = 0
+        """The stride of a transposed convolution, and 0 for a plain one."""
         if transposed:
             if dilation != 1 or groups != 1:
                 raise ValueError("A transposed convolution can have neither dilation nor groups.")
-            weight = _by_phase(weight, stride)
+            weight = _polyphase_weight(weight, stride)
             bias = None if bias is None else bias.repeat(stride)
-            self._spread = stride
+            self._upsampling = stride
             stride = 1
             padding = weight.shape[2] - 1
         self._convolve = pack_convolution(
@@ -43,20 +45,20 @@ class Conv1d:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._convolve(x.contiguous()[:, None].permute(0, 3, 1, 2)).squeeze(2).transpose(1, 2)
-        if not self._spread:
+        image = x.contiguous()[:, None].permute(0, 3, 1, 2)
+        out = self._convolve(image).squeeze(2).transpose(1, 2)
+        if not self._upsampling:
             return out
-        whole = (x.shape[1] - 1) * self._spread + self.kernel
-        return out.reshape(len(x), out.shape[1] * self._spread, -1)[
-            :, self.padding : whole - self.padding
-        ]
+        interleaved = out.reshape(len(x), out.shape[1] * self._upsampling, -1)
+        full_length = (x.shape[1] - 1) * self._upsampling + self.kernel
+        return interleaved[:, self.padding : full_length - self.padding]
 
 
-def _by_phase(weight: Tensor, stride: int) -> Tensor:
-    """A transposed convolution's weight, for a plain one that makes `stride` outputs side by side
-    at each step.
+def _polyphase_weight(weight: Tensor, stride: int) -> Tensor:
+    """Recasts a transposed convolution as a plain one that makes `stride` outputs at each step.
 
     oneDNN's own transposed convolution rounds differently with the number of threads.
     """
-    taps = F.pad(weight, (0, -weight.shape[2] % stride)).unflatten(2, (-1, stride)).flip(2)
+    padded = F.pad(weight, (0, -weight.shape[2] % stride))
+    taps = padded.unflatten(2, (-1, stride)).flip(2)
     return taps.permute(3, 1, 0, 2).flatten(0, 1)

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ..checkpoints import Weights
 from ..engines import KVShape
-from ..kernels.collectives import units
+from ..kernels.collectives import share_slicer
 from .basic import Linear, RMSNorm
 from .feed_forward import Experts, ExpertsConfig, GatedMLP
 from .rotary import Rotary
 
 
-class Attends(Protocol):
+class SupportsAttend(Protocol):
     """A `TokenStep` or a `LocalAttention`."""
 
     def attend(
@@ -38,7 +38,7 @@ class DecoderConfig:
     windows: tuple[int | None, ...] = ()
     """Each layer's sliding window, if any has one."""
     experts: ExpertsConfig | None = None
-    """In place of the dense MLP."""
+    """If set, a mixture of experts takes the place of the dense MLP."""
     layer_scale: bool = False
 
     @property
@@ -50,23 +50,30 @@ class Attention:
     """The projections around grouped-query attention, for this rank's heads."""
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
-        own = weights.shard.of(config.heads, "attention heads")
-        own_kv = config.kv_shape._heads_of(weights.shard)
-        self._size = config.head_size
-        self._heads = len(own)
-        self._kv_heads = len(own_kv)
-        queries = config.heads * config.head_size
-        keys = config.kv_heads * config.head_size
-        projections = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        parts = [units(own, config.heads), *[units(own_kv, config.kv_heads)] * 2]
+        own_heads = weights.shard.of(config.heads, "attention heads")
+        own_kv_heads = config.kv_shape._heads_of(weights.shard)
+        self._head_size = config.head_size
+        self._heads = len(own_heads)
+        self._kv_heads = len(own_kv_heads)
+
+        query_width = config.heads * config.head_size
+        kv_width = config.kv_heads * config.head_size
+        projections = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        query_part = share_slicer(own_heads, config.heads)
+        kv_part = share_slicer(own_kv_heads, config.kv_heads)
+        parts = [query_part, kv_part, kv_part]
         self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias, parts)
-        self.output = Linear.by_rows(weights, queries, "o_proj", config.width, config.output_bias)
-        names = ("q_norm", "k_norm") if config.qk_norm else ()
-        self._norms = [weights.take(f"{name}.weight", config.head_size) for name in names]
+        self.output = Linear.by_rows(
+            weights, query_width, "o_proj", config.width, config.output_bias
+        )
+
+        norm_names = ("q_norm", "k_norm") if config.qk_norm else ()
+        self._norms = [weights.take(f"{name}.weight", config.head_size) for name in norm_names]
         self._eps = config.norm_eps
 
     def project(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self._qkv(x).view(x.shape[0], -1, self._size)
+        """Returns the queries, keys and values, each [rows, heads, head_size]."""
+        heads = self._qkv(x).view(x.shape[0], -1, self._head_size)
         query_key, value = heads.split_with_sizes((self._heads + self._kv_heads, self._kv_heads), 1)
         if self._norms:
             query, key = rotary.after_norms(query_key, self._heads, self._norms, self._eps)
@@ -76,22 +83,24 @@ class Attention:
 
 
 class _Block:
+    """One layer, split around the attention call, which belongs to the engine's step."""
+
     def __init__(self, weights: Weights, config: DecoderConfig, layer: int) -> None:
-        self._attention_norm = RMSNorm(
-            weights.under("input_layernorm"), config.width, config.norm_eps
-        )
+        width = config.width
+        eps = config.norm_eps
+        self._attention_norm = RMSNorm(weights.under("input_layernorm"), width, eps)
         self._attention = Attention(weights.under("self_attn"), config)
         self.window = config.windows[layer] if config.windows else None
-        self._mlp_norm = RMSNorm(
-            weights.under("post_attention_layernorm"), config.width, config.norm_eps
-        )
-        self._mlp = (
-            Experts(weights.under("mlp"), config.width, config.experts)
-            if config.experts
-            else GatedMLP(weights.under("mlp"), config.width, config.mlp_width, config.mlp_bias)
-        )
+
+        self._mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), width, eps)
+        self._mlp: Experts | GatedMLP
+        if config.experts:
+            self._mlp = Experts(weights.under("mlp"), width, config.experts)
+        else:
+            self._mlp = GatedMLP(weights.under("mlp"), width, config.mlp_width, config.mlp_bias)
+
         scaled = ("self_attn", "mlp") if config.layer_scale else ()
-        self._scales = [weights.take(f"{name}_layer_scale.scale", config.width) for name in scaled]
+        self._scales = [weights.take(f"{name}_layer_scale.scale", width) for name in scaled]
 
     def before_attention(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         return self._attention.project(self._attention_norm(x), rotary)
@@ -105,7 +114,7 @@ class _Block:
 
 
 class Decoder:
-    """Embedded rows [rows, width] in, final normed states out.
+    """A stack of layers that takes embedded rows [rows, width], and gives final normed states.
 
     Tensor names are those of transformers.
     """
@@ -120,17 +129,18 @@ class Decoder:
     def __call__(
         self,
         x: Tensor,
-        step: Attends,
+        step: SupportsAttend,
         rotary: Rotary,
         after_layer: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """`after_layer` is shown each layer's index and output, and returns what the next layer
-        reads.
+        """Runs every layer.
+
+        `after_layer` is given each layer's index and output, and returns what the next layer reads.
         """
         for layer, block in enumerate(self._blocks):
-            x = block.after_attention(
-                x, step.attend(layer, *block.before_attention(x, rotary), block.window)
-            )
+            attended = step.attend(layer, *block.before_attention(x, rotary), block.window)
+            x = block.after_attention(x, attended)
+            del attended  # or it would add to the next layer's peak memory
             if after_layer:
                 x = after_layer(layer, x)
         return self._norm(x)
@@ -141,22 +151,21 @@ class Decoder:
         rows: Tensor,
         theirs: Tensor,
         x: Tensor,
-        step: Attends,
+        step: SupportsAttend,
         rotary: Rotary,
     ) -> Tensor:
-        """A mixture of transformers: a few `rows`, embedded as `theirs`, take the weights of
-        `other`.
+        """Runs a mixture of transformers, in which a few `rows` take the weights of `other`.
 
-        All rows attend together. What `x` and the result have at those rows means nothing.
+        `theirs` holds those rows' embeddings. All rows attend together. What `x` and the result
+        have at those rows means nothing.
         """
         their_rotary = rotary.of_rows(rows)
         for layer, (block, their_block) in enumerate(zip(self._blocks, other._blocks, strict=True)):
-            parts = block.before_attention(x, rotary)
-            for part, their_part in zip(
-                parts, their_block.before_attention(theirs, their_rotary), strict=True
-            ):
-                part.index_copy_(0, rows, their_part)
-            attended = step.attend(layer, *parts, block.window)
+            qkv = block.before_attention(x, rotary)
+            their_qkv = their_block.before_attention(theirs, their_rotary)
+            for heads, their_heads in zip(qkv, their_qkv, strict=True):
+                heads.index_copy_(0, rows, their_heads)
+            attended = step.attend(layer, *qkv, block.window)
             x = block.after_attention(x, attended)
             theirs = their_block.after_attention(theirs, attended[rows])
         return self._norm(x)

@@ -8,14 +8,14 @@ from torch import Tensor
 from ..checkpoints import Weights
 from ..engines import TokenStep
 from ..kernels.attention import attend_to_all
-from ..kernels.collectives import units
+from ..kernels.collectives import share_slicer
 from .basic import MLP, LayerNorm, Linear
 
 Rotate = Callable[[Tensor], Tensor]
 
 
 class EncoderNames(NamedTuple):
-    """Each family calls a block's tensors something else."""
+    """The names of a block's tensors, which differ from family to family."""
 
     norms: tuple[str, str]
     qkv: tuple[str, ...]
@@ -25,6 +25,8 @@ class EncoderNames(NamedTuple):
 
 
 class EncoderBlock:
+    """Bidirectional attention and an MLP, each after a layer norm, for this rank's heads."""
+
     def __init__(
         self,
         weights: Weights,
@@ -37,49 +39,49 @@ class EncoderBlock:
         eps: float = 1e-5,
         key_bias: bool = True,
     ) -> None:
-        own = weights.shard.of(heads, "attention heads")
-        fused = 3 // len(names.qkv)
-        self.heads = len(own)
-        """This rank's."""
+        own_heads = weights.shard.of(heads, "attention heads")
+        self.heads = len(own_heads)
+        """How many heads this rank has."""
+        self.attention_norm = LayerNorm.load(weights.under(names.norms[0]), width, eps)
+        self.mlp_norm = LayerNorm.load(weights.under(names.norms[1]), width, eps)
+
+        projections_per_tensor = 3 // len(names.qkv)
+        keep_own_heads = share_slicer(own_heads, heads, axis=1)
 
         def part(tensor: Tensor) -> Tensor:
-            return units(own, heads, 1)(tensor.unflatten(0, (fused, -1))).flatten(0, 1)
+            by_projection = tensor.unflatten(0, (projections_per_tensor, -1))
+            return keep_own_heads(by_projection).flatten(0, 1)
 
-        self.attention_norm, self.mlp_norm = (
-            LayerNorm.load(weights.under(name), width, eps) for name in names.norms
-        )
-        projections = dict.fromkeys(names.qkv, fused * width)
-        self.qkv = Linear.load(
-            weights, width, projections, key_bias or names.qkv[::2], [part] * len(projections)
-        )
+        projections = dict.fromkeys(names.qkv, projections_per_tensor * width)
+        biased = names.qkv if key_bias else names.qkv[::2]
+        self.qkv = Linear.load(weights, width, projections, biased, [part] * len(projections))
         self.output = Linear.by_rows(weights, width, names.output, width, bias=True)
         self.mlp = MLP(weights, names.mlp, (width, inner, width), activation)
 
     def __call__(
         self, x: Tensor, real: Tensor | None = None, rotary: Rotate | None = None
     ) -> Tensor:
-        """x: [batch, rows, width]. real: [batch, rows], false for padding.
+        """Runs the block on [batch, rows, width].
 
-        `rotary` is for all the batch's rows.
+        `real` is [batch, rows], and false for padding. `rotary` is for all the batch's rows.
         """
-        query, key, value = (
-            part.view(*x.shape[:2], self.heads, -1) for part in self._heads(x, rotary)
-        )
-        return self._finish(x, attend_to_all(query, key, value, real))
+        shape = (*x.shape[:2], self.heads, -1)
+        query, key, value = (heads.view(shape) for heads in self._project(x, rotary))
+        return self._after_attention(x, attend_to_all(query, key, value, real))
 
     def cached(
         self, x: Tensor, step: TokenStep, layer: int, rotary: Rotate | None = None
     ) -> Tensor:
-        """The same for an autoregressive engine's rows, [rows, width], which also see their
-        contexts.
-        """
-        return self._finish(x, step.attend(layer, *self._heads(x, rotary)))
+        """Runs the block on an autoregressive step's [rows, width], which see their contexts."""
+        return self._after_attention(x, step.attend(layer, *self._project(x, rotary)))
 
-    def _heads(self, x: Tensor, rotary: Rotate | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, rotary: Rotate | None) -> tuple[Tensor, Tensor, Tensor]:
         heads = self.qkv(self.attention_norm(x)).view(x.shape[:-1].numel(), 3, self.heads, -1)
         query, key, value = heads.unbind(1)
-        return (rotary(query), rotary(key), value) if rotary else (query, key, value)
+        if rotary:
+            return rotary(query), rotary(key), value
+        return query, key, value
 
-    def _finish(self, x: Tensor, attended: Tensor) -> Tensor:
+    def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = self.output(attended).add_(x)
         return self.mlp(self.mlp_norm(x)).add_(x)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints import Weights
-from ..kernels.collectives import all_reduce, units
-from ..kernels.experts import pack_experts
+from ..kernels.collectives import all_reduce, share_slicer
+from ..kernels.experts import Mixture, pack_experts
 from ..kernels.rowwise import gated_silu, sigmoid, top_k
 from .basic import Linear
 
@@ -37,32 +37,18 @@ class ExpertsConfig:
 
 
 class Experts:
-    """Each rank has a share of every expert's inner channels, so all do equal work whichever are
-    chosen.
+    """A mixture of experts, with its router.
+
+    Each rank has a share of every expert's inner channels, so all ranks do equal work whichever
+    experts are chosen.
     """
 
     def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
         self._config = config
         self._sharded = weights.shard.size > 1
-        count = config.count
-        inner = config.inner
-        gate_up = [
-            f"experts.{index}.{name}_proj.weight"
-            for index in range(count)
-            for name in ("gate", "up")
-        ]
-        down = [f"experts.{index}.down_proj.weight" for index in range(count)]
-        own = weights.shard.of(inner, "channels of an expert")
-        self._mix = pack_experts(
-            weights._matrices(gate_up, inner, width, part=units(own, inner)).view(
-                count, 2 * len(own), width
-            ),
-            weights._matrices(down, width, inner, part=units(own, inner, 1)),
-            weights._quantization,
-        )
-        self._router = Linear(
-            weights.take("gate.weight", count, width)
-        )  # never quantised: its errors change the choice
+        self._mix = _load_mixture(weights, width, config)
+        # The router is never quantised, since its errors would change which experts are chosen.
+        self._router = Linear(weights.take("gate.weight", config.count, width))
         if config.shared_inner:
             self._shared = GatedMLP(
                 weights.under("shared_expert"), width, config.shared_inner, summed=False
@@ -80,3 +66,19 @@ class Experts:
         if self._config.shared_inner:
             mixed.addcmul_(self._shared(x), sigmoid(self._shared_gate(x)))
         return all_reduce(mixed) if self._sharded else mixed
+
+
+def _load_mixture(weights: Weights, width: int, config: ExpertsConfig) -> Mixture:
+    gate_up_names = []
+    down_names = []
+    for index in range(config.count):
+        gate_up_names.append(f"experts.{index}.gate_proj.weight")
+        gate_up_names.append(f"experts.{index}.up_proj.weight")
+        down_names.append(f"experts.{index}.down_proj.weight")
+
+    inner = config.inner
+    own_channels = weights.shard.of(inner, "channels of an expert")
+    gate_up = weights._matrices(gate_up_names, inner, width, part=share_slicer(own_channels, inner))
+    gate_up = gate_up.view(config.count, 2 * len(own_channels), width)
+    down = weights._matrices(down_names, width, inner, part=share_slicer(own_channels, inner, 1))
+    return pack_experts(gate_up, down, weights._quantization)

@@ -1,5 +1,6 @@
-"""Attention for short sequences that need no pages: a loop inside one step, or a window carried as
-state.
+"""Attention for short sequences that need no pages.
+
+It serves a loop inside one step, or a window that is carried as state.
 """
 
 import torch

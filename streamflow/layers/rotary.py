@@ -10,7 +10,7 @@ from ..kernels.rowwise import norm_and_rotate, rotate_halves
 
 
 def rope_frequencies(theta: float, size: int, device: torch.device) -> Tensor:
-    """Radians for each position, for each of the `size / 2` pairs of channels."""
+    """Returns the radians per position of each of the `size / 2` pairs of channels."""
     return (1 / theta ** (torch.arange(0, size, 2) / size)).to(device)
 
 
@@ -21,9 +21,7 @@ class Rotary:
     """
 
     def __init__(self, angles: Tensor, scale: float = 1.0) -> None:
-        """angles: [rows, head_size / 2] in float32. How positions become angles is the model's
-        business.
-        """
+        """`angles` is [rows, head_size / 2] in float32. The model makes them from its positions."""
         cos = angles.cos()[:, None]
         sin = angles.sin()[:, None]
         if scale != 1:
@@ -33,10 +31,11 @@ class Rotary:
         self._sin = torch.cat((-sin, sin), -1)
 
     def __call__(self, heads: Tensor) -> Tensor:
-        """[rows, heads, head_size]"""
+        """Rotates [rows, heads, head_size]."""
         return rotate_halves(heads, self._cos, self._sin)
 
     def of_rows(self, rows: Tensor) -> "Rotary":
+        """Returns the rotation for only these rows."""
         chosen = copy.copy(self)
         chosen._cos = self._cos[rows]
         chosen._sin = self._sin[rows]
@@ -45,7 +44,8 @@ class Rotary:
     def after_norms(
         self, heads: Tensor, queries: int, weights: Sequence[Tensor], eps: float
     ) -> tuple[Tensor, Tensor]:
-        """The first `queries` heads and the others, each kind with its own weight for an RMS norm
-        that comes first.
+        """Applies an RMS norm and then the rotation, and returns the queries and the keys.
+
+        The first `queries` heads are the queries. `weights` holds their norm's, then the keys'.
         """
         return norm_and_rotate(heads, queries, weights[0], weights[1], eps, self._cos, self._sin)

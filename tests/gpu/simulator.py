@@ -189,7 +189,7 @@ def _attend_into(out, query, stored, window, scale, table, pages, length, first)
         # Unlike the kernel, torch reads whole pages, with whatever lies past a context's end.
         for span in spans:
             stored[span.pages[-1], (span.length - 1) % page_size + 1 :] = 0
-        attend = attention.plainly(spans, page_size, CPU)
+        attend = attention.reference_attend(spans, page_size, CPU)
     out.copy_(attend(query, stored, window, scale))
 
 

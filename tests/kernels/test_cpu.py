@@ -6,13 +6,13 @@ import torch
 from torch.nn import functional as F
 
 from streamflow.kernels import native
-from streamflow.kernels.attention import Span, attend_to_all, plainly, within_pages
+from streamflow.kernels.attention import Span, attend_to_all, reference_attend, within_pages
 from streamflow.kernels.choice import PLAIN, using
 from streamflow.kernels.cpu import widest_vectors
 from streamflow.kernels.experts import pack_experts
 from streamflow.kernels.linear import pack_linear
 from streamflow.kernels.panels import fits_in_half
-from streamflow.kernels.quantized import Quantized, restored, stored
+from streamflow.kernels.quantized import Quantized, maybe_dequantize, maybe_quantize
 from streamflow.kernels.rowwise import (
     add_rms_norm,
     gated_silu,
@@ -23,7 +23,8 @@ from streamflow.kernels.rowwise import (
     tanh_gelu,
     top_k,
 )
-from streamflow.kernels.sampling import NO_TOKEN, draw_tokens
+from streamflow.kernels.sampling import draw_tokens
+from streamflow.kernels.sampling_constants import NO_TOKEN
 from streamflow.layers import Conv1d
 from tests.sync_guard import no_host_sync
 
@@ -62,7 +63,7 @@ def assert_rounds_once(function, *arguments, in_float32=()):
     sys.platform != "linux" or not shutil.which("gcc"), reason="they need gcc and its OpenMP"
 )
 def test_the_c_kernels_are_built():
-    assert native.takes(torch.ones(1))
+    assert native.supports(torch.ones(1))
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 2), (3, 70), (300, 64)])
@@ -140,10 +141,14 @@ def test_decode_attention_across_page_boundaries(heads, kv_heads, size, window):
     lengths = [1, 15, 16, 17, 200, 700]
     spans = [Span(1, length, (torch.randperm(59) + 1).tolist(), True) for length in lengths]
     query = torch.randn(len(spans), heads + 1, size)[:, :heads]
-    assert_twins_agree(plainly(spans, 16, stored.device), query, stored, window, None)
+    assert_twins_agree(reference_attend(spans, 16, stored.device), query, stored, window, None)
     if native.kernels:
         assert_rounds_once(
-            lambda *given: plainly(spans, 16, stored.device)(*given), query, stored, window, None
+            lambda *given: reference_attend(spans, 16, stored.device)(*given),
+            query,
+            stored,
+            window,
+            None,
         )
 
 
@@ -173,7 +178,7 @@ def test_prompt_attention_in_bfloat16(heads, kv_heads, size, window):
     query = torch.randn(sum(span.queries for span in spans), heads + 1, size)[:, :heads]
     for scale in (None, 0.5):
         assert_attends_in_bfloat16(
-            lambda *x: plainly(spans, 16, stored.device)(*x), query, stored, window, scale
+            lambda *x: reference_attend(spans, 16, stored.device)(*x), query, stored, window, scale
         )
 
 
@@ -235,7 +240,9 @@ def test_a_large_product_gives_each_row_what_it_would_get_in_a_small_one(
     for bias in (torch.zeros(outputs), torch.randn(outputs)):
         product = pack_linear(weight, bias if bias.any() else None, quantization)
         exact = F.linear(
-            x.double(), restored(stored(weight, quantization), weight.dtype).double(), bias.double()
+            x.double(),
+            maybe_dequantize(maybe_quantize(weight, quantization), weight.dtype).double(),
+            bias.double(),
         )
         torch.testing.assert_close(product(x), exact.float(), atol=1e-5, rtol=0)
         if native.kernels and widest_vectors().startswith("AVX"):
@@ -320,7 +327,7 @@ def test_a_quantised_weight_is_within_half_a_step_and_a_zero_row_stays_zero(quan
     matrix = Quantized.of(weight, quantization)
     assert matrix.values.nbytes == weight.numel()
     assert (
-        (matrix.restored(torch.float32) - weight).abs()
+        (matrix.dequantize(torch.float32) - weight).abs()
         <= 1.001 * step * weight.abs().amax(-1, True)
     ).all()
 
@@ -336,7 +343,8 @@ def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tol
         torch.randn(shape).to(dtype) for shape in ((5, 48, 72), (5, 72, 24), (11, 72), (48,))
     )
     ups, downs = (
-        restored(stored(each, quantization), torch.float32).float() for each in (gate_up, down)
+        maybe_dequantize(maybe_quantize(each, quantization), torch.float32).float()
+        for each in (gate_up, down)
     )
     assert_near(
         pack_linear(gate_up[0], bias, quantization), F.linear(x.float(), ups[0], bias.float()), x

@@ -80,7 +80,7 @@ class Module:
 def runs(gpu, request, monkeypatch):
     """Counts FlashInfer's runs, and keeps any other handover from hiding a log line."""
     torch.manual_seed(0)
-    choice.say_once.cache_clear()
+    choice.warn_once.cache_clear()
     wrapper = prefill.BatchPrefillWithPagedKVCacheWrapper
     monkeypatch.setattr(wrapper, "run", mock.create_autospec(wrapper.run, side_effect=wrapper.run))
     if gpu == "cpu":

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from streamflow.kernels import library
-from streamflow.kernels.attention import Span, attend_to_all, plainly
+from streamflow.kernels.attention import Span, attend_to_all, reference_attend
 from streamflow.kernels.choice import PLAIN, using
 from streamflow.kernels.cpu import Instructions
 from streamflow.kernels.experts import pack_choices, pack_experts
@@ -184,8 +184,8 @@ def test_attention_in_any_chunks_beside_any_other_spans(heads, kv_heads, size, w
     query = torch.randn(length, heads, size).mul(2).to(dtype)
     pages = torch.randperm(100).tolist()
     whole_prompt = [Span(length, length, pages, True)]
-    whole = plainly(whole_prompt, page_size, CPU)(query, stored, window, None)
-    exact = using(PLAIN)(plainly(whole_prompt, page_size, CPU))(
+    whole = reference_attend(whole_prompt, page_size, CPU)(query, stored, window, None)
+    exact = using(PLAIN)(reference_attend(whole_prompt, page_size, CPU))(
         query.double(), stored.double(), window, None
     )
     torch.testing.assert_close(
@@ -193,7 +193,9 @@ def test_attention_in_any_chunks_beside_any_other_spans(heads, kv_heads, size, w
     )
 
     decoded = [Span(1, end + 1, pages, True) for end in range(length)]
-    assert torch.equal(plainly(decoded, page_size, CPU)(query, stored, window, None), whole)
+    assert torch.equal(
+        reference_attend(decoded, page_size, CPU)(query, stored, window, None), whole
+    )
 
     cuts = sorted({0, 1, 3, 127, 128, 129, length, *random.sample(range(length), 8)})
     for start, end in itertools.pairwise(cuts):
@@ -206,7 +208,7 @@ def test_attention_in_any_chunks_beside_any_other_spans(heads, kv_heads, size, w
         rows = torch.cat((torch.randn(stranger.queries, heads, size).to(dtype), query[start:end]))
         unwritten = stored.clone()
         unwritten[pages[end // page_size], end % page_size :] = torch.nan
-        attend = plainly([stranger, Span(end - start, end, pages, True)], page_size, CPU)
+        attend = reference_attend([stranger, Span(end - start, end, pages, True)], page_size, CPU)
         with threads(random.choice([1, 2, 3, 7])):
             assert torch.equal(
                 attend(rows, unwritten, window, None)[stranger.queries :], whole[start:end]
@@ -220,7 +222,9 @@ def test_cross_attention(dtype):
     pages = list(range(20))
 
     def attend(query):
-        return plainly([Span(len(query), 300, pages, False)], 16, CPU)(query, stored, None, None)
+        return reference_attend([Span(len(query), 300, pages, False)], 16, CPU)(
+            query, stored, None, None
+        )
 
     assert_rows_stand_alone(attend, torch.randn(50, 4, 64).to(dtype))
 

@@ -154,7 +154,7 @@ def test_every_fp8_value_is_widened_exactly():
     x = torch.eye(16, device=DEVICE)[:1]
     matrix = Quantized(bits, torch.ones(254, device=DEVICE))
     assert torch.equal(
-        using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.restored(torch.float32)[:, 0]
+        using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.dequantize(torch.float32)[:, 0]
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import choice
-from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage, integers
+from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage, int64_tensor
 from .dense import attend_to_all
 from .flashinfer import FlashInferBackend
 from .portable import TorchBackend, attend_within_pages, shape_class
@@ -22,10 +22,10 @@ __all__ = [
     "Stage",
     "attend_to_all",
     "backend",
-    "checked",
-    "integers",
-    "plainly",
+    "int64_tensor",
+    "reference_attend",
     "shape_class",
+    "with_comparison",
     "within_pages",
 ]
 
@@ -33,37 +33,44 @@ __all__ = [
 def backend(name: str, device: torch.device) -> Backend:
     if name == "flashinfer":
         return FlashInferBackend(device)
-    return TritonBackend() if name == "triton" else TorchBackend()
+    if name == "triton":
+        return TritonBackend()
+    return TorchBackend()
 
 
 def within_pages(
     pages: int, queries: int, length: int, first: Tensor | None, device: torch.device
 ) -> Attend:
-    """Causal, with each sequence in one page and hidden before its `first` entry.
+    """Returns causal attention for sequences of one page each, which needs no plan from the host.
 
-    It needs no plan from the host.
+    A sequence's entries before its index in `first` are hidden.
     """
-    plain = functools.partial(attend_within_pages, pages, queries, length, first, device)
+    begin_plain = functools.partial(attend_within_pages, pages, queries, length, first, device)
     if choice.active.attention == "torch":
-        return checked(plain(), plain)
-    return checked(
-        functools.partial(choice.triton_kernels().attend, length=length, first=first), plain
-    )
+        fast = begin_plain()
+    else:
+        fast = functools.partial(choice.triton_kernels().attend, length=length, first=first)
+    return with_comparison(fast, begin_plain)
 
 
-def plainly(spans: Sequence[Span], page_size: int, device: torch.device) -> Attend:
-    """The reference, with no regard for speed."""
-    return (
-        TorchBackend().plan(spans, page_size, lambda host: lambda: host.to(device), False).begin()
-    )
+def reference_attend(spans: Sequence[Span], page_size: int, device: torch.device) -> Attend:
+    """Returns the torch backend's attention, planned with no regard for speed."""
+
+    def stage(host: Tensor) -> Callable[[], Tensor]:
+        return lambda: host.to(device)
+
+    return TorchBackend().plan(spans, page_size, stage, fixed=False).begin()
 
 
-def checked(fast: Attend, begin_plain: Callable[[], Attend]) -> Attend:
-    """`fast`, or while kernels are being compared, both."""
+def with_comparison(fast: Attend, begin_plain: Callable[[], Attend]) -> Attend:
+    """Returns `fast`, or while kernels are being compared, a function that runs both forms."""
     if not choice.active.compare:
         return fast
     plain = begin_plain()
-    name = "attention" if choice.active.attention != "torch" else "attend_in_c"
-    return lambda *arguments: choice.compared(
-        name, lambda: fast(*arguments), lambda: plain(*arguments)
-    )
+    name = "attend_in_c" if choice.active.attention == "torch" else "attention"
+
+    def attend(query: Tensor, stored: Tensor, window: int | None, scale: float | None) -> Tensor:
+        arguments = (query, stored, window, scale)
+        return choice.run_compared(name, lambda: fast(*arguments), lambda: plain(*arguments))
+
+    return attend

@@ -9,22 +9,25 @@ import torch
 from torch import Tensor
 
 BLANK_PAGE = 0
-"""Always zero. It pads page lists, since a masked NaN in someone else's page would still poison the
-sum.
+"""A page that is always zero, and pads page lists.
+
+Another request's page would not do, since a NaN there poisons the sum even when it is masked.
 """
 
 Stage = Callable[[Tensor], Callable[[], Tensor]]
-"""Takes a tensor on the host. What it returns gives the device's copy, once the step has begun."""
+"""Takes a CPU tensor, and returns a getter for its device copy, to call once the step has begun."""
 
 Attend = Callable[[Tensor, Tensor, int | None, float | None], Tensor]
-"""(query [rows, heads, size], stored [pages, page_size, 2, kv_heads, size], window, scale) ->
-[rows, heads * size]
+"""(query, stored, window, scale) -> [rows, heads * size]
+
+`query` is [rows, heads, size], and `stored` is [pages, page_size, 2, kv_heads, size].
 """
 
 
 class Span(NamedTuple):
-    """`queries` consecutive rows of a step, at least one, which attend to the first `length`
-    entries in `pages`.
+    """Consecutive rows of a step that attend to the first `length` entries in `pages`.
+
+    `queries` counts the rows, and is at least one.
     """
 
     queries: int
@@ -33,18 +36,15 @@ class Span(NamedTuple):
     causal: bool
 
 
-def integers(values: Sequence[int]) -> Tensor:
-    """As `torch.tensor` for at least one, and five times as quick."""
+def int64_tensor(values: Sequence[int]) -> Tensor:
+    """Does what `torch.tensor` does, five times as fast. `values` must not be empty."""
     return torch.frombuffer(array("q", values), dtype=torch.int64)
 
 
-def used_pages(spans: Sequence[Span], page_size: int, each: int = 0) -> "array[int]":
-    """Those that hold the spans' entries, end to end.
-
-    With `each`, every span's are padded to so many.
-    """
+def used_pages(spans: Sequence[Span], page_size: int, pad_to: int = 0) -> "array[int]":
+    """Lists the pages that hold the spans' entries, with each span's padded to `pad_to` pages."""
     joined = array("q")
-    padding = array("q", [BLANK_PAGE]) * each
+    padding = array("q", [BLANK_PAGE]) * pad_to
     for span in spans:
         count = -(-span.length // page_size)
         joined.extend(span.pages[:count])
@@ -53,9 +53,9 @@ def used_pages(spans: Sequence[Span], page_size: int, each: int = 0) -> "array[i
 
 
 class Plan(ABC):
-    """Made on the host, once for all of a step's layers.
+    """A step's attention metadata, which is made on the host once for all layers.
 
-    Running it reads nothing back from the device.
+    Running a plan reads nothing back from the device.
     """
 
     variant: Hashable = None
@@ -63,20 +63,22 @@ class Plan(ABC):
 
     @abstractmethod
     def begin(self) -> Attend:
-        """For one pass over the layers."""
+        """Returns the attention function for one pass over the layers."""
 
     def before_replay(self) -> None:  # noqa: B027
         """Called in place of `begin` when a graph makes the pass."""
 
 
 class Backend(ABC):
-    """It serves one engine's attention to one kind of context: its own, or another's."""
+    """Plans one engine's attention to one kind of context: its own, or another engine's."""
 
     captures_prompts = True
     """Whether spans of unequal queries can have a fixed plan."""
 
     @abstractmethod
     def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
-        """If `fixed`, its tensors are padded, so that their shapes seldom change while the rows and
-        spans do not.
+        """Plans a step.
+
+        A `fixed` plan pads its tensors, so that their shapes seldom change while the numbers of
+        rows and spans stay the same.
         """

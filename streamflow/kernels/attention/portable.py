@@ -1,4 +1,7 @@
-"""Attention by gathering pages, or on a CPU straight from them. With no C, it is the reference."""
+"""The torch backend, which gathers pages, or on a CPU hands them to the C kernel.
+
+Without the C kernel, it is the reference for the other backends.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -9,13 +12,13 @@ from torch.nn import functional as F
 
 from .. import native
 from . import dense, paged
-from .base import Attend, Backend, Plan, Span, Stage, integers, used_pages
+from .base import Attend, Backend, Plan, Span, Stage, int64_tensor, used_pages
 
 _SHORT_CONTEXT = 256
 
 
 def shape_class(queries: int, length: int) -> tuple[int, int]:
-    """Neighbouring spans of one class share a call.
+    """Classifies a span. Neighbouring spans of one class share a call.
 
     Padding within a class at most doubles a long context.
     """
@@ -23,8 +26,9 @@ def shape_class(queries: int, length: int) -> tuple[int, int]:
 
 
 class _Group:
-    """Sequences with `queries` rows each. pages: [sequences, pages each]; the others:
-    [sequences].
+    """Sequences with `queries` rows each, which share one call in each layer.
+
+    `pages` is [sequences, pages each], and the other tensors are [sequences].
     """
 
     def __init__(
@@ -36,66 +40,72 @@ class _Group:
         self._lengths = lengths
         self._causal = causal
         self._first = first
-        self._in_c = (
-            paged.Sequences(queries, pages, lengths, causal, first)
-            if pages.is_cpu and native.kernels
-            else None
-        )
-        self._biases: dict[int | None, Tensor] = {}
+        self._native: paged.Sequences | None = None
+        if pages.is_cpu and native.kernels:
+            self._native = paged.Sequences(queries, pages, lengths, causal, first)
+        self._masks: dict[int | None, Tensor] = {}
+        """The additive mask for each sliding window."""
 
     def attend(
         self, query: Tensor, stored: Tensor, window: int | None, scale: float | None
     ) -> Tensor:
-        if self._in_c and paged.fits(query, stored):
-            values = stored.data_ptr() + stored.stride(2) * stored.itemsize
-            return self._in_c.attend(query, stored, values, window, scale)
+        if self._native and paged.supports(query, stored):
+            values_address = stored.data_ptr() + stored.stride(2) * stored.itemsize
+            return self._native.attend(query, stored, values_address, window, scale)
 
         rows, heads, size = query.shape
         kv_heads = stored.shape[3]
-        key, value = (
-            stored.index_select(0, self._pages).view(self.count, -1, 2, kv_heads, size).unbind(2)
-        )
+        gathered = stored.index_select(0, self._pages)
+        key, value = gathered.view(self.count, -1, 2, kv_heads, size).unbind(2)
         query = query.view(self.count, self.queries, heads, size)
-        if window not in self._biases:
-            start, stop = self._visible_runs(window)[:, None].split(1, -1)
-            entries = torch.arange(key.shape[1], device=key.device)
-            self._biases[window] = torch.where(
-                (start <= entries) & (entries < stop), 0.0, -torch.inf
-            ).to(query.dtype)
-        # The heads that share a key become its queries, so each key is read once.
+        if window not in self._masks:
+            self._masks[window] = self._make_mask(window, key).to(query.dtype)
+        mask = self._masks[window]
+
         if self.queries == 1:
+            # The heads that share a key become its queries, so each key is read once.
             folded = query.view(self.count, kv_heads, -1, size)
-            (key, value) = (x.transpose(1, 2) for x in (key, value))
-            mixed = F.scaled_dot_product_attention(
-                folded, key, value, self._biases[window], scale=scale
-            )
+            key = key.transpose(1, 2)
+            value = value.transpose(1, 2)
+            mixed = F.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
         else:
-            mixed = dense.attend_in_torch(query, key, value, self._biases[window], scale)
+            mixed = dense.attend_in_torch(query, key, value, mask, scale)
         return mixed.reshape(rows, -1)
 
-    def _visible_runs(self, window: int | None) -> Tensor:
-        """[sequences, queries, (start, stop)]"""
+    def _make_mask(self, window: int | None, key: Tensor) -> Tensor:
+        start, stop = self._visible_ranges(window)[:, None].split(1, -1)
+        entries = torch.arange(key.shape[1], device=key.device)
+        return torch.where((start <= entries) & (entries < stop), 0.0, -torch.inf)
+
+    def _visible_ranges(self, window: int | None) -> Tensor:
+        """Returns the entries that each query sees, as [sequences, queries, (start, stop)]."""
         lengths = self._lengths[:, None]
         after_own = lengths + torch.arange(1 - self.queries, 1, device=lengths.device)
         start = torch.zeros_like(after_own) if window is None else after_own - window
         if self._first is not None:
             start = start.maximum(self._first.view(-1, 1))
-        return torch.stack((start, torch.where(self._causal[:, None], after_own, lengths)), -1)
+        stop = torch.where(self._causal[:, None], after_own, lengths)
+        return torch.stack((start, stop), -1)
 
 
 class _TorchPlan(Plan):
+    """Holds the staged tables of each run of spans of one class. A fixed plan has a single run."""
+
     def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
+        def group_key(span: Span) -> tuple[int, int] | None:
+            return None if fixed else shape_class(span.queries, span.length)
+
         self._groups = []
-        for _, members in itertools.groupby(
-            spans, lambda span: fixed or shape_class(span.queries, span.length)
-        ):
+        for _, members in itertools.groupby(spans, group_key):
             group = list(members)
-            most = -(-max(span.length for span in group) // page_size)
+            max_length = max(span.length for span in group)
+            max_pages = -(-max_length // page_size)
             if fixed:
-                most = max(1 << (most - 1).bit_length(), _SHORT_CONTEXT // page_size)
-            pages = integers(used_pages(group, page_size, most)).view(-1, most)
-            lengths = integers([s.length for s in group])
-            causal = integers([s.causal for s in group]).bool()
+                power_of_two = 1 << (max_pages - 1).bit_length()
+                max_pages = max(power_of_two, _SHORT_CONTEXT // page_size)
+            pages = int64_tensor(used_pages(group, page_size, max_pages)).view(-1, max_pages)
+            lengths = int64_tensor([span.length for span in group])
+            causal = int64_tensor([span.causal for span in group]).bool()
             self._groups.append((group[0].queries, stage(pages), stage(lengths), stage(causal)))
 
     def begin(self) -> Attend:
@@ -126,4 +136,5 @@ def attend_within_pages(
 ) -> Attend:
     pages = torch.arange(count, device=device)
     causal = torch.ones_like(pages, dtype=torch.bool)
-    return _Group(queries, pages[:, None], torch.full_like(pages, length), causal, first).attend
+    lengths = torch.full_like(pages, length)
+    return _Group(queries, pages[:, None], lengths, causal, first).attend

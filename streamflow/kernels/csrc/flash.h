@@ -1,4 +1,4 @@
-/* Attention with an online softmax, a block of entries at a time. Each _flash_*.c compiles it for one instruction set.
+/* Attention with an online softmax, a block of entries at a time. Each flash_*.c compiles it for one instruction set.
  *
  * A query's result has the same bits whichever queries are beside it, because:
  *   - a score is summed in order of channel, and a channel of the result in order of entry, in tiles of any shape;

@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launching
-from .launching import blocks, dense_heads, power_of_two
+from .launching import cdiv, dense_heads, next_power_of_2
 
-_BUSY_PROGRAMS = 256
+_TARGET_PROGRAMS = 256
+"""Decoding splits its keys until about this many programs keep the device busy."""
 _MAX_SPLITS = 32
 
 
@@ -166,58 +167,68 @@ def attend(
     length: int = 0,
     first: Tensor | None = None,
 ) -> Tensor:
-    """`table` and `pages` are those of `TritonPlan`.
+    """Attends to the spans that the `table` and `pages` of a `TritonPlan` describe.
 
-    Without them, each page is one causal span of `length` entries.
+    Without those, each page is one causal span of `length` entries.
     """
-    query, (rows, heads, size), (spans, page_size, _, kv_heads, _) = (
-        dense_heads(query),
-        query.shape,
-        stored.shape,
-    )
-    spans = spans if table is None else len(table) - 1
-    group = heads // kv_heads
-    block = max(power_of_two(size), 16)
+    query = dense_heads(query)
+    rows, heads, size = query.shape
+    page_count, page_size, _, kv_heads, _ = stored.shape
+    spans = page_count if table is None else len(table) - 1
     out = query.new_empty(rows, heads * size)
     if not rows:
         return out
-    ragged = table is not None and rows != spans
+
+    group = heads // kv_heads
+    queries = rows // spans
+    block_d = max(next_power_of_2(size), 16)
+    # The tiles must fit in 100 KB of shared memory.
+    entry_bytes = block_d * query.element_size()
+    block_n = max(min(64, 16384 // entry_bytes), 16)
+
     splits = 1
-    entry_bytes = block * query.element_size()
-    # So that the tiles fit in 100 KB of shared memory.
-    wide = max(min(64, 16384 // entry_bytes), 16)
-    tall = wide if ragged else min(max(power_of_two(rows // spans * group), 16), wide)
-    tiles = rows * group // tall + spans if ragged else spans * blocks(rows // spans * group, tall)
-    if table is not None and not ragged:
-        splits = min(power_of_two(blocks(_BUSY_PROGRAMS, tiles * kv_heads)), _MAX_SPLITS)
+    is_ragged = table is not None and rows != spans
+    if is_ragged:
+        block_spans = max(next_power_of_2(spans), 128)
+        block_m = block_n
+        tiles = rows * group // block_m + spans
+    else:
+        block_spans = 0
+        block_m = min(max(next_power_of_2(queries * group), 16), block_n)
+        tiles = spans * cdiv(queries * group, block_m)
+        if table is not None:
+            wanted_splits = cdiv(_TARGET_PROGRAMS, tiles * kv_heads)
+            splits = min(next_power_of_2(wanted_splits), _MAX_SPLITS)
 
     parts = out
     log_sums = None
     if splits > 1:
-        parts, log_sums = (
-            out.new_empty(rows, heads, splits, each, dtype=torch.float32) for each in (size, 1)
-        )
-    tensors = parts, log_sums, query, query.stride(0), stored, table, pages, first
-    numbers = spans, rows // spans, length, (scale or size**-0.5) * math.log2(math.e)
-    sizes = {
-        "WINDOW": window or 0,
-        "PAGE": page_size,
-        "KV_HEADS": kv_heads,
-        "GROUP": group,
-        "SIZE": size,
-    }
-    tiling = {
-        "BLOCK_SPANS": ragged * max(power_of_two(spans), 128),
-        "BLOCK_M": tall,
-        "BLOCK_N": wide,
-        "BLOCK_D": block,
-    }
-    grid = tiles, kv_heads, splits
+        parts = out.new_empty(rows, heads, splits, size, dtype=torch.float32)
+        log_sums = out.new_empty(rows, heads, splits, 1, dtype=torch.float32)
+
+    # The kernel's softmax is in base 2.
+    base_2_scale = (scale or size**-0.5) * math.log2(math.e)
+    tensors = (parts, log_sums, query, query.stride(0), stored, table, pages, first)
+    scalars = (spans, queries, length, base_2_scale)
     launching.launch(
-        _attend, grid, *tensors, *numbers, **sizes, **tiling, SPLITS=splits, num_stages=2
+        _attend,
+        (tiles, kv_heads, splits),
+        *tensors,
+        *scalars,
+        WINDOW=window or 0,
+        PAGE=page_size,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        SIZE=size,
+        BLOCK_SPANS=block_spans,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_D=block_d,
+        SPLITS=splits,
+        num_stages=2,
     )
     if splits > 1:
         launching.launch(
-            _merge, (rows * heads,), out, parts, log_sums, SIZE=size, SPLITS=splits, BLOCK_D=block
+            _merge, (rows * heads,), out, parts, log_sums, SIZE=size, SPLITS=splits, BLOCK_D=block_d
         )
     return out

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantized import Matrix, Quantized
+from ..quantized import Matrix, values_and_scales
 from . import launching
-from .launching import blocks
+from .launching import cdiv
 from .quantized import load_weights
 
-_FEW_ROWS = 128
+_MAX_NARROW_TILE_ROWS = 128
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -55,10 +55,7 @@ def _project(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Without `shares`, the gated projection up from the rows.
-
-    With them, the projection down from its result.
-    """
+    """Projects the rows up and gates them, or given `shares`, projects that result down."""
     expert = tl.program_id(1)
     columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     count = tl.load(counts + expert)
@@ -104,45 +101,59 @@ def _project(
 
 
 def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-    (rows, each) = chosen.shape
-    (experts, width, inner) = (down.values if isinstance(down, Quantized) else down).shape
-    project = _projector(x, chosen, experts)
-    hidden = project(x.new_empty(rows * each, inner), x, gate_up, None)
-    return project(x.new_empty(rows, each, width), hidden, down, shares.contiguous()).sum(1)
+    rows, per_row = chosen.shape
+    down_values, _ = values_and_scales(down)
+    experts, width, inner = down_values.shape
+    project = _make_projector(x, chosen, experts)
+    hidden = project(x.new_empty(rows * per_row, inner), x, gate_up, None)
+    outputs = project(x.new_empty(rows, per_row, width), hidden, down, shares.contiguous())
+    return outputs.sum(1)
 
 
 def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
-    project = _projector(x, chosen[:, None], len(matrices))
-    return project(x.new_empty(len(x), matrices.shape[1]), x, matrices, x.new_ones(len(x)))
+    project = _make_projector(x, chosen[:, None], len(matrices))
+    out = x.new_empty(len(x), matrices.shape[1])
+    return project(out, x, matrices, x.new_ones(len(x)))
 
 
-def _projector(
+def _make_projector(
     x: Tensor, chosen: Tensor, experts: int
 ) -> Callable[[Tensor, Tensor, Matrix, Tensor | None], Tensor]:
-    rows, each = chosen.shape
+    """Groups the rows by expert, and returns a function that launches `_project` on the groups."""
+    rows, per_row = chosen.shape
     members = x.new_empty(experts, rows, dtype=torch.int32)
     counts = x.new_empty(experts, dtype=torch.int32)
     launching.launch(
-        _group, (experts,), members, counts, chosen.contiguous(), rows, EACH=each, BLOCK=512
+        _group, (experts,), members, counts, chosen.contiguous(), rows, EACH=per_row, BLOCK=512
     )
 
-    # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many
-    # processors.
-    tall, wide, deep = (16, 32, 256) if rows <= _FEW_ROWS else (64, 64, 128)
-    tiles = {
-        "EACH": each,
-        "BLOCK_M": tall,
-        "BLOCK_N": wide,
-        "BLOCK_K": deep // x.element_size(),
-        "num_stages": 4,
-    }
+    if rows <= _MAX_NARROW_TILE_ROWS:
+        # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many
+        # multiprocessors.
+        block_m = 16
+        block_n = 32
+        depth_bytes = 256
+    else:
+        block_m = 64
+        block_n = 64
+        depth_bytes = 128
+    block_k = depth_bytes // x.element_size()
 
     def project(out: Tensor, source: Tensor, weights: Matrix, shares: Tensor | None) -> Tensor:
-        values_and_scales = weights if isinstance(weights, Quantized) else (weights, None)
-        arguments = out, source.contiguous(), *values_and_scales, members, counts, shares, rows
-        sizes = {"DEPTH": source.shape[-1], "WIDTH": out.shape[-1]}
+        values, scales = values_and_scales(weights)
+        width = out.shape[-1]
+        arguments = (out, source.contiguous(), values, scales, members, counts, shares, rows)
         launching.launch(
-            _project, (blocks(out.shape[-1], wide), experts), *arguments, **sizes, **tiles
+            _project,
+            (cdiv(width, block_n), experts),
+            *arguments,
+            DEPTH=source.shape[-1],
+            WIDTH=width,
+            EACH=per_row,
+            BLOCK_M=block_m,
+            BLOCK_N=block_n,
+            BLOCK_K=block_k,
+            num_stages=4,
         )
         return out
 

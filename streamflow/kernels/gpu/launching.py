@@ -1,6 +1,6 @@
 """The one place where kernels are launched.
 
-They write past torch's dispatcher, so a tracer must watch here too.
+Kernels write past torch's dispatcher, so a tracer must watch here too.
 """
 
 from typing import Any
@@ -14,23 +14,27 @@ from ..compilation import note_compilation
 triton.knobs.runtime.jit_cache_hook = lambda **details: note_compilation()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """The first argument is a tensor. On the meta device, only the tensors' sizes are wanted."""
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: object) -> None:
+    """Launches a kernel whose first argument is a tensor.
+
+    On the meta device nothing runs, since only the tensors' sizes are wanted.
+    """
     if all(grid) and not arguments[0].is_meta:
         kernel[grid](*arguments, **constants)
 
 
-def blocks(count: int, size: int) -> int:
+def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def power_of_two(count: int) -> int:
-    """The least that is no smaller."""
+def next_power_of_2(count: int) -> int:
+    """Returns the smallest power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()
 
 
 def dense_heads(heads: Tensor) -> Tensor:
-    """[rows, heads, size] in which only the rows may be apart, as they are in a slice of a fused
-    projection.
+    """Makes each row of [rows, heads, size] contiguous.
+
+    The rows may stay apart, as they are in a slice of a fused projection.
     """
     return heads if heads.stride()[1:] == (heads.shape[2], 1) else heads.contiguous()

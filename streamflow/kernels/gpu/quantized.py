@@ -1,6 +1,6 @@
 """A product that reads eight-bit weights and widens them in registers."""
 
-from typing import Any
+from types import NotImplementedType
 
 import torch
 import triton
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..quantized import Quantized
 from . import launching
-from .launching import blocks
+from .launching import cdiv
 
 _MAX_ROWS = 128
-"""More are bound by arithmetic, and cuBLAS on a widened copy is better at that."""
+"""More rows are bound by arithmetic, and cuBLAS on a widened copy is better at that."""
 
 
 @triton.jit
@@ -61,27 +61,29 @@ def _multiply(
     tl.store(out + own * WIDTH + columns, total, (own < rows) & (columns < WIDTH))
 
 
-def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Any:
-    (width, depth) = matrix.values.shape
+def quantized_product(
+    x: Tensor, matrix: Quantized, bias: Tensor | None
+) -> Tensor | NotImplementedType:
+    width, depth = matrix.values.shape
     rows = x.shape[:-1].numel()
     if rows > _MAX_ROWS or x.shape[-1] != depth:
         return NotImplemented
+
     out = x.new_empty(*x.shape[:-1], width)
-    tall = 16
-    wide = 32
-    tiles = {
-        "BLOCK_M": tall,
-        "BLOCK_N": wide,
-        "BLOCK_K": 128 if x.dtype is torch.float32 else 256,
-        "num_stages": 4,
-    }
-    arguments = out, x.contiguous(), *matrix, bias, rows
+    block_m = 16
+    block_n = 32
+    block_k = 128 if x.dtype is torch.float32 else 256
+    grid = (cdiv(rows, block_m), cdiv(width, block_n))
+    arguments = (out, x.contiguous(), matrix.values, matrix.scales, bias, rows)
     launching.launch(
         _multiply,
-        (blocks(rows, tall), blocks(width, wide)),
+        grid,
         *arguments,
         DEPTH=depth,
         WIDTH=width,
-        **tiles,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        num_stages=4,
     )
     return out

@@ -1,7 +1,6 @@
 """Norms, rotations, activations, selections and KV writes. Arithmetic is in float32."""
 
 from types import NotImplementedType
-from typing import Any
 
 import torch
 import triton
@@ -9,11 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launching
-from .launching import blocks, dense_heads, power_of_two
+from .launching import cdiv, dense_heads, next_power_of_2
 
 _BLOCK = 1024
-_MAX_SELECTED = 16
-_WIDEST_SELECTION = 1024
+_MAX_TOP_K = 16
+_MAX_TOP_K_WIDTH = 1024
 
 
 @triton.jit
@@ -48,10 +47,9 @@ def _launch_norm(
     width = x.shape[-1]
     if weight.shape != (width,) or (residual is not None and residual.shape != x.shape):
         raise ValueError(f"A norm of width {len(weight)} cannot take {list(x.shape)}.")
-    arguments = out, total, x.contiguous(), residual, weight, eps
-    launching.launch(
-        _norm, (x.numel() // width,), *arguments, WIDTH=width, BLOCK=power_of_two(width)
-    )
+    rows = x.numel() // width
+    arguments = (out, total, x.contiguous(), residual, weight, eps)
+    launching.launch(_norm, (rows,), *arguments, WIDTH=width, BLOCK=next_power_of_2(width))
     return out
 
 
@@ -109,28 +107,30 @@ def _weight_of(
     )
 
 
-def _launch_rotation(heads: Tensor, cos: Tensor, sin: Tensor, queries: int, *norm: Any) -> Tensor:
-    heads, (rows, count, size) = dense_heads(heads), heads.shape
+def _launch_rotation(
+    heads: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    queries: int = 0,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    heads = dense_heads(heads)
+    rows, count, size = heads.shape
     out = heads.new_empty(rows, count, size)
-    block = power_of_two(size)
-    together = min(power_of_two(count), max(_BLOCK // block, 1))
-    sizes = {
-        "HEADS": count,
-        "QUERIES": queries,
-        "SIZE": size,
-        "BLOCK_HEADS": together,
-        "BLOCK": block,
-    }
+    block = next_power_of_2(size)
+    block_heads = min(next_power_of_2(count), max(_BLOCK // block, 1))
+    arguments = (out, heads, heads.stride(0), cos, sin, query_weight, key_weight, eps)
     launching.launch(
         _rotate,
-        (rows, blocks(count, together)),
-        out,
-        heads,
-        heads.stride(0),
-        cos,
-        sin,
-        *norm,
-        **sizes,
+        (rows, cdiv(count, block_heads)),
+        *arguments,
+        HEADS=count,
+        QUERIES=queries,
+        SIZE=size,
+        BLOCK_HEADS=block_heads,
+        BLOCK=block,
     )
     return out
 
@@ -138,7 +138,7 @@ def _launch_rotation(heads: Tensor, cos: Tensor, sin: Tensor, queries: int, *nor
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor | NotImplementedType:
     if cos.shape != (len(heads), 1, heads.shape[2]):
         return NotImplemented
-    return _launch_rotation(heads, cos, sin, 0, None, None, 0.0)
+    return _launch_rotation(heads, cos, sin)
 
 
 def norm_and_rotate(
@@ -176,17 +176,12 @@ def _store(
 
 
 def store_entries(slots: Tensor, indices: Tensor, key: Tensor, value: Tensor) -> None:
-    key, value, width = dense_heads(key), dense_heads(value), key.shape[1] * key.shape[2]
-    sources = key, key.stride(0), value, value.stride(0)
-    launching.launch(
-        _store,
-        (len(key),),
-        slots,
-        indices.contiguous(),
-        *sources,
-        WIDTH=width,
-        BLOCK=power_of_two(width),
-    )
+    key = dense_heads(key)
+    value = dense_heads(value)
+    rows, heads, size = key.shape
+    width = heads * size
+    arguments = (slots, indices.contiguous(), key, key.stride(0), value, value.stride(0))
+    launching.launch(_store, (rows,), *arguments, WIDTH=width, BLOCK=next_power_of_2(width))
 
 
 @triton.jit
@@ -204,9 +199,8 @@ def gated_silu(gate_up: Tensor) -> Tensor:
     rows = len(gate_up)
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    launching.launch(
-        _gate, (rows, blocks(width, _BLOCK)), out, gate_up.contiguous(), WIDTH=width, BLOCK=_BLOCK
-    )
+    grid = (rows, cdiv(width, _BLOCK))
+    launching.launch(_gate, grid, out, gate_up.contiguous(), WIDTH=width, BLOCK=_BLOCK)
     return out
 
 
@@ -233,8 +227,8 @@ def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor | NotImplemented
         return NotImplemented
     out = x.new_empty(x.shape)
     count = x.numel()
-    arguments = out, x.contiguous(), frequency.contiguous(), gain.contiguous(), count
-    launching.launch(_snake, (blocks(count, _BLOCK),), *arguments, WIDTH=x.shape[-1], BLOCK=_BLOCK)
+    arguments = (out, x.contiguous(), frequency.contiguous(), gain.contiguous(), count)
+    launching.launch(_snake, (cdiv(count, _BLOCK),), *arguments, WIDTH=x.shape[-1], BLOCK=_BLOCK)
     return out
 
 
@@ -263,10 +257,10 @@ def _select(
 
 def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor] | NotImplementedType:
     rows, width = x.shape
-    if not (0 < count <= min(_MAX_SELECTED, width) and width <= _WIDEST_SELECTION):
+    if not (0 < count <= min(_MAX_TOP_K, width) and width <= _MAX_TOP_K_WIDTH):
         return NotImplemented
     values = x.new_empty(rows, count)
     indices = x.new_empty(rows, count, dtype=torch.int64)
-    sizes = {"WIDTH": width, "COUNT": count, "BLOCK": power_of_two(width)}
+    sizes = {"WIDTH": width, "COUNT": count, "BLOCK": next_power_of_2(width)}
     launching.launch(_select, (rows,), values, indices, x.contiguous(), **sizes, num_warps=1)
     return values, indices

@@ -1,5 +1,6 @@
-"""Temperature, top-k, top-p and the draw in one kernel, for as many logits as fit in a processor's
-registers.
+"""Temperature, top-k, top-p and the draw in one kernel.
+
+It takes as many logits as fit in the registers of one multiprocessor.
 """
 
 from types import NotImplementedType
@@ -9,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..sampling import COLDEST, DRAW_STRIDE, NO_TOKEN
+from ..sampling_constants import DRAW_STRIDE, MIN_TEMPERATURE, NO_TOKEN
 from . import launching
-from .launching import power_of_two
+from .launching import next_power_of_2
 
-_WIDEST = 8192
+_MAX_WIDTH = 8192
 
 
 @triton.jit
@@ -31,10 +32,10 @@ def _draw(
     out: tl.tensor,
     logits: tl.tensor,
     token_ids: tl.tensor,
-    shaping: tl.tensor,
-    counts: tl.tensor,
+    float_params: tl.tensor,
+    int_params: tl.tensor,
     draw: tl.tensor,
-    COLDEST: tl.constexpr,
+    MIN_TEMPERATURE: tl.constexpr,
     NO_TOKEN: tl.constexpr,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -49,13 +50,13 @@ def _draw(
         if token_ids is None
         else tl.load(token_ids + row * WIDTH + columns, inside, 0).to(tl.int32)
     )
-    temperature = tl.load(shaping + 2 * row)
-    top_p = tl.load(shaping + 2 * row + 1)
-    top_k = tl.load(counts + 2 * row)
-    key = tl.load(counts + 2 * row + 1) + draw.to(tl.int64) * STRIDE
+    temperature = tl.load(float_params + 2 * row)
+    top_p = tl.load(float_params + 2 * row + 1)
+    top_k = tl.load(int_params + 2 * row)
+    key = tl.load(int_params + 2 * row + 1) + draw.to(tl.int64) * STRIDE
     best = tl.max(tl.where(scores != scores, float("inf"), scores))
 
-    if temperature >= COLDEST:
+    if temperature >= MIN_TEMPERATURE:
         scores = (scores - best) / temperature
         # Floats that are not negative sort as their bits do.
         depths = tl.abs(scores).to(tl.int32, bitcast=True)
@@ -77,28 +78,27 @@ def _draw(
 
 
 def draw_tokens(
-    logits: Tensor, shaping: Tensor, counts: Tensor, candidates: int | None, draw: int
+    logits: Tensor, float_params: Tensor, int_params: Tensor, candidates: int | None, draw: int
 ) -> Tensor | NotImplementedType:
     ids = None
-    if logits.shape[1] > _WIDEST:
-        if candidates is None or candidates > _WIDEST:
+    if logits.shape[1] > _MAX_WIDTH:
+        if candidates is None or candidates > _MAX_WIDTH:
             return NotImplemented
         logits, ids = logits.topk(candidates, sorted=False)
-    (rows, width) = logits.shape
-    out = logits.new_empty(len(logits), dtype=torch.int64)
-    arguments = out, logits.contiguous(), ids, shaping, counts, draw
-    constants = {
-        "COLDEST": COLDEST,
-        "NO_TOKEN": NO_TOKEN,
-        "STRIDE": DRAW_STRIDE,
-        "WIDTH": width,
-        "BLOCK": power_of_two(width),
-    }
+
+    rows, width = logits.shape
+    out = logits.new_empty(rows, dtype=torch.int64)
+    block = next_power_of_2(width)
+    arguments = (out, logits.contiguous(), ids, float_params, int_params, draw)
     launching.launch(
         _draw,
         (rows,),
         *arguments,
-        **constants,
-        num_warps=min(max(power_of_two(width) // 512, 1), 8),
+        MIN_TEMPERATURE=MIN_TEMPERATURE,
+        NO_TOKEN=NO_TOKEN,
+        STRIDE=DRAW_STRIDE,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=min(max(block // 512, 1), 8),
     )
     return out
