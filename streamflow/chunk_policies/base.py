@@ -21,6 +21,8 @@ class Chunk:
 
 @dataclass(slots=True)
 class Backlog:
+    """What a policy is shown of a stream when it is asked for a cut."""
+
     items: Sequence[Any]
     """The items that no chunk has had as new. Never empty."""
     before: int
@@ -30,9 +32,9 @@ class Backlog:
     ended: bool
     """Whether the segment is complete."""
     held_back: int = 0
-    """After how many of those chunks the listener had too little slack for a longer one.
+    """After how many of those chunks the client had too little audio buffered for a longer one.
 
-    Zero if there is a seed.
+    It is zero for a request with a seed.
     """
 
 
@@ -58,13 +60,13 @@ class ChunkPolicy(ABC):
 
     @abstractmethod
     def cut(self, backlog: Backlog) -> Cut | None:
-        """The next chunk, or None to wait.
+        """Returns where the next chunk ends, or None to wait for more items.
 
         What is left uncut at a segment's end is flushed as one chunk.
         """
 
     def present(self, chunk: Chunk) -> Any:
-        """What the consumer receives for a chunk."""
+        """Returns what the consumer receives for a chunk."""
         return chunk
 
     def __repr__(self) -> str:

@@ -18,8 +18,10 @@ class Marker(enum.Enum):
 
 BREAK = Marker.BREAK
 END = Marker.END
-STARVED: Any = object()
+STARVED = object()
+"""What a pull returns when it must wait for more items."""
 Unpacking = Literal["flatten", "split"] | None
+"""Whether each item is a sequence of items, and with "split", also a segment of its own."""
 
 
 class Chunker:
@@ -44,21 +46,23 @@ class Chunker:
         self._before = 0
         self._index = 0
         self._marker: Marker | None = None
-        # The stream's start opens a segment, as does an item; the gap between a last BREAK and END
-        # is none.
+        # The stream's start opens a segment, as does an item. There is no segment between a last
+        # BREAK and END.
         self._in_segment = unpacking != "split"
 
     def pull(self, arrived: deque[Any]) -> Any:
-        """The next chunk or marker, taking from `arrived` only what it needs; STARVED if that is
-        not enough.
+        """Returns the next chunk or marker, or STARVED if too little has arrived.
+
+        It takes from `arrived` only the items that it needs.
         """
         while True:
             if self._backlog:
                 ended = self._marker is not None
-                held_back = self._held_back + (self._index > 0 and not self._may_grow())
-                cut = self._policy.cut(
-                    Backlog(self._backlog, self._before, self._index, ended, held_back)
-                )
+                held_back = self._held_back
+                if self._index > 0 and not self._may_grow():
+                    held_back += 1
+                backlog = Backlog(self._backlog, self._before, self._index, ended, held_back)
+                cut = self._policy.cut(backlog)
                 if cut or ended:
                     self._held_back = held_back
                     return self._take(cut or Cut(len(self._backlog)))
@@ -92,9 +96,11 @@ class Chunker:
             raise GraphError(
                 f"{self._policy!r} asked for {cut} of {len(self._backlog)} waiting items."
             )
+
         chunk = Chunk(self._context + self._backlog[: new + right], len(self._context), right)
         if self._policy.left:
-            self._context = (self._context + self._backlog[:new])[-self._policy.left :]
+            seen = self._context + self._backlog[:new]
+            self._context = seen[-self._policy.left :]
         del self._backlog[:new]
         self._before += new
         self._index += 1

@@ -6,13 +6,14 @@ from ..errors import GraphError
 from .base import Backlog, Chunk, ChunkPolicy, Cut
 
 
-def _at_least(least: int, name: str, value: int) -> int:
-    if value < least:
-        raise GraphError(f"A chunk policy's {name} must be at least {least}, not {value}.")
+def _at_least(minimum: int, name: str, value: int) -> int:
+    if value < minimum:
+        raise GraphError(f"A chunk policy's {name} must be at least {minimum}, not {value}.")
     return value
 
 
 def _cut(backlog: Backlog, size: int, right: int = 0) -> Cut | None:
+    """Cuts `size` items and `right` of look-ahead, or fewer at the end of a segment."""
     waiting = len(backlog.items)
     if waiting < size + right and not backlog.ended:
         return None
@@ -47,8 +48,9 @@ class SlidingWindow(ChunkPolicy):
 
 
 class ContextWindow(ChunkPolicy):
-    """`size` new items between `left` and `right` items of context, which is shorter at a segment's
-    two ends.
+    """Chunks of `size` new items between `left` and `right` items of context.
+
+    The context is shorter at a segment's two ends.
     """
 
     def __init__(self, size: int, *, left: int = 0, right: int = 0) -> None:
@@ -61,8 +63,9 @@ class ContextWindow(ChunkPolicy):
 
 
 class Ramp(ContextWindow):
-    """A context window whose size starts at `first`, for latency, and doubles up to `largest`, for
-    throughput.
+    """A context window whose size starts at `first` and doubles up to `largest`.
+
+    The small chunks are for latency, and the large ones for throughput.
     """
 
     def __init__(self, first: int, largest: int, *, left: int = 0, right: int = 0) -> None:
@@ -71,7 +74,8 @@ class Ramp(ContextWindow):
 
     def cut(self, backlog: Backlog) -> Cut | None:
         doublings = min(backlog.index - backlog.held_back, self.size.bit_length())
-        return _cut(backlog, min(self.first << doublings, self.size), self.right)
+        size = min(self.first << doublings, self.size)
+        return _cut(backlog, size, self.right)
 
 
 class Gather(ChunkPolicy):
@@ -87,8 +91,9 @@ class Gather(ChunkPolicy):
 
 
 class Repeat(ChunkPolicy):
-    """Each item in turn, then the last for ever: this makes a plain value available to every
-    firing.
+    """Each item in turn, then the last for ever.
+
+    This makes a plain value available to every firing.
     """
 
     left = 1

@@ -13,7 +13,6 @@ import soxr
 
 from ..errors import RequestError
 from . import silero
-from .audio_decoder import CONTAINERS as CONTAINERS
 from .audio_decoder import AudioDecoder, Samples
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
@@ -52,7 +51,7 @@ class Audio:
         max_seconds: float = math.inf,
         rate: int | None = None,
     ) -> "Audio":
-        """Decode a file, or a file's bytes, in any common format, at `rate` or its own.
+        """Decodes a file, or a file's bytes, in any common format, at `rate` or its own.
 
         Channels are mixed down.
         """
@@ -79,12 +78,10 @@ class Audio:
         return cls(np.concatenate([piece.samples for piece in pieces]), pieces[0].rate)
 
     def speech_probabilities(self) -> list[float]:
-        """How likely it is that somebody speaks, however faintly, in each whole frame of 32 ms."""
-        samples = (
-            self.samples
-            if self.rate == silero.RATE
-            else soxr.resample(self.samples, self.rate, silero.RATE)
-        )
+        """Returns the probability of speech, however faint, in each whole frame of 32 ms."""
+        samples = self.samples
+        if self.rate != silero.RATE:
+            samples = soxr.resample(samples, self.rate, silero.RATE)
         return silero.Silero(amplify=True).measure(samples)
 
     def to_pcm16(self) -> bytes:
@@ -94,29 +91,23 @@ class Audio:
         return wav_header(self.rate, 2 * len(self.samples)) + self.to_pcm16()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a 16-bit WAV file."""
+        """Writes a 16-bit WAV file."""
         Path(path).write_bytes(self.to_wav())
 
 
 def wav_header(rate: int, data_bytes: int | None = None) -> bytes:
-    """For mono 16-bit PCM. With no size it has the one that players take to mean "until the stream
-    ends".
+    """Returns the header of a mono 16-bit WAV file.
+
+    With no size, it has the one that players take to mean "until the stream ends".
     """
-    riff, data = (
-        (_UNKNOWN_SIZE, _UNKNOWN_SIZE) if data_bytes is None else (data_bytes + 36, data_bytes)
-    )
-    return struct.pack(
-        "<4sI8sIHHIIHH4sI",
-        b"RIFF",
-        riff,
-        b"WAVEfmt ",
-        16,
-        1,
-        1,
-        rate,
-        2 * rate,
-        2,
-        16,
-        b"data",
-        data,
-    )
+    if data_bytes is None:
+        data_bytes = _UNKNOWN_SIZE
+        riff_bytes = _UNKNOWN_SIZE
+    else:
+        riff_bytes = data_bytes + 36
+
+    riff_chunk = struct.pack("<4sI4s", b"RIFF", riff_bytes, b"WAVE")
+    # After the chunk's size: PCM, channels, rate, bytes a second, bytes a sample, bits a sample.
+    format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16)
+    data_header = struct.pack("<4sI", b"data", data_bytes)
+    return riff_chunk + format_chunk + data_header

@@ -1,6 +1,6 @@
 """Decoding an audio file to mono, a piece at a time.
 
-Whatever can be decoded is, on the recording's own clock.
+Damage is skipped, and gaps are filled with silence, so the audio keeps the recording's own clock.
 """
 
 import io
@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from ..errors import RequestError
@@ -22,14 +23,14 @@ Samples = NDArray[np.float32]
 # URLs.
 CONTAINERS = "wav,w64,aiff,au,caf,flac,mp3,aac,ogg,mov,matroska,mpeg,mpegts,amr,asf,avi,gif"
 
-_DAMAGE = (av.FFmpegError, OSError, ValueError)
+_DECODE_ERRORS = (av.FFmpegError, OSError, ValueError)
 _CODEC_PADDING_SECONDS = 0.5
 _PACKETS_AT_ONCE = 256
 _MAX_READ_ERRORS = 100
 _OPPOSED_CORRELATION = 0.5
 
 # These have no timestamps. FFmpeg makes some up, which go wrong when the sample rate changes.
-_WITHOUT_CLOCK = ("mp3", "aac")
+_FORMATS_WITHOUT_TIMESTAMPS = ("mp3", "aac")
 _MIN_GAP_SECONDS = 0.1
 # A longer jump is a clock that was reset, which broadcast formats allow, or a damaged timestamp.
 _MAX_GAP_SECONDS = 3600
@@ -55,8 +56,10 @@ _MAX_JOINED_FILES = 1000
 
 
 class AudioDecoder:
-    """`rate` is that of the pieces: the one asked for, or else the file's first, once there has
-    been a sample.
+    """Decodes one file, and refuses it as soon as it is known to be over `max_seconds`.
+
+    `rate` is the pieces' sample rate. If none was asked for, it is 0 until the first sample is
+    decoded, and then that sample's rate.
     """
 
     def __init__(
@@ -68,14 +71,15 @@ class AudioDecoder:
         self.rate = rate or 0
         self._seconds = 0.0
         self._damaged = False
-        self._format: tuple[Any, ...] | None = None
+        self._format: tuple[str, str, int] | None = None
         self._resampler: av.AudioResampler | None = None
         self._signs: list[int] = []
+        """For each channel, -1 while it is inverted in the mix, and otherwise 1."""
 
     def pieces(self) -> Generator[Samples, None, None]:
-        """Each takes little work and is about a second long at most.
+        """Yields the audio in pieces that take little work and last about a second at most.
 
-        Some are empty, so that the caller can pause.
+        Some pieces are empty, so that the caller can pause.
         """
         starts = yield from self._find_joined_files()
         for start, end in itertools.pairwise(starts):
@@ -83,10 +87,11 @@ class AudioDecoder:
             try:
                 yield from self._check_length(part)
                 yield from self._decode(part)
-            except _DAMAGE:
+            except _DECODE_ERRORS:
                 self._damaged = True
             yield _silence(0)
         yield from self._flush()
+
         if self._seconds:
             return
         if self._damaged:
@@ -95,18 +100,20 @@ class AudioDecoder:
         raise RequestError(f"{self._name} has no samples.")
 
     def _find_joined_files(self) -> Generator[Samples, None, list[int]]:
-        """Returns the offset of each, and then the end."""
+        """Returns the offset of each file that this one was joined from, and then the end."""
         size = self._file.seek(0, io.SEEK_END)
         self._file.seek(0)
         head = self._file.read(_SIGNATURE_BYTES)
         signature = next((each for each in _SIGNATURES if each.match(head)), None)
         if signature is None:
             return [0, size]
+
         starts = [0]
         previous = 0
         for offset in range(0, size, _SEARCH_BYTES):
             self._file.seek(offset)
-            for match in signature.finditer(self._file.read(_SEARCH_BYTES + _SIGNATURE_BYTES)):
+            block = self._file.read(_SEARCH_BYTES + _SIGNATURE_BYTES)
+            for match in signature.finditer(block):
                 start = offset + match.start()
                 if start - previous >= _MIN_FILE_BYTES:
                     starts.append(start)
@@ -118,7 +125,7 @@ class AudioDecoder:
             yield _silence(0)
         return [*starts, size]
 
-    def _open(self, part: "_FilePart") -> Any:
+    def _open(self, part: "_FilePart") -> InputContainer:
         options = {"format_whitelist": CONTAINERS}
         part.seek(0)
         if part.read(4) == b"RIFF":
@@ -133,13 +140,14 @@ class AudioDecoder:
         return container
 
     def _check_length(self, part: "_FilePart") -> Iterator[Samples]:
-        """Refuse a long file without decoding it.
+        """Refuses a long file without decoding it.
 
         A header's duration may be a guess, so the packets decide.
         """
         with self._open(part) as container:
             seconds = self._seconds
-            if seconds + (container.duration or 0) / av.time_base <= self._max_seconds:
+            header_seconds = (container.duration or 0) / av.time_base
+            if seconds + header_seconds <= self._max_seconds:
                 return
             for count, packet in enumerate(self._packets(container)):
                 if packet is not None and packet.duration:
@@ -155,7 +163,7 @@ class AudioDecoder:
             for count, packet in enumerate(self._packets(container)):
                 try:
                     frames = stream.decode(packet)
-                except _DAMAGE:
+                except _DECODE_ERRORS:
                     self._damaged = True
                     frames = []
                 for frame in frames:
@@ -165,15 +173,16 @@ class AudioDecoder:
                 if count % _PACKETS_AT_ONCE == 0:
                     yield _silence(0)
 
-    def _packets(self, container: Any) -> Iterator[Any]:
-        """Reading goes on past damage. The last is None or empty, which drains a decoder."""
+    def _packets(self, container: InputContainer) -> Iterator[Any]:
+        """Yields packets, reading on past damage. The last is None or empty, to drain a decoder."""
         for _ in range(_MAX_READ_ERRORS):
             try:
                 yield from container.demux(audio=0)
                 return
-            except IndexError:  # PyAV's, at the end of a file in which a new track appeared midway
+            except IndexError:
+                # PyAV raises this at the end of a file in which a new track appeared midway.
                 return
-            except _DAMAGE:
+            except _DECODE_ERRORS:
                 self._damaged = True
         yield None
 
@@ -182,10 +191,10 @@ class AudioDecoder:
             return
         self._advance(seconds)
         yield from self._flush()
-        for left in range(round(seconds * self.rate), 0, -self.rate):
-            yield _silence(min(left, self.rate))
+        for remaining in range(round(seconds * self.rate), 0, -self.rate):
+            yield _silence(min(remaining, self.rate))
 
-    def _convert(self, frame: Any) -> Iterator[Samples]:
+    def _convert(self, frame: av.AudioFrame) -> Iterator[Samples]:
         self._advance(frame.samples / frame.sample_rate)
         frame_format = (frame.format.name, frame.layout.name, frame.sample_rate)
         if self._resampler is None or frame_format != self._format:
@@ -202,10 +211,10 @@ class AudioDecoder:
         if resampler is not None:
             yield from map(self._mix_down, resampler.resample(None))
 
-    def _mix_down(self, frame: Any) -> Samples:
-        """The mean of the channels.
+    def _mix_down(self, frame: av.AudioFrame) -> Samples:
+        """Returns the mean of the channels.
 
-        One that would cancel the others is inverted, until it is in phase again.
+        A channel that would cancel the others is inverted, until it is in phase again.
         """
         channels = frame.to_ndarray().reshape(frame.samples, -1).T
         if not np.isfinite(channels).all():
@@ -231,26 +240,29 @@ class AudioDecoder:
 
 
 class _Clock:
-    """Follows a file's timestamps, to find where it has no sound: a late start, a muted stretch,
-    lost packets.
+    """Follows a file's timestamps, to find where it has no sound.
+
+    That may be a late start, a muted stretch or lost packets.
     """
 
-    def __init__(self, container: Any) -> None:
-        self._has_timestamps = container.format.name not in _WITHOUT_CLOCK
+    def __init__(self, container: InputContainer) -> None:
+        self._has_timestamps = container.format.name not in _FORMATS_WITHOUT_TIMESTAMPS
         is_broadcast = container.format.name in ("mpeg", "mpegts")
-        self._longest_gap = _MAX_BROADCAST_GAP_SECONDS if is_broadcast else _MAX_GAP_SECONDS
-        self._time_base = float(container.streams.audio[0].time_base)
+        self._max_gap = _MAX_BROADCAST_GAP_SECONDS if is_broadcast else _MAX_GAP_SECONDS
+        time_base = container.streams.audio[0].time_base
+        assert time_base is not None
+        self._time_base = float(time_base)
         self._expected: float = (container.start_time or 0) / av.time_base
 
-    def gap_before(self, frame: Any) -> float:
-        """In seconds. Call it once for each frame, in order."""
+    def gap_before(self, frame: av.AudioFrame) -> float:
+        """Returns the seconds missing before the frame. Call it once for each frame, in order."""
         jump = 0.0
         if self._has_timestamps and frame.pts is not None:
             jump = frame.pts * self._time_base - self._expected
         if abs(jump) < _MIN_GAP_SECONDS:  # jitter, unless it adds up
             jump = 0.0
         self._expected += jump + frame.samples / frame.sample_rate
-        return jump if 0 < jump <= self._longest_gap else 0.0
+        return jump if 0 < jump <= self._max_gap else 0.0
 
 
 class _FilePart:
@@ -284,7 +296,7 @@ def _silence(samples: int) -> Samples:
 
 
 def _correlation(first: Samples, second: Samples) -> float:
-    """0 if either is constant."""
+    """Returns the correlation coefficient, or 0 if either channel is constant."""
     one = first - first.mean(dtype=np.float64)
     other = second - second.mean(dtype=np.float64)
     scale = math.sqrt(np.square(one).sum() * np.square(other).sum())

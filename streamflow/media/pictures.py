@@ -9,7 +9,7 @@ import av
 from PIL import Image, ImageOps
 
 from ..errors import RequestError
-from .audio import CONTAINERS
+from .audio_decoder import CONTAINERS
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _MAX_IMAGE_PIXELS = 64_000_000

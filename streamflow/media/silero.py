@@ -24,10 +24,9 @@ _MAX_GAIN = 30
 def load_model() -> Any:
     import onnxruntime
 
-    # Importing the package would change the number of threads that torch uses.
-    path = importlib.metadata.distribution("silero-vad").locate_file(
-        "silero_vad/data/silero_vad_16k_sequence.onnx"
-    )
+    # The model is found by its path, since importing its package would change torch's thread count.
+    package = importlib.metadata.distribution("silero-vad")
+    path = package.locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.inter_op_num_threads = 1
@@ -36,37 +35,36 @@ def load_model() -> Any:
 
 
 class Silero:
-    """Measures one stream at `RATE`, however that is split.
+    """Owns the model's state for one stream at `RATE`, so how the stream is split does not matter.
 
-    It misses faint speech unless it is to `amplify` that.
+    The model misses faint speech unless `amplify` is set.
     """
 
     def __init__(self, amplify: bool) -> None:
         self._amplify = amplify
         self._samples = np.zeros(_CONTEXT, np.float32)
         self._peaks = np.zeros(_LEVEL_FRAMES - 1, np.float32)
-        self._state = [np.zeros((1, 1, 128), np.float32)] * 2
+        self._hidden = np.zeros((1, 1, 128), np.float32)
+        self._cell = np.zeros((1, 1, 128), np.float32)
 
     def measure(self, samples: Samples) -> list[float]:
+        """Returns the probability of speech in each frame that these samples complete."""
         samples = np.concatenate([self._samples, samples])
         probabilities: list[float] = []
-        while count := min((len(samples) - _CONTEXT) // _FRAME, _FRAMES_AT_ONCE):
+        while len(samples) >= _CONTEXT + _FRAME:
+            count = min((len(samples) - _CONTEXT) // _FRAME, _FRAMES_AT_ONCE)
             frames = sliding_window_view(samples, _CONTEXT + _FRAME)[: count * _FRAME : _FRAME]
             if self._amplify:
                 frames = self._amplified(frames)
-            inputs = {
-                "input": np.ascontiguousarray(frames),
-                "h": self._state[0],
-                "c": self._state[1],
-            }
-            measured, *self._state = load_model().run(None, inputs)
+            inputs = {"input": np.ascontiguousarray(frames), "h": self._hidden, "c": self._cell}
+            measured, self._hidden, self._cell = load_model().run(None, inputs)
             probabilities += measured.ravel().tolist()
             samples = samples[count * _FRAME :]
         self._samples = samples
         return probabilities
 
     def _amplified(self, frames: Samples) -> Samples:
-        """Each frame's gain follows the peak of the half second that ends with it."""
+        """Scales each frame by a gain that follows the peak of the half second up to its end."""
         peaks = np.concatenate([self._peaks, np.abs(frames).max(1)])
         self._peaks = peaks[1 - _LEVEL_FRAMES :]
         levels = sliding_window_view(peaks, _LEVEL_FRAMES).max(1)

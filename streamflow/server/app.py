@@ -19,7 +19,7 @@ from .http import error_response
 from .openai import chat, images, speech, transcriptions
 from .openai.chat_reply import SpokenReplies
 from .openai.realtime import routes as realtime
-from .openai.uploads import UploadTurns
+from .openai.uploads import UploadLimits
 from .served import ServedModel
 
 _PAGE = Path(__file__).parent / "page"
@@ -39,7 +39,7 @@ def create_app(supervisor: Supervisor, access: Access, activity: ServerActivity)
     app.state.secrets = ClientSecrets()
     app.state.spoken_replies = SpokenReplies()
     app.state.activity = activity
-    app.state.upload_turns = UploadTurns(served)
+    app.state.upload_limits = UploadLimits(served)
 
     for routes in (chat, speech, transcriptions, images, realtime, stream, openpi):
         app.include_router(routes.router)

@@ -10,12 +10,12 @@ import numpy as np
 from ...media.silero import FRAME_MS
 from .uploads import Speech
 
-_LINES = 2
-_COLUMNS = 42
+_MAX_LINES = 2
+_MAX_COLUMNS = 42
 
 
 class Cue(NamedTuple):
-    """Times are in milliseconds."""
+    """The lines that are shown together. Times are in milliseconds."""
 
     start: int
     end: int
@@ -23,13 +23,18 @@ class Cue(NamedTuple):
 
 
 def cues_of(speech: Speech, text: str) -> list[Cue]:
-    """As few as the text fits in. They share the time in which somebody speaks by their lengths."""
+    """Splits the text into as few cues as it fits in.
+
+    The cues share the time in which somebody speaks, in proportion to their lengths.
+    """
     lines = _wrap(" ".join(text.split()))
-    groups = [lines[first : first + _LINES] for first in range(0, len(lines), _LINES)]
+    groups = [lines[first : first + _MAX_LINES] for first in range(0, len(lines), _MAX_LINES)]
+
     written = np.cumsum([len("".join(group)) for group in groups])
     spoken = np.cumsum(speech.probabilities)
     frames = np.searchsorted(spoken, spoken[-1] * written[:-1] / written[-1])
-    times = [speech.start, *(speech.start + FRAME_MS * int(frame) for frame in frames), speech.end]
+    boundaries = [speech.start + FRAME_MS * int(frame) for frame in frames]
+    times = [speech.start, *boundaries, speech.end]
     return [
         Cue(start, end, group)
         for (start, end), group in zip(itertools.pairwise(times), groups, strict=True)
@@ -37,38 +42,43 @@ def cues_of(speech: Speech, text: str) -> list[Cue]:
 
 
 def to_srt(cues: list[Cue]) -> str:
-    return "".join(f"{number}\n{_block(cue, ',')}" for number, cue in enumerate(cues, 1))
+    return "".join(f"{number}\n{_format_cue(cue, ',')}" for number, cue in enumerate(cues, 1))
 
 
 def to_vtt(cues: list[Cue]) -> str:
-    blocks = "".join(_block(cue, ".") for cue in cues)
+    blocks = "".join(_format_cue(cue, ".") for cue in cues)
     return "WEBVTT\n\n" + blocks.replace("&", "&amp;").replace("<", "&lt;")
 
 
 def _wrap(text: str) -> list[str]:
-    """Lines of even length, so that no cue is left with a word or two."""
-    while "-->" in text:  # it would be read as a cue's times
+    """Wraps the text in lines of even length, so that no cue is left with a word or two."""
+    while "-->" in text:  # an arrow would be read as a cue's times
         text = text.replace("-->", "->")
-    fewest = textwrap.wrap(text, _COLUMNS, break_on_hyphens=False)
-    if len(fewest) == 1:
-        return fewest
-    allowed = math.ceil(len(fewest) / _LINES) * _LINES
+    full_lines = textwrap.wrap(text, _MAX_COLUMNS, break_on_hyphens=False)
+    if len(full_lines) == 1:
+        return full_lines
+
+    # Use the narrowest lines that need no more cues.
+    max_lines = math.ceil(len(full_lines) / _MAX_LINES) * _MAX_LINES
     longest_word = max(len(word) for word in text.split())
-    narrowest = max(len(text) // allowed, longest_word if longest_word <= _COLUMNS else 1)
-    for width in range(narrowest, _COLUMNS):
+    unbroken_width = longest_word if longest_word <= _MAX_COLUMNS else 1
+    min_width = max(len(text) // max_lines, unbroken_width)
+    for width in range(min_width, _MAX_COLUMNS):
         lines = textwrap.wrap(text, width, break_on_hyphens=False)
-        if len(lines) <= allowed:
+        if len(lines) <= max_lines:
             return lines
-    return fewest
+    return full_lines
 
 
-def _block(cue: Cue, point: str) -> str:
+def _format_cue(cue: Cue, decimal_mark: str) -> str:
     text = "\n".join(cue.lines)
-    return f"{_timestamp(cue.start, point)} --> {_timestamp(cue.end, point)}\n{text}\n\n"
+    start = _timestamp(cue.start, decimal_mark)
+    end = _timestamp(cue.end, decimal_mark)
+    return f"{start} --> {end}\n{text}\n\n"
 
 
-def _timestamp(milliseconds: int, point: str) -> str:
+def _timestamp(milliseconds: int, decimal_mark: str) -> str:
     seconds, milliseconds = divmod(milliseconds, 1000)
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours:02}:{minutes:02}:{seconds:02}{point}{milliseconds:03}"
+    return f"{hours:02}:{minutes:02}:{seconds:02}{decimal_mark}{milliseconds:03}"

@@ -1,5 +1,6 @@
-"""OpenAI's POST /v1/audio/transcriptions, for any model with a task `transcribe` from `audio` to
-`transcript`.
+"""OpenAI's POST /v1/audio/transcriptions.
+
+It serves any model with a task `transcribe` from `audio` to `transcript`.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import statistics
 import zlib
 from collections import Counter
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
@@ -25,21 +26,22 @@ from ..http import Body, StreamedResponse, read_form, refuse_unless_neutral, sse
 from ..served import ServedModel
 from . import subtitles
 from .transcripts import Transcript, hint_params, transcribe
-from .uploads import PASSAGES_AT_ONCE, Speech, Upload, UploadTurns
+from .uploads import PASSAGES_AT_ONCE, Speech, Upload, UploadLimits
 
 router = APIRouter()
 
 _MAX_BODY_BYTES = 128 << 20
-_LISTS = ("include", "keywords", "languages", "timestamp_granularities")
-# A model hears best with much context, but a passage is also what gets a timestamp.
-_FOR_TEXT = vad.Division(threshold=0.35, padding=400, silence=2000, longest=28_000)
-_FOR_CUES = vad.Division(threshold=0.35, padding=200, silence=400, longest=9_000)
+_LIST_FIELDS = ("include", "keywords", "languages", "timestamp_granularities")
+# A model transcribes best with much context, but a passage is also what gets a timestamp.
+_TEXT_PASSAGES = vad.PassageOptions(threshold=0.35, padding=400, silence=2000, max_length=28_000)
+_CUE_PASSAGES = vad.PassageOptions(threshold=0.35, padding=200, silence=400, max_length=9_000)
 _MEDIA_TYPES = {
     "json": "application/json",
     "verbose_json": "application/json",
     "vtt": "text/vtt; charset=utf-8",
 }
-_UNSPACED = re.compile("[\u0e00-\u0eff\u2e80-\u9fff\uff00-\uffef]")
+# Thai, Lao, Chinese and Japanese put no spaces between words.
+_UNSPACED_SCRIPT = re.compile("[\u0e00-\u0eff\u2e80-\u9fff\uff00-\uffef]")
 
 
 class _Chunking(BaseModel):
@@ -50,7 +52,7 @@ class _Chunking(BaseModel):
 
 
 class _Form(BaseModel):
-    """Unknown fields, `model` among them, are ignored."""
+    """The request's fields. Unknown ones, `model` among them, are ignored."""
 
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     stream: bool = False
@@ -69,108 +71,127 @@ class _Form(BaseModel):
         return self.response_format not in ("json", "text")
 
 
-_Running = tuple[Speech, Audio, asyncio.Task[Transcript]]
+class _StartedPassage(NamedTuple):
+    speech: Speech
+    audio: Audio
+    task: asyncio.Task[Transcript]
+
+
+class _FinishedPassage(NamedTuple):
+    speech: Speech
+    transcript: Transcript
+    delta: str
+    """What the passage adds to the whole text."""
 
 
 class _Transcription:
+    """Owns one upload, transcribes a few of its passages at once, and gives them in order."""
+
     def __init__(
-        self, served: ServedModel, form: _Form, file: UploadFile, turns: UploadTurns
+        self, served: ServedModel, form: _Form, file: UploadFile, limits: UploadLimits
     ) -> None:
         self._served = served
         self._form = form
-        self._turns = turns
+        self._limits = limits
         self._has_begun = False
-        scored = form.include or form.response_format == "verbose_json"
+
+        needs_logprobs = form.include or form.response_format == "verbose_json"
         self._params = hint_params(served, form) | form.model_dump(include={"temperature", "seed"})
-        self._params["logprobs"] = 0 if scored else None
+        self._params["logprobs"] = 0 if needs_logprobs else None
         served.validate_params("transcribe", self._params)
-        chosen = form.chunking_strategy.model_dump(exclude={"type"}, exclude_none=True)
-        division = _FOR_CUES if form.has_cues else _FOR_TEXT
-        self._upload = Upload(file.file, division._replace(**chosen), turns.decoding)
+
+        defaults = _CUE_PASSAGES if form.has_cues else _TEXT_PASSAGES
+        overrides = form.chunking_strategy.model_dump(exclude={"type"}, exclude_none=True)
+        self._upload = Upload(file.file, defaults._replace(**overrides), limits.decoding)
         self._whole = Transcript(language=self._params["language"])
-        """Its language is that of the latest passage."""
+        """The transcript so far. Its language is that of the latest passage."""
 
     async def events(self) -> Body:
+        """Yields the reply as server-sent events."""
         async with contextlib.aclosing(self._passages()) as passages:
-            async for _, transcript, delta in passages:
-                yield sse_event(
-                    {"type": "transcript.text.delta", "delta": delta, **self._logprobs(transcript)}
-                )
-        yield sse_event(
-            {
-                "type": "transcript.text.done",
-                "text": self._whole.text,
-                **self._logprobs(self._whole),
-            }
-        )
+            async for passage in passages:
+                delta = {"type": "transcript.text.delta", "delta": passage.delta}
+                yield sse_event(delta | self._logprobs_field(passage.transcript))
+        done = {"type": "transcript.text.done", "text": self._whole.text}
+        yield sse_event(done | self._logprobs_field(self._whole))
 
     async def whole(self) -> Body:
-        heard = [(speech, transcript) async for speech, transcript, _ in self._passages()]
-        reply: dict[str, Any] = {"text": self._whole.text, **self._logprobs(self._whole)}
+        """Yields the reply in one piece, in the format that was asked for."""
+        passages = [passage async for passage in self._passages()]
+        reply: dict[str, Any] = {"text": self._whole.text, **self._logprobs_field(self._whole)}
         reply["usage"] = {"type": "duration", "seconds": math.ceil(self._upload.seconds)}
         match self._form.response_format:
             case "text":
-                yield f"{self._whole.text}\n".encode()
+                text = f"{self._whole.text}\n"
             case "srt" | "vtt":
-                yield (await asyncio.to_thread(self._subtitles, heard)).encode()
+                text = await asyncio.to_thread(self._subtitles, passages)
             case "json":
-                yield json.dumps(reply).encode()
+                text = json.dumps(reply)
             case "verbose_json":
-                segments = await asyncio.to_thread(self._segments, heard)
-                reply |= {"task": "transcribe", "language": self._main_language(heard)}
-                yield json.dumps(
-                    reply | {"duration": self._upload.seconds, "segments": segments}
-                ).encode()
+                reply["task"] = "transcribe"
+                reply["language"] = self._main_language(passages)
+                reply["duration"] = self._upload.seconds
+                reply["segments"] = await asyncio.to_thread(self._segments, passages)
+                text = json.dumps(reply)
+        yield text.encode()
 
-    async def _passages(self) -> AsyncGenerator[tuple[Speech, Transcript, str], None]:
-        """Those that have words, in order, each with what it adds to the whole text."""
-        running: asyncio.Queue[_Running | None] = asyncio.Queue()
-        room = asyncio.Semaphore(1)  # the first passage runs alone, so that its text comes early
-        starter = asyncio.create_task(self._start_passages(running, room))
-        freed = PASSAGES_AT_ONCE
+    async def _passages(self) -> AsyncGenerator[_FinishedPassage, None]:
+        """Yields the passages that have words, in order."""
+        started: asyncio.Queue[_StartedPassage | None] = asyncio.Queue()
+        # The first passage runs alone, so that its text comes early. Its end frees all the slots.
+        slots = asyncio.Semaphore(1)
+        slots_to_free = PASSAGES_AT_ONCE
+        starter = asyncio.create_task(self._start_passages(started, slots))
         try:
-            while passage := await running.get():
-                speech, audio, task = passage
-                transcript = await self._checked_language(await task, audio)
-                for _ in range(freed):
-                    room.release()
-                freed = 1
+            while passage := await started.get():
+                transcript = await passage.task
+                transcript = await self._recheck_language(transcript, passage.audio)
+                for _ in range(slots_to_free):
+                    slots.release()
+                slots_to_free = 1
                 if transcript.text:
-                    yield speech, transcript, self._append(transcript)
+                    delta = self._append(transcript)
+                    yield _FinishedPassage(passage.speech, transcript, delta)
             await starter  # raises what was wrong with the file
         finally:
-            tasks: list[asyncio.Task[Any]] = [starter]
-            while not running.empty():
-                if passage := running.get_nowait():
-                    tasks.append(passage[2])
-            for each in tasks:
-                each.cancel()
+            tasks: list[asyncio.Task[object]] = [starter]
+            while not started.empty():
+                passage = started.get_nowait()
+                if passage:
+                    tasks.append(passage.task)
+            for task in tasks:
+                task.cancel()
             self._upload.close()
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _start_passages(
-        self, running: asyncio.Queue[_Running | None], room: asyncio.Semaphore
+        self, started: asyncio.Queue[_StartedPassage | None], slots: asyncio.Semaphore
     ) -> None:
-        """The file is decoded only when there is `room` for another passage. None marks the end."""
+        """Decodes and starts another passage whenever a slot is free. None marks the end."""
         try:
-            while await room.acquire() and (passage := await self._upload.next_passage()):
+            while True:
+                await slots.acquire()
+                passage = await self._upload.next_passage()
+                if passage is None:
+                    return
                 speech, audio = passage
-                running.put_nowait((speech, audio, asyncio.create_task(self._transcribe(audio))))
+                task = asyncio.create_task(self._transcribe(audio))
+                started.put_nowait(_StartedPassage(speech, audio, task))
         finally:
-            running.put_nowait(None)
+            started.put_nowait(None)
 
-    async def _transcribe(self, audio: Audio, **params: Any) -> Transcript:
-        # A first passage waits for no turn, so a short file does not queue behind long ones.
-        turn = self._turns.transcribing if self._has_begun else contextlib.nullcontext()
+    async def _transcribe(self, audio: Audio, **extra_params: object) -> Transcript:
+        # A first passage skips the shared limit, so a short file does not queue behind long ones.
+        limit = self._limits.transcribing if self._has_begun else contextlib.nullcontext()
         self._has_begun = True
-        async with turn:
-            return await transcribe(
-                self._served, audio, self._params | params, hurried=self._form.has_cues
-            )
+        params = self._params | extra_params
+        async with limit:
+            return await transcribe(self._served, audio, params, hurried=self._form.has_cues)
 
-    async def _checked_language(self, transcript: Transcript, audio: Audio) -> Transcript:
-        """A few words are easily taken for another language, so a change is put to the model again,
-        with a hint.
+    async def _recheck_language(self, transcript: Transcript, audio: Audio) -> Transcript:
+        """Transcribes a passage again, with a hint, if its language differs from the last one's.
+
+        A few words are easily taken for another language.
         """
         previous = self._whole.language
         changed = transcript.text and previous and transcript.language != previous
@@ -179,71 +200,81 @@ class _Transcription:
         return transcript
 
     def _append(self, transcript: Transcript) -> str:
+        """Adds a passage to the whole transcript, and returns the text that was added."""
         whole = self._whole
-        spaced = whole.text and not _UNSPACED.search(whole.text[-1] + transcript.text[0])
-        delta = f" {transcript.text}" if spaced else transcript.text
+        delta = transcript.text
+        if whole.text and not _UNSPACED_SCRIPT.search(whole.text[-1] + delta[0]):
+            delta = f" {delta}"
         whole.text += delta
         whole.language = transcript.language
         whole.logprobs += transcript.logprobs
         return delta
 
-    def _main_language(self, heard: list[tuple[Speech, Transcript]]) -> str:
-        """The name of the one that is spoken longest."""
-        spoken: Counter[str | None] = Counter()
-        for speech, transcript in heard:
-            spoken[transcript.language] += speech.end - speech.start
-        code = max(spoken, key=spoken.__getitem__, default=self._params["language"])
-        return str(self._served.facts.get("languages", {}).get(code, "unknown"))
+    def _main_language(self, passages: list[_FinishedPassage]) -> str:
+        """Returns the name of the language that is spoken for longest."""
+        spoken_ms: Counter[str | None] = Counter()
+        for speech, transcript, _ in passages:
+            spoken_ms[transcript.language] += speech.end - speech.start
+        code = max(spoken_ms, key=spoken_ms.__getitem__, default=self._params["language"])
+        names = self._served.facts.get("languages", {})
+        return str(names.get(code, "unknown"))
 
-    def _subtitles(self, heard: list[tuple[Speech, Transcript]]) -> str:
-        cues = [
-            cue
-            for speech, transcript in heard
-            for cue in subtitles.cues_of(speech, transcript.text)
-        ]
-        return (
-            subtitles.to_srt(cues)
-            if self._form.response_format == "srt"
-            else subtitles.to_vtt(cues)
-        )
+    def _subtitles(self, passages: list[_FinishedPassage]) -> str:
+        cues = []
+        for passage in passages:
+            cues += subtitles.cues_of(passage.speech, passage.transcript.text)
+        if self._form.response_format == "srt":
+            return subtitles.to_srt(cues)
+        return subtitles.to_vtt(cues)
 
-    def _segments(self, heard: list[tuple[Speech, Transcript]]) -> list[dict[str, Any]]:
-        return [
-            self._segment(number, speech, transcript)
-            for number, (speech, transcript) in enumerate(heard)
-        ]
+    def _segments(self, passages: list[_FinishedPassage]) -> list[dict[str, Any]]:
+        return [self._segment(number, passage) for number, passage in enumerate(passages)]
 
-    def _logprobs(self, transcript: Transcript) -> dict[str, Any]:
-        return {"logprobs": transcript.token_logprobs()} if self._form.include else {}
-
-    def _segment(self, number: int, speech: Speech, transcript: Transcript) -> dict[str, Any]:
-        spelt = transcript.text.encode()
+    def _segment(self, number: int, passage: _FinishedPassage) -> dict[str, Any]:
+        speech, transcript, _ = passage
+        encoded = transcript.text.encode()
+        logprobs = [token["logprob"] for token in transcript.logprobs]
         return {
             "id": number,
             "seek": speech.start // 10,
             "start": speech.start / 1000,
             "end": speech.end / 1000,
             "text": f" {transcript.text}",
-            "tokens": [each["id"] for each in transcript.logprobs],
+            "tokens": [token["id"] for token in transcript.logprobs],
             "temperature": self._form.temperature or 0.0,
-            "avg_logprob": statistics.fmean(
-                [each["logprob"] for each in transcript.logprobs] or [0]
-            ),
-            "compression_ratio": len(spelt) / len(zlib.compress(spelt)),
+            "avg_logprob": statistics.fmean(logprobs) if logprobs else 0.0,
+            "compression_ratio": len(encoded) / len(zlib.compress(encoded)),
             "no_speech_prob": 1 - max(speech.probabilities),
         }
+
+    def _logprobs_field(self, transcript: Transcript) -> dict[str, Any]:
+        return {"logprobs": transcript.token_logprobs()} if self._form.include else {}
 
 
 @router.post("/v1/audio/transcriptions")
 async def transcriptions(request: Request) -> StreamedResponse:
     served: ServedModel = request.app.state.served
-    served.task("transcribe")
-    fields = await read_form(request, _MAX_BODY_BYTES, _LISTS, max_files=1)
-    if not isinstance(file := fields.pop("file", None), UploadFile):
+    served.task("transcribe")  # refuses before the body is read
+    fields = await read_form(request, _MAX_BODY_BYTES, _LIST_FIELDS, max_files=1)
+    file = fields.pop("file", None)
+    if not isinstance(file, UploadFile):
         raise RequestError("file: An audio file is required.", "file")
-    if isinstance(strategy := fields.get("chunking_strategy"), str):
+    form = _validate_form(fields)
+
+    transcription = _Transcription(served, form, file, request.app.state.upload_limits)
+    renamed = {"audio": "file"}
+    if form.stream:
+        return StreamedResponse(transcription.events(), "text/event-stream", renamed)
+    media_type = _MEDIA_TYPES.get(form.response_format, "text/plain; charset=utf-8")
+    return StreamedResponse(transcription.whole(), media_type, renamed)
+
+
+def _validate_form(fields: dict[str, Any]) -> _Form:
+    strategy = fields.get("chunking_strategy")
+    if isinstance(strategy, str):
         fields["chunking_strategy"] = {"type": strategy}
     refuse_unless_neutral(fields, {"known_speaker_names": (), "known_speaker_references": ()})
+
     form: _Form = validate_request(_Form, fields)
     if form.stream and form.has_cues:
         raise RequestError("Only the formats json and text can be streamed.", "response_format")
@@ -253,8 +284,4 @@ async def transcriptions(request: Request) -> StreamedResponse:
         )
     if form.include and not (form.stream or form.response_format.endswith("json")):
         raise RequestError("Logprobs need the format json or verbose_json.", "include")
-    transcription = _Transcription(served, form, file, request.app.state.upload_turns)
-    if form.stream:
-        return StreamedResponse(transcription.events(), "text/event-stream", {"audio": "file"})
-    media_type = _MEDIA_TYPES.get(form.response_format, "text/plain; charset=utf-8")
-    return StreamedResponse(transcription.whole(), media_type, {"audio": "file"})
+    return form

@@ -1,8 +1,8 @@
-"""Having the model transcribe one passage."""
+"""Has the model transcribe one passage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from ...errors import RequestError
 from ...media.audio import Audio
@@ -22,14 +22,28 @@ class Transcript:
         ]
 
 
-def hint_params(served: ServedModel, hints: Any) -> dict[str, Any]:
-    """From OpenAI's `language`, `languages`, `prompt` and `keywords`."""
-    languages = {
-        code.lower().partition("-")[0] for code in (hints.language, *hints.languages) if code
-    }
+class Hints(Protocol):
+    """OpenAI's hints for a transcription, as an upload's form or a call's settings hold them."""
+
+    @property
+    def language(self) -> str | None: ...
+    @property
+    def languages(self) -> Sequence[str]: ...
+    @property
+    def prompt(self) -> str | None: ...
+    @property
+    def keywords(self) -> Sequence[str]: ...
+
+
+def hint_params(served: ServedModel, hints: Hints) -> dict[str, Any]:
+    """Turns the hints into the task's `language` and `prompt`, and validates those."""
+    codes = (hints.language, *hints.languages)
+    languages = {code.lower().partition("-")[0] for code in codes if code}
     if len(languages) > 1:
         raise RequestError("Give one language, or none to have it detected.", "languages")
-    prompt = " ".join(filter(None, (", ".join(hints.keywords), hints.prompt)))
+
+    keywords = ", ".join(hints.keywords)
+    prompt = " ".join(text for text in (keywords, hints.prompt) if text)
     params = {"language": next(iter(languages), None), "prompt": prompt}
     served.validate_params("transcribe", params)
     return params
@@ -42,13 +56,11 @@ async def transcribe(
     hurried: bool,
     on_step: StepCallback | None = None,
 ) -> Transcript:
-    """If `hurried`, a model that can give up a little accuracy for speed does so."""
+    """Transcribes the audio. If `hurried`, a model that can trade accuracy for speed does so."""
     transcript = Transcript(language=params.get("language"))
-    params = (
-        {**params, "hurried": True}
-        if hurried and served.has_param("transcribe", "hurried")
-        else params
-    )
+    if hurried and served.has_param("transcribe", "hurried"):
+        params = {**params, "hurried": True}
+
     async with served.request("transcribe", params, {"audio": audio}, on_step) as session:
         async for name, value in session:
             if name == "transcript":

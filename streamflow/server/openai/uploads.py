@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import deque
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -13,15 +13,16 @@ from ...errors import RequestError
 from ...media.audio import Audio
 from ...media.audio_decoder import AudioDecoder, Samples
 from ...media.silero import FRAME_MS, RATE, Silero
-from ...media.vad import Division, Passage, PassageFinder
+from ...media.vad import Passage, PassageFinder, PassageOptions
 from ..served import ServedModel
 
 MAX_SECONDS = 3600
 PASSAGES_AT_ONCE = 4
 
-_FILES_DECODED_AT_ONCE = 2  # the threads are shared with work that a listener is waiting for
+_FILES_DECODED_AT_ONCE = 2  # the threads are shared with work that a client is waiting for
 _PIECES_PER_STEP = 4
 _SAMPLES_PER_MS = RATE // 1000
+_SAMPLES_PER_FRAME = FRAME_MS * _SAMPLES_PER_MS
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class Speech:
     start: int
     end: int
     probabilities: list[float]
-    """Of speech, in each frame."""
+    """The probability of speech in each frame."""
 
 
-class UploadTurns:
-    """What all of a server's uploads share, so that together they leave room for other callers."""
+class UploadLimits:
+    """The semaphores that a server's uploads share, so that they leave room for other callers."""
 
     def __init__(self, served: ServedModel) -> None:
         self._served = served
@@ -43,7 +44,7 @@ class UploadTurns:
 
     @functools.cached_property
     def transcribing(self) -> asyncio.Semaphore:
-        """For the passages after each upload's first.
+        """Limits the passages after each upload's first.
 
         It is made once the model has loaded and given its facts.
         """
@@ -51,32 +52,35 @@ class UploadTurns:
 
 
 class Upload:
-    """It decodes in short steps on a thread, taking `turns` with other uploads, and holds about one
-    passage.
+    """Owns an uploaded file, and holds about one passage of it in memory.
+
+    It decodes in short steps on a thread. Each step holds `decoding`, which all uploads share.
     """
 
-    def __init__(self, file: IO[bytes], division: Division, turns: asyncio.Semaphore) -> None:
+    def __init__(
+        self, file: IO[bytes], options: PassageOptions, decoding: asyncio.Semaphore
+    ) -> None:
         self._file = file
-        self._turns = turns
+        self._decoding = decoding
         self._pieces = AudioDecoder(file, "The audio", MAX_SECONDS, RATE).pieces()
         self._silero = Silero(amplify=True)
-        self._finder = PassageFinder(division)
+        self._finder = PassageFinder(options)
         self._found: deque[tuple[Speech, Audio]] = deque()
         self._ended = False
         self._step: asyncio.Future[None] | None = None
-        # These two start at the same frame.
+        # The samples and the probabilities both start at `_first_frame`.
         self._first_frame = 0
         self._samples: Samples = np.zeros(0, np.float32)
         self._probabilities: list[float] = []
 
     @property
     def seconds(self) -> float:
-        """Decoded so far."""
-        return (self._first_frame * FRAME_MS * _SAMPLES_PER_MS + len(self._samples)) / RATE
+        """The length of what has been decoded so far."""
+        return (self._first_frame * _SAMPLES_PER_FRAME + len(self._samples)) / RATE
 
     async def next_passage(self) -> tuple[Speech, Audio] | None:
         while not self._found and not self._ended:
-            async with self._turns:
+            async with self._decoding:
                 self._step = asyncio.ensure_future(asyncio.to_thread(self._decode_more))
                 try:
                     await asyncio.shield(self._step)
@@ -84,7 +88,7 @@ class Upload:
                     raise RequestError(str(error), "file") from None
         return self._found.popleft() if self._found else None
 
-    def close(self, _: Any = None) -> None:
+    def close(self, _: object = None) -> None:
         if self._step is not None and not self._step.done():
             self._step.add_done_callback(self.close)  # its thread is still reading the file
             return
@@ -105,11 +109,13 @@ class Upload:
             self._ended = True
             passages += self._finder.finish()
         self._found.extend(map(self._cut_out, passages))
+        self._drop_finished_frames()
 
+    def _drop_finished_frames(self) -> None:
         unneeded = max(self._finder.earliest_start // FRAME_MS - self._first_frame, 0)
         unneeded = min(unneeded, len(self._probabilities))
         self._first_frame += unneeded
-        self._samples = self._samples[unneeded * FRAME_MS * _SAMPLES_PER_MS :]
+        self._samples = self._samples[unneeded * _SAMPLES_PER_FRAME :]
         del self._probabilities[:unneeded]
 
     def _cut_out(self, passage: Passage) -> tuple[Speech, Audio]:

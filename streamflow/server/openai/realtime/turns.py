@@ -211,7 +211,7 @@ class TurnTracker:
 
     def _reset_utterance(self) -> None:
         self._discard_pause()
-        self._utterance.forget()
+        self._utterance.reset()
         self._item_id = None
         self._interrupted = None
 
