@@ -1,7 +1,7 @@
-"""Fills .kit/ with what `gpu_check.py` needs on a machine that has Python 3.12, torch, Triton and
-transformers alone.
+"""Fills .kit/ with what `gpu_check.py` needs on a machine with no network.
 
-Each package has the version that is installed here, and so has been tested.
+That machine needs only Python 3.12, torch, Triton and transformers. Each package in the kit has the
+version that is installed here, and so has been tested.
 """
 
 import argparse
@@ -23,10 +23,10 @@ from streamflow.topology import load_topology
 from .gpu_check import KIT, KIT_PYTHON, ROOT
 
 MAX_BYTES = 64 << 20  # for the kit and the checkout together
-THERE = ("torch", "transformers")
-FOR_THE_TESTS = ("pytest", "pytest-timeout", "pytest-xdist", "psutil", "snac")
+PREINSTALLED = ("torch", "transformers")
+TEST_PACKAGES = ("pytest", "pytest-timeout", "pytest-xdist", "psutil", "snac")
 # FlashInfer asks for gigabytes that its paged attention does not import.
-FOR_FLASHINFER = (
+FLASHINFER_DEPENDENCIES = (
     "apache-tvm-ffi",
     "click",
     "einops",
@@ -35,11 +35,12 @@ FOR_FLASHINFER = (
     "requests",
     "tabulate",
 )
-PLATFORMS = [f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)] + [
+PLATFORMS = [
+    *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 29)),
     "manylinux2014_x86_64",
     "manylinux1_x86_64",
 ]
-UNUSED = (
+UNUSED_FILES = (
     "bin/*[!a]",  # all but ninja: the scripts name this machine's Python
     "flashinfer/data/cutlass/*",
     "flashinfer/data/cccl/cub/*",
@@ -71,97 +72,118 @@ CONFIGS = {
 """By folder: the shipped topology and checkpoint that it stands for, and its files."""
 
 
-def with_needs(names):
-    """These installed packages, and all that they need."""
+def with_dependencies(names):
+    """Returns these installed packages, and all that they depend on."""
     found = set()
     waiting = list(names)
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
-            found.add(name)
-            needs = map(Requirement, importlib.metadata.requires(name) or ())
-            waiting += [
-                need.name
-                for need in needs
-                if not need.marker or need.marker.evaluate({"extra": ""})
-            ]
+        name = canonicalize_name(waiting.pop())
+        if name in found:
+            continue
+        found.add(name)
+        for requirement in map(Requirement, importlib.metadata.requires(name) or ()):
+            if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+                waiting.append(requirement.name)
     return found
 
 
-def install_wheels(site):
-    wanted = with_needs(["streamflow-engine", *FOR_THE_TESTS, *FOR_FLASHINFER]) - {
-        "streamflow-engine"
-    }
+def kit_packages():
+    packages = with_dependencies(["streamflow-engine", *TEST_PACKAGES, *FLASHINFER_DEPENDENCIES])
+    packages.remove("streamflow-engine")
+    packages -= with_dependencies(PREINSTALLED)
     # pydantic must match its core, and needs recent helpers.
-    wanted = wanted - with_needs(THERE) | with_needs(["pydantic"]) | {"flashinfer-python"}
-    pins = [f"{name}=={importlib.metadata.version(name)}" for name in sorted(wanted)]
-    options = [
-        "--quiet",
-        "--no-deps",
-        "--no-compile",
-        "--only-binary=:all:",
-        "--python-version",
-        KIT_PYTHON,
-    ]
+    packages |= with_dependencies(["pydantic"])
+    packages.add("flashinfer-python")
+    return sorted(packages)
+
+
+def install_wheels(site):
+    pins = [f"{name}=={importlib.metadata.version(name)}" for name in kit_packages()]
+    options = ["--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
+    options += ["--python-version", KIT_PYTHON, "--target", site]
     options += [f"--platform={platform}" for platform in PLATFORMS]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", *options, "--target", site, *pins], check=True
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, *pins], check=True)
+
+
+def files_imported_by_flashinfer():
+    """Returns their paths within site-packages."""
+    program = (
+        "import flashinfer, json, sys; "
+        "print(json.dumps([getattr(m, '__file__', '') for m in sys.modules.values()]))"
     )
+    output = subprocess.check_output([sys.executable, "-c", program])
+    files = json.loads(output.splitlines()[-1])
+    return {file.rpartition("site-packages/")[2] for file in files if isinstance(file, str)}
 
 
 def prune_flashinfer(site):
-    """Keeps the modules that importing it loads, small ones that it may load later, and paged
-    attention's sources.
+    """Deletes the parts of FlashInfer that paged attention does not need.
+
+    What stays is the modules that an import loads, small ones that it may load later, and the
+    sources of paged attention.
     """
-    program = (
-        "import flashinfer, json, sys; print(json.dumps([getattr(m, '__file__', '') for m in "
-        "sys.modules.values()]))"
-    )
-    loaded = json.loads(subprocess.check_output([sys.executable, "-c", program]).splitlines()[-1])
-    imported = {file.rpartition("site-packages/")[2] for file in loaded if isinstance(file, str)}
-    for path in [path for path in (site / "flashinfer").rglob("*") if path.is_file()]:
+    imported = files_imported_by_flashinfer()
+    files = [path for path in (site / "flashinfer").rglob("*") if path.is_file()]
+    for path in files:
         name = path.relative_to(site).as_posix()
         if name.startswith("flashinfer/data/csrc/"):
             keep = path.parent.name == "csrc" and path.name.startswith(("batch_prefill", "tvm_ffi"))
         elif name.startswith("flashinfer/data/"):
             keep = True
         else:
-            keep = name in imported or (
-                path.suffix == ".py" and path.stat().st_size < SMALL_MODULE_BYTES
-            )
+            is_small_module = path.suffix == ".py" and path.stat().st_size < SMALL_MODULE_BYTES
+            keep = name in imported or is_small_module
         if not keep:
+            path.unlink()
+
+
+def delete_unused_files(site):
+    unused = [path for pattern in UNUSED_FILES for path in site.glob(pattern)]
+    for path in unused:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
             path.unlink()
 
 
 def pack_site():
     with tempfile.TemporaryDirectory() as folder:
-        install_wheels(site := Path(folder))
+        site = Path(folder)
+        install_wheels(site)
         prune_flashinfer(site)
-        for path in [path for pattern in UNUSED for path in site.glob(pattern)]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        delete_unused_files(site)
         subprocess.run(["strip", "--strip-debug", *site.glob("av/**/*.so")], check=True)
-        # A third smaller than the wheels.
+        # The archive is a third smaller than the wheels.
         with tarfile.open(KIT / "site.tar.xz", "w:xz") as archive:
             archive.add(site, ".")
 
 
 def copy_configs(local):
     for name, (topology, checkpoint, files) in CONFIGS.items():
-        try:
-            source = (
-                local / name
-                if (local / name).is_dir()
-                else load_topology(topology).fetch(checkpoint, weights=False)
-            )
-        except CheckpointError as error:
-            sys.exit(
-                f"{error}\nPut its {', '.join(sorted(files))} in {local / name}, or name another "
-                "with CONFIGS=."
-            )
-        (KIT / "configs" / name).mkdir(parents=True)
+        source = local / name
+        if not source.is_dir():
+            try:
+                source = load_topology(topology).fetch(checkpoint, weights=False)
+            except CheckpointError as error:
+                sys.exit(
+                    f"{error}\nPut its {', '.join(sorted(files))} in {local / name}, "
+                    "or name another with CONFIGS=."
+                )
+        target = KIT / "configs" / name
+        target.mkdir(parents=True)
         for file in files:
-            shutil.copyfile(source / file, KIT / "configs" / name / file)
-    (KIT / "configs/vjepa2_ac").mkdir()  # it is published with none, so the family knows its sizes
+            shutil.copyfile(source / file, target / file)
+
+    # V-JEPA 2-AC is published with no config, so the family knows its sizes.
+    (KIT / "configs/vjepa2_ac").mkdir()
     (KIT / "configs/vjepa2_ac/config.json").write_text("{}\n")
+
+
+def kit_and_checkout_bytes():
+    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
+    paths = [ROOT / name for name in tracked]
+    paths += KIT.rglob("*")
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def main():
@@ -173,13 +195,11 @@ def main():
     shutil.rmtree(KIT, ignore_errors=True)
     copy_configs(arguments.configs)
     pack_site()
-    tracked = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
-    files = [
-        path for path in (*(ROOT / name for name in tracked), *KIT.rglob("*")) if path.is_file()
-    ]
-    total = sum(path.stat().st_size for path in files)
+
+    total = kit_and_checkout_bytes()
     print(f"The kit and the checkout take {total / 2**20:.1f} MiB, of {MAX_BYTES >> 20} allowed.")
-    sys.exit(total >= MAX_BYTES)
+    if total >= MAX_BYTES:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
