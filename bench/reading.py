@@ -23,33 +23,34 @@ from streamflow_models.common.reading.markup import MarkupFilter
 from streamflow_models.voice.phonemes import Phonemiser
 from streamflow_models.voice.piper_voice import PiperVoices, VoiceConfig
 
-SAMPLE = 300
+SAMPLE_SIZE = 300
 ESPEAK = EspeakPhonemizer()
 
 
 def unit_tests(folder):
-    """NeMo's own tests, but for those of punctuation and of its search through readings.
+    """Yields NeMo's own tests, except those of punctuation and of its search through readings.
 
     Punctuation is not spoken.
     """
     for path in sorted(folder.glob("tests/nemo_text_processing/en/data_text_normalization/*.txt")):
         if "punctuation" not in path.name and "audio" not in path.name:
-            yield from (
-                line.split("~")[:2] for line in path.read_text().splitlines() if "~" in line
-            )
+            for line in path.read_text().splitlines():
+                if "~" in line:
+                    yield line.split("~")[:2]
 
 
 def sentences(folder, part):
-    """One of two separate samples of Google's Wikipedia sentences that need normalising."""
+    """Returns one of two separate samples of Google's Wikipedia sentences that need normalising."""
     rows = map(json.loads, (folder / "data/GoogleTN.json").read_text().splitlines())
-    cases = [(row["text"], row["gt_normalized"]) for row in rows]
-    cases = [
-        case
-        for case in cases
-        if re.findall(r"\w+", case[0].lower()) != re.findall(r"\w+", case[1].lower())
-    ]
+    cases = []
+    for row in rows:
+        written = row["text"]
+        spoken = row["gt_normalized"]
+        if re.findall(r"\w+", written.lower()) != re.findall(r"\w+", spoken.lower()):
+            cases.append((written, spoken))
+
     random.Random(0).shuffle(cases)
-    sample = cases[:SAMPLE] if part == "tuning" else cases[-SAMPLE:]
+    sample = cases[:SAMPLE_SIZE] if part == "tuning" else cases[-SAMPLE_SIZE:]
     # The data has a space on each side of every mark.
     return [
         [re.sub(r" (?=[,.;:!?)](?: |$)|'s\b)|(?<=\() ", "", text) for text in case]
@@ -58,33 +59,31 @@ def sentences(folder, part):
 
 
 def read(phonemiser, text):
-    """The words that the `speak` task gives espeak-ng."""
+    """Returns the words that the `speak` task gives espeak-ng."""
     markup = MarkupFilter()
     characters = markup.add(text)
     while not markup.finished:
         characters += markup.flush(256)
     chunker = Chunker(Passages(shortest=80), "flatten")
     arrived = deque([characters, END])
-    return " ".join(
-        phonemiser.words(passage) for passage, _ in iter(lambda: chunker.pull(arrived), END)
-    )
+    passages = iter(lambda: chunker.pull(arrived), END)
+    return " ".join(phonemiser.words(passage) for passage, _ in passages)
 
 
 def sounds(text):
-    """Each word's phonemes, without stress or punctuation."""
+    """Returns each word's phonemes, without stress or punctuation."""
     phonemes = " ".join(map("".join, ESPEAK.phonemize("en-us", text)))
     return re.sub(r"[^\w ]|[\u02c8\u02cc]", "", phonemes).replace("\u1d7b", "\u026a").split()
 
 
 def differences(ours, theirs):
     found = []
-    for _, start, stop, their_start, their_stop in difflib.SequenceMatcher(
-        None, ours, theirs
-    ).get_opcodes():
-        if "".join(ours[start:stop]) != "".join(theirs[their_start:their_stop]):
-            found.append(
-                f"{' '.join(ours[start:stop])} / {' '.join(theirs[their_start:their_stop])}"
-            )
+    matcher = difflib.SequenceMatcher(None, ours, theirs)
+    for _, start, stop, their_start, their_stop in matcher.get_opcodes():
+        our_words = ours[start:stop]
+        their_words = theirs[their_start:their_stop]
+        if "".join(our_words) != "".join(their_words):
+            found.append(f"{' '.join(our_words)} / {' '.join(their_words)}")
     return found
 
 
@@ -99,9 +98,9 @@ def main():
         cases = list(unit_tests(options.folder))
     else:
         cases = sentences(options.folder, options.part)
-    phonemiser = Phonemiser(
-        VoiceConfig(PiperVoices().fetch("en_US-ljspeech-medium", weights=False))
-    )
+
+    voice = PiperVoices().fetch("en_US-ljspeech-medium", weights=False)
+    phonemiser = Phonemiser(VoiceConfig(voice))
     passed = 0
     for number, (written, reference) in enumerate(cases):
         words = read(phonemiser, written)

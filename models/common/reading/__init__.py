@@ -1,4 +1,4 @@
-"""Text as a person would read it out."""
+"""Prepares text for speech: strips markup, cuts clauses and writes numbers as words."""
 
 from .english import in_english_words
 from .passages import Passages, Pieces, strip_markup

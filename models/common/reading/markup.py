@@ -1,4 +1,4 @@
-"""Taking the markup out of a text that is still arriving.
+"""Strips the markup from a text that is still arriving.
 
 markdown-it says what markup means, but it needs whole constructs. So plain characters pass at once,
 and the rest are held until the construct that they may begin is complete. Every decision is made
@@ -16,9 +16,9 @@ Character = tuple[str, int]
 
 _INLINE_MARKS = frozenset("*_~`\\&<[]!|")
 _CJK_MARKS = frozenset("\u3002\uff01\uff1f\uff0c\uff1b\uff1a\u3001")
-_RAISED_DIGITS = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079"
+_SUPERSCRIPT_DIGITS = "\u2070\u00b9\u00b2\u00b3\u2074\u2075\u2076\u2077\u2078\u2079"
 _MAX_HELD = 1000
-_FEW_HELD = 32
+_BACKLOG_THRESHOLD = 32
 _MAX_MARKS_IN_A_ROW = 12
 
 _TERMINAL_CODE = re.compile(
@@ -67,7 +67,10 @@ _WRAPPED_IN_A_SUM = re.compile(r"\d [-+*] \d|[\w,] > ?\d")
 
 
 def _plain(character: str) -> str:
-    """Accents are decomposed, which unlike composing them needs no wait for the next character."""
+    """Normalises a character, or drops it if it is not spoken.
+
+    Accents are decomposed, because composing them would mean waiting for the next character.
+    """
     if character.isascii():
         return character if character.isprintable() or character == "\n" else " "
     category = unicodedata.category(character)
@@ -75,22 +78,20 @@ def _plain(character: str) -> str:
         return "\n"
     if category in ("Zs", "Cc"):
         return " "
-    # B flat.
+    # U+266D is the flat sign, which is spoken.
     is_picture = character >= "\u2300" and category in ("So", "Sk") and character != "\u266d"
     is_invisible = category in ("Cf", "Co", "Me") or "\ufe00" <= character <= "\ufe0f"
     if is_picture or (is_invisible and character != "\u200c"):  # Persian is spelt with U+200C
         return ""
     compatible = unicodedata.normalize("NFKD", character)
-    if (
-        category in ("Lu", "Ll", "Nd", "Nl", "No")
-        and compatible.isascii()
-        and character not in _RAISED_DIGITS
-    ):  # ligatures, and bold or wide letters
+    is_alphanumeric = category in ("Lu", "Ll", "Nd", "Nl", "No")
+    if is_alphanumeric and compatible.isascii() and character not in _SUPERSCRIPT_DIGITS:
+        # Ligatures, and bold or wide letters.
         return compatible
     return unicodedata.normalize("NFD", character)
 
 
-class _Hidden:
+class _HiddenSection:
     """A section that is not spoken, such as a comment."""
 
     def __init__(self, start: str, ends: tuple[str, ...], certain: bool) -> None:
@@ -105,19 +106,19 @@ class _Hidden:
 
 
 class MarkupFilter:
-    """One request's text, without markup.
+    """Strips the markup from one request's text, and holds any unfinished construct.
 
-    Words are parted by one space, and blocks by a line break.
+    In the output, one space separates words, and one line break separates blocks.
     """
 
     def __init__(self) -> None:
         self.finished = False
         self._position = 0
-        self._after_return = False
+        self._after_carriage_return = False
         self._terminal_code = ""
         self._unread: deque[str] = deque()
         self._held = ""
-        self._hidden: _Hidden | None = None
+        self._hidden: _HiddenSection | None = None
         self._never_closed: set[str] = set()
         self._at_text_start = True
         self._at_line_start = True
@@ -130,7 +131,7 @@ class MarkupFilter:
         self._marks_in_a_row = 0
 
     def add(self, text: str) -> list[Character]:
-        """What can be said now that `text` has come."""
+        """Reads more text, and returns the characters that can now be spoken."""
         for character in text:
             self._position += 1
             self._unread.extend(self._decode(character))
@@ -138,12 +139,9 @@ class MarkupFilter:
                 self._read(self._unread.popleft())
         return self._take_said()
 
-    def flush(self, most: int) -> list[Character]:
-        """After the text's end, call this until `finished`.
-
-        Each call reads at most `most` held characters.
-        """
-        for _ in range(most):
+    def flush(self, limit: int) -> list[Character]:
+        """Reads at most `limit` held characters. After the text ends, call it until `finished`."""
+        for _ in range(limit):
             if self._unread:
                 self._read(self._unread.popleft())
             elif self._hidden and not self._hidden.certain:
@@ -161,14 +159,12 @@ class MarkupFilter:
 
     @property
     def has_backlog(self) -> bool:
-        """Whether the next call may have more than a few words to read, however little text it
-        brings.
-        """
-        return bool(self._unread) or len(self._held) > _FEW_HELD
+        """Whether the next call may read more than a few words, however little text it brings."""
+        return bool(self._unread) or len(self._held) > _BACKLOG_THRESHOLD
 
     @property
     def is_hiding(self) -> bool:
-        """If so, `flush` may have to read all that was hidden."""
+        """Whether a hidden section is open. If so, `flush` may have to read all of it."""
         return self._hidden is not None
 
     def _take_said(self) -> list[Character]:
@@ -177,7 +173,7 @@ class MarkupFilter:
         return said
 
     def _decode(self, character: str) -> str:
-        """Drops terminal codes, and makes all line ends alike."""
+        """Drops terminal codes, and normalises line endings."""
         if character == "\x9b":  # the same as ESC [
             self._terminal_code = "\x1b["
             return ""
@@ -189,9 +185,9 @@ class MarkupFilter:
             if len(code) < _MAX_HELD and _PART_OF_A_TERMINAL_CODE.fullmatch(code):
                 self._terminal_code = code
                 return ""
-        is_second_half = self._after_return and character == "\n"
-        self._after_return = character == "\r"
-        if is_second_half:
+        is_crlf = self._after_carriage_return and character == "\n"
+        self._after_carriage_return = character == "\r"
+        if is_crlf:
             return ""
         return "\n" if character == "\r" else _plain(character)
 
@@ -225,19 +221,18 @@ class MarkupFilter:
 
     def _read_text_start(self, character: str) -> None:
         self._held = (self._held + character).lstrip()
-        if len(self._held) < _MAX_HELD and (
-            not self._held or _PART_OF_FRONT_MATTER.fullmatch(self._held)
-        ):
+        is_undecided = not self._held or _PART_OF_FRONT_MATTER.fullmatch(self._held)
+        if is_undecided and len(self._held) < _MAX_HELD:
             return
         self._at_text_start = False
         held = self._take_held()
         if front_matter := _FRONT_MATTER.fullmatch(held):
-            self._hidden = _Hidden(held, (f"\n{front_matter[1]}", "\n...\n"), certain=False)
+            self._hidden = _HiddenSection(held, (f"\n{front_matter[1]}", "\n...\n"), certain=False)
         else:
             self._read_again(held)
 
     def _read_code(self, character: str) -> None:
-        """A fenced block is read as it is written, a line at a time."""
+        """Reads a fenced block as it is written, a line at a time."""
         self._held += character
         if character != "\n" and len(self._held) < _MAX_HELD:
             return
@@ -256,6 +251,7 @@ class MarkupFilter:
             self._at_line_start = False
             self._read_again(held)
             return
+
         opening = open_line(held, self._line)
         self._line = opening.kind
         if opening.starts_block:
@@ -281,7 +277,7 @@ class MarkupFilter:
             self._held += character
             if character in ">-:":
                 self._hide_if_opened()
-        elif self._goes_on_past(character):
+        elif self._is_still_open(character):
             self._held = self._held.rstrip(" ") + character
         else:
             held = self._take_held()
@@ -289,10 +285,8 @@ class MarkupFilter:
             self._say_inline(words)
             self._read_again(held[len(words) :] + character)
 
-    def _goes_on_past(self, character: str) -> bool:
-        """Whether what is held opens a tag, a link's address or a code span, and has yet to close
-        it.
-        """
+    def _is_still_open(self, character: str) -> bool:
+        """Whether the held text opens a tag, a link's address or a code span without closing it."""
         if len(self._held) >= _MAX_HELD or (character == "\n" and self._held.endswith("\n")):
             return False
         outside_code = self._outside_code()
@@ -305,17 +299,17 @@ class MarkupFilter:
         start = _HIDDEN_START.search(self._held.replace("\n", " "))
         if not start or "`" in self._outside_code():
             return
-        end = (
-            f"</{start['element'].lower()}>"
-            if start["element"]
-            else _HIDDEN_ENDS[str(start.lastgroup)]
-        )
+        if start["element"]:
+            end = f"</{start['element'].lower()}>"
+        else:
+            end = _HIDDEN_ENDS[str(start.lastgroup)]
         if end in self._never_closed:
             return
+
         self._say_inline(self._take_held()[: start.start()])
         # A reply can be cut off while its model is still thinking.
         is_opening_thought = start["element"] in _THOUGHTS and self._tail == "\n"
-        self._hidden = _Hidden(start[0], (end,), certain=is_opening_thought)
+        self._hidden = _HiddenSection(start[0], (end,), certain=is_opening_thought)
 
     def _say_inline(self, source: str) -> None:
         if source.startswith("#") and not source.strip("#"):  # a heading's closing marks
@@ -326,6 +320,7 @@ class MarkupFilter:
         self._say("".join(map(_plain, text)))
 
     def _say(self, text: str) -> None:
+        """Adds to the output, without repeated white space or long runs of marks."""
         for character in text:
             if character == " " and self._tail[-1] in " \n":
                 continue

@@ -1,4 +1,4 @@
-"""From a request's text to the plain passages that a voice speaks."""
+"""Cuts a request's text into the plain passages that a voice speaks."""
 
 import re
 import unicodedata
@@ -14,14 +14,14 @@ from .markup import Character, MarkupFilter
 from .scripts import ScriptCheck
 
 _PIECE_CHARACTERS = 256
-_TOKEN_CHARACTERS = 16  # so few take less time to read than to hand to a thread
+_MAX_INLINE_CHARACTERS = 16  # so few are quicker to read than to hand to a thread
 
-_ADDRESS = re.compile(r"\bhttps?://(?:www\.)?(?P<host>[\w.-]*\w)(?P<path>(?:[^\s>]*[\w/])?)")
+_URL = re.compile(r"\bhttps?://(?:www\.)?(?P<host>[\w.-]*\w)(?P<path>(?:[^\s>]*[\w/])?)")
 _SHORT_PATH = re.compile(r"[\w/.-]{0,40}")
 
 
 class Pieces(ChunkPolicy):
-    """Characters as they come, a bounded number at a time. Empty chunks follow the text's end."""
+    """Passes characters on as they come, in bounded chunks. Empty chunks follow the text's end."""
 
     endless = True
 
@@ -30,8 +30,9 @@ class Pieces(ChunkPolicy):
 
 
 class Passages(Clauses):
-    """Clauses of the output of `strip_markup`, each with how many characters of the source lie
-    before its end.
+    """Cuts the output of `strip_markup` into clauses.
+
+    Each clause comes with the number of source characters that lie before its end.
     """
 
     def text_of(self, items: Sequence[Character]) -> str:
@@ -39,51 +40,51 @@ class Passages(Clauses):
 
     def present(self, chunk: Chunk) -> tuple[str, int]:
         text = unicodedata.normalize("NFC", self.text_of(chunk.items))
-        text = _ADDRESS.sub(_short_address, text)
-        # Between a table's cells.
+        text = _URL.sub(_short_url, text)
+        # Tidy the commas that stand between a table's cells.
         text = re.sub(r" ,(?: \n)?", lambda comma: "\n" if "\n" in comma[0] else ",", text)
         return text.replace(" \n", "\n"), chunk.items[-1][1]
 
 
-def _short_address(address: re.Match[str]) -> str:
-    """A long path or a query is of no use to a listener."""
-    if _SHORT_PATH.fullmatch(address["path"]):
-        return address["host"] + address["path"].rstrip("/")
-    return address["host"]
+def _short_url(url: re.Match[str]) -> str:
+    """Drops a long path or a query, which is of no use when spoken."""
+    if _SHORT_PATH.fullmatch(url["path"]):
+        return url["host"] + url["path"].rstrip("/")
+    return url["host"]
 
 
-class _Reader:
+class _TextReader:
+    """Holds one request's markup filter and script check."""
+
     def __init__(self, scripts: Collection[str] | None) -> None:
         self.markup = MarkupFilter()
-        self._check = None if scripts is None else ScriptCheck(scripts)
+        self._script_check = None if scripts is None else ScriptCheck(scripts)
 
     def read(self, text: str) -> list[Character]:
         characters = self.markup.add(text) if text else self.markup.flush(_PIECE_CHARACTERS)
-        if self._check:
+        if self._script_check:
             for character, _ in characters:
-                self._check.add(character)
+                self._script_check.add(character)
             if self.markup.finished:
-                self._check.judge()
+                self._script_check.check()
         return characters
 
 
 def strip_markup(
     call: Call, piece: Chunk, scripts: Collection[str] | None = None
 ) -> Generator[Any, list[Character], Items]:
-    """The body of an op that reads `text.flattened().chunked(Pieces())`, and whose output is cut by
-    `Passages`.
+    """Strips the markup from a piece of text, as the body of an op.
 
-    `scripts` are those that the voice reads beside Latin, or None if it may try any.
+    The op reads `text.flattened().chunked(Pieces())`, and `Passages` cuts its output. `scripts` are
+    the scripts that the voice reads besides Latin, or None if it may try any.
     """
     if "reader" not in call.state:
-        call.state["reader"] = _Reader(scripts)
+        call.state["reader"] = _TextReader(scripts)
     reader = call.state["reader"]
+
     text = "".join(piece.items)
-    if (
-        len(text) > _TOKEN_CHARACTERS
-        or reader.markup.has_backlog
-        or (not text and reader.markup.is_hiding)
-    ):
+    flushes_hidden_text = not text and reader.markup.is_hiding
+    if len(text) > _MAX_INLINE_CHARACTERS or reader.markup.has_backlog or flushes_hidden_text:
         characters = yield offload(reader.read, text)
     else:
         characters = reader.read(text)

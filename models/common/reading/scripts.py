@@ -1,4 +1,4 @@
-"""Letters that a voice cannot read."""
+"""Finds the letters that a voice cannot read."""
 
 import functools
 import itertools
@@ -13,15 +13,19 @@ _ALIASES = {
     "IDEOGRAPHIC": "Chinese",
     "HIRAGANA": "Japanese",
     "KATAKANA": "Japanese",
+    "KATAKANA-HIRAGANA": "Japanese",
+    "HALFWIDTH": "Japanese",
+    "HANGUL": "Korean",
 }
-_ALIASES |= {"KATAKANA-HIRAGANA": "Japanese", "HALFWIDTH": "Japanese", "HANGUL": "Korean"}
-_ENOUGH_TO_JUDGE = 200
+_SKIPPED_BEFORE_CHECK = 200
 
 
 @functools.lru_cache(maxsize=4096)
 def _script_of(character: str) -> str | None:
-    """None for what all scripts share: digits, punctuation, accents and letters that serve as
-    symbols.
+    """Returns the name of a character's script.
+
+    It is None for Latin, and for what all scripts share: digits, punctuation, accents and letters
+    that serve as symbols.
     """
     if character < "\u0370" or "\u1d00" <= character < "\u1f00" or "\u2000" <= character < "\u2c00":
         return None
@@ -34,7 +38,7 @@ def _script_of(character: str) -> str | None:
 
 
 def without_other_scripts(text: str, scripts: Collection[str]) -> str:
-    """Latin letters always stay. So does a Greek letter on its own, which is a symbol."""
+    """Drops the letters of other scripts. Latin stays, as does a lone Greek letter (a symbol)."""
     kept = []
     for script, characters in itertools.groupby(text, _script_of):
         run = "".join(characters)
@@ -63,10 +67,10 @@ class ScriptCheck:
             self._readable += 1
             return
         self._skipped[script] += 1
-        if self._skipped.total() >= _ENOUGH_TO_JUDGE:
-            self.judge()
+        if self._skipped.total() >= _SKIPPED_BEFORE_CHECK:
+            self.check()
 
-    def judge(self) -> None:
+    def check(self) -> None:
         if self._skipped.total() > self._readable:
             names = " and ".join(name for name, _ in self._skipped.most_common(2))
             raise RequestError(

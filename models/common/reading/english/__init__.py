@@ -1,6 +1,7 @@
-"""English as it is said.
+"""Text normalisation for English: numbers, dates and abbreviations become words.
 
-These rules cover only what espeak-ng gets wrong: it reads plain numbers well.
+These rules cover only what espeak-ng gets wrong. It reads plain numbers well. The comment above a
+rule gives an example of what the rule matches.
 """
 
 from . import codes, dates, formulas, numbers, quantities, words

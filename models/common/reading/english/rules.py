@@ -1,4 +1,4 @@
-"""What the rules share."""
+"""Patterns and helpers that the groups of rules share."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -6,33 +6,43 @@ from collections.abc import Callable, Iterable
 Match = re.Match[str]
 Replacement = str | Callable[[Match], str]
 
-# The two ends of a number that is no part of a longer one.
+# The two ends of a number that is not part of a longer one.
 START = r"(?<![\w/])(?<!\d[.,:-])(?<!^\.)(?<! \.)"
 END = r"(?![\w/]|[.,:-]\d)"
 NUMBER = r"(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
 DASH = r"[-\u2013\u2014]"
 
 _DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
-_ORDINALS = """zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth
-    fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth""".split()  # noqa: SIM905
+_ORDINALS = """
+    zeroth first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth
+    thirteenth fourteenth fifteenth sixteenth seventeenth eighteenth nineteenth
+""".split()  # noqa: SIM905
 _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 _ROUND_ORDINALS = {10**9: "billionth", 10**6: "millionth", 1000: "thousandth", 100: "hundredth"}
-_NOT_PLURAL = "was|is|has|as|his|its|this|thus|does|plus|minus|versus|vs|us|always|perhaps|marks|seems|brings|sees|ends"
-_ODD_PLURALS = "people|men|women|children|feet|staff|sheep|fish|deer|cattle|mice|teeth|aircraft|personnel|police"
-PLURAL = rf"(?:{_ODD_PLURALS}|(?!(?:{_NOT_PLURAL})\b)[a-z]+[^\Ws]s)\b"
+_NOT_PLURAL = (
+    r"was|is|has|as|his|its|this|thus|does|plus|minus|versus|vs|us|always|perhaps|marks|seems"
+    r"|brings|sees|ends"
+)
+_IRREGULAR_PLURALS = (
+    r"people|men|women|children|feet|staff|sheep|fish|deer|cattle|mice|teeth|aircraft|personnel"
+    r"|police"
+)
+PLURAL = rf"(?:{_IRREGULAR_PLURALS}|(?!(?:{_NOT_PLURAL})\b)[a-z]+[^\Ws]s)\b"
 
 
 def rules(*pairs: tuple[str, Replacement]) -> list[tuple[re.Pattern[str], Replacement]]:
+    """Compiles pairs of a pattern and its replacement."""
     return [(re.compile(pattern), replacement) for pattern, replacement in pairs]
 
 
 def table(text: str) -> dict[str, str]:
-    """From entries such as `written=spoken words`, with semicolons between them."""
+    """Parses entries such as `written=spoken words`, with semicolons between them."""
     entries = [entry.strip().partition("=") for entry in text.split(";")]
     return {written: spoken for written, _, spoken in entries}
 
 
 def any_of(names: Iterable[str]) -> str:
+    """Returns a pattern that matches any of the names, trying the longest first."""
     return "(?:" + "|".join(map(re.escape, sorted(names, key=len, reverse=True))) + ")"
 
 
@@ -49,18 +59,20 @@ def digit_by_digit(text: str) -> str:
 
 
 def in_pairs(digits: str) -> str:
-    """Three or four digits, as a year or a house number is said."""
+    """Says three or four digits as a year or a house number is said."""
     head = int(digits[:-2])
     rest = int(digits[-2:])
     if head % 10 == 0 and head >= 10 and rest < 10:
         return f"{head // 10} thousand {rest or ''}".strip()
     if rest == 0:
         return f"{head} hundred"
-    return f"{head} oh {rest}" if rest < 10 else f"{head} {rest}"
+    if rest < 10:
+        return f"{head} oh {rest}"
+    return f"{head} {rest}"
 
 
 def ordinal_word(number: int) -> str:
-    """For numbers below 100. espeak-ng reads 16th, but spells out the ending of 16ths."""
+    """Writes out an ordinal below 100. espeak-ng reads 16th, but spells the ending of 16ths."""
     if number < 20:
         return _ORDINALS[number]
     tens = _TENS[number // 10 - 2]
@@ -68,6 +80,7 @@ def ordinal_word(number: int) -> str:
 
 
 def ordinal(number: int) -> str:
+    """Returns an ordinal in a form that espeak-ng reads well, such as 21st or 2 hundredth."""
     if number == 0:
         return "zeroth"
     for size, name in _ROUND_ORDINALS.items():
