@@ -8,7 +8,7 @@ import json
 import numpy as np
 import torch
 
-from streamflow_models.qwen3_omni.positions import counting
+from streamflow_models.qwen3_omni.positions import sequential_positions
 from tests.models.omni_fixtures import (
     TINY_CONFIG,
     Omni,
@@ -79,7 +79,8 @@ def compare_in_bfloat16(reference):
         mask = torch.ones_like(ids[None])
         exact = reference.model.thinker(ids[None], attention_mask=mask).logits[0, -1]
         prompt, last = (
-            {"ids": ids[part].tolist(), "positions": counting(70)[part].float()} for part in _HALVES
+            {"ids": ids[part].tolist(), "positions": sequential_positions(70)[part].float()}
+            for part in _HALVES
         )
         context = engine.extend(None, prompt).run_alone().context
         logits = engine.extend(context, last).run_alone().outputs["logits"].cpu()

@@ -7,8 +7,8 @@ from streamflow import RequestError
 from streamflow.graph import Visit
 from streamflow.model import Kind, MessagesKind, Model, ParsedKind, Request, Task, TextKind
 
-from ..common.conversation import WRITTEN, Choices, gather
-from ..common.examples import BRIEFLY, PICTURE, QUESTION
+from ..common.conversation import REPLY_OUTPUTS, Choices, gather
+from ..common.examples import PICTURE, QUESTION, SHORT_REPLY
 from . import flow
 from .checkpoint import CHECKPOINT, FORMAT
 from .images import MAX_IMAGES, Picture, PictureReader
@@ -115,8 +115,8 @@ MODEL = Model(
             walks=(gather, prefill_text, prefill_vit, decode),
             params=ReplyParams,
             inputs=PROMPTS,
-            outputs=WRITTEN,
-            examples=[(_EXAMPLE, BRIEFLY)],
+            outputs=REPLY_OUTPUTS,
+            examples=[(_EXAMPLE, SHORT_REPLY)],
         ),
         "draw": Task(
             choose=_draw_task,

@@ -78,10 +78,10 @@ class Reply(NamedTuple):
     contexts: Stream
     """The writer's context after each step."""
     outputs: dict[str, Stream]
-    """The streams that `WRITTEN` names."""
+    """The streams that `REPLY_OUTPUTS` names."""
 
 
-WRITTEN = {"text": TextKind(), "logprobs": Kind(), "tool_calls": Kind(), "usage": Kind()}
+REPLY_OUTPUTS = {"text": TextKind(), "logprobs": Kind(), "tool_calls": Kind(), "usage": Kind()}
 
 
 def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | None = None) -> Reply:

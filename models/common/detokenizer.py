@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from tokenizers.decoders import DecodeStream
 
+from .sampled_tokens import SampledToken
 from .tool_calls import CallSyntax, ToolCall
-from .words import Word
 
 _BETWEEN_CALLS = " \t\r\n;"  # Llama 3 joins calls with semicolons
 
 
 class Detokenized(NamedTuple):
     text: str
-    words: list[Word]
+    tokens: list[SampledToken]
     """The tokens that are now known to be text, for a node that speaks tokens."""
     calls: list[ToolCall]
 
@@ -42,13 +42,13 @@ class Detokenizer:
         self._held = opening
         self._length = len(opening)
         """The length of all the text so far, whether released or held."""
-        self._words: deque[tuple[Word, int]] = deque()
+        self._held_tokens: deque[tuple[SampledToken, int]] = deque()
         """The held tokens, each with the length of the text up to its end."""
         self._stopped = False
         self._after_call = False
 
-    def add(self, word: Word) -> Detokenized:
-        token = word[0]
+    def add(self, sampled: SampledToken) -> Detokenized:
+        token = sampled[0]
         self._undecoded.append(token)
         piece = self._markers.get(token) or self._decoder.step(self._tokenizer, token) or ""
         end = self._length + len(piece)
@@ -57,7 +57,7 @@ class Detokenizer:
         elif self._triggers:
             # Part of a character waits for the rest, since it could begin a stop string.
             end += 1
-        self._words.append((word, end))
+        self._held_tokens.append((sampled, end))
         return self._release(piece, ended=False)
 
     def finish(self) -> Detokenized:
@@ -68,7 +68,7 @@ class Detokenizer:
         self._held += piece
         self._length += len(piece)
         text = ""
-        words = []
+        tokens = []
         calls = []
         while not self._stopped:
             if self._after_call:
@@ -77,11 +77,11 @@ class Detokenizer:
 
             start, trigger = self._next_trigger(ended)
             text += self._held[:start]
-            words += self._take(start)
+            tokens += self._take(start)
             if trigger is None:
                 if ended:
-                    words += [word for word, _ in self._words]
-                    self._words.clear()
+                    tokens += [sampled for sampled, _ in self._held_tokens]
+                    self._held_tokens.clear()
                 break
             if not self._syntax or trigger != self._syntax.opener:
                 self._stopped = True
@@ -97,7 +97,7 @@ class Detokenizer:
             calls.append(call)
             self._take(len(self._held) - len(rest))
             self._after_call = True
-        return Detokenized(text, words, calls)
+        return Detokenized(text, tokens, calls)
 
     def _next_trigger(self, ended: bool) -> tuple[int, str | None]:
         """Returns how much of the held text is plain, and the trigger that follows, if any."""
@@ -111,10 +111,10 @@ class Detokenizer:
                     return start, None
         return len(held), None
 
-    def _take(self, characters: int) -> list[Word]:
+    def _take(self, characters: int) -> list[SampledToken]:
         """Removes the start of the held text, and returns the tokens that end within it."""
         self._held = self._held[characters:]
-        words = []
-        while self._words and self._words[0][1] <= self._length - len(self._held):
-            words.append(self._words.popleft()[0])
-        return words
+        tokens = []
+        while self._held_tokens and self._held_tokens[0][1] <= self._length - len(self._held):
+            tokens.append(self._held_tokens.popleft()[0])
+        return tokens

@@ -24,4 +24,4 @@ def _whistle() -> Audio:
 QUESTION = "Why is the sky blue on a clear day, and red at sunset?"
 WHISTLE = _whistle()
 PICTURE = _picture()
-BRIEFLY = {"max_tokens": 12}
+SHORT_REPLY = {"max_tokens": 12}

@@ -25,7 +25,7 @@ from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
 from .chat_template import ChatTemplate
 from .conversation import Message
 from .detokenizer import Detokenizer
-from .words import Word, sampled_word
+from .sampled_tokens import SampledToken, sampled_token
 
 Rows = Mapping[str, Any]
 """A step's row inputs, `ids` among them. `keys`, if present, identify the rows in place of the ids.
@@ -138,7 +138,7 @@ class Writer(Component):
     ) -> Generator[Job, Extended, tuple[Any, ...]]:
         """Decodes one token.
 
-        Returns the next rows, the context, the token's `Word` (None for the end token), and whether
+        Returns the next rows, the context, the `SampledToken` (None for the end token), and whether
         the reply ends.
         """
         inputs = dict(rows)
@@ -159,20 +159,20 @@ class Writer(Component):
         is_end = functools.partial(self._is_end, call)
         following = dict(self.next_rows(rows, token))
         following["seen"] = sampling.repetition_penalty != 1 and remember(seen, token)
-        word = sampled_word(self.engine, extended, is_end, self._backend, call.params.logprobs)
+        sampled = sampled_token(self.engine, extended, is_end, self._backend, call.params.logprobs)
         if not call.params.stop:
-            return following, extended.context, word, token.map(is_end)
+            return following, extended.context, sampled, token.map(is_end)
 
         # A token has at least one byte, so a stop string fits in this many tokens.
         window = 1 + max(len(stop.encode()) for stop in call.params.stop)
         recent = token.map(lambda token: [*earlier.value, token][-window:])
         following["recent"] = recent
         ends = recent.map(lambda ids: is_end(ids[-1]) or self._has_stop(call, ids))
-        return following, extended.context, word, ends
+        return following, extended.context, sampled, ends
 
     @op(outputs=4)
-    def spell(self, call: Call, words: Chunk) -> tuple[Items, ...]:
-        """Detokenizes a word. An empty chunk flushes what has been held back.
+    def spell(self, call: Call, chunk: Chunk) -> tuple[Items, ...]:
+        """Detokenizes a token. An empty chunk flushes what has been held back.
 
         Returns text, an item of logprobs for each item of text, tool calls, and the text's tokens.
         """
@@ -184,8 +184,8 @@ class Writer(Component):
             state["logprobs"] = []
 
         detokenizer: Detokenizer = state["detokenizer"]
-        if words.new:
-            text, released, calls = detokenizer.add(words.new[0])
+        if chunk.new:
+            text, released, calls = detokenizer.add(chunk.new[0])
         else:
             call.finish()
             text, released, calls = detokenizer.finish()
@@ -204,7 +204,7 @@ class Writer(Component):
 
     @op()
     def count(
-        self, call: Call, reply: list[Word], last: Rows, context: KVContext
+        self, call: Call, reply: list[SampledToken], last: Rows, context: KVContext
     ) -> dict[str, Any]:
         """Returns the reply's usage."""
         ended = self._is_end(call, last["ids"][0].value)

@@ -30,6 +30,8 @@ class CodecSettings(NodeSettings):
 
 
 class Codec(Component):
+    """Runs SNAC's decoder on windows of codes, which grow as a passage goes on."""
+
     Settings = CodecSettings
     checkpoints = ("snac",)
 
@@ -38,9 +40,8 @@ class Codec(Component):
         self.engine = setup.batched_engine(_load(setup))
         first = setup.settings.first_frames
         largest = self.windows().size // SLOTS
-        self._sizes = Buckets(
-            min(first << power, largest) for power in range(largest.bit_length() + 1)
-        )
+        doublings = range(largest.bit_length() + 1)
+        self._sizes = Buckets(min(first << power, largest) for power in doublings)
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -64,22 +65,26 @@ class Codec(Component):
 
     @op()
     def decode(self, call: Call, window: Chunk) -> Generator[Any, Tensor, Tensor]:
-        passage, done = call.state.get("reached", (-1, 0))
-        passage, done = (passage, done) if window.left else (passage + 1, 0)
+        passage, frames_done = call.state.get("position", (-1, 0))
+        if not window.left:  # a passage's first window
+            passage += 1
+            frames_done = 0
         frames = len(window.new) // SLOTS
-        call.state["reached"] = passage, done + frames
-        samples = yield self._decode(
-            window, done, derive_seed(call.seed, passage), float(call.params.temperature != 0)
-        )
+        call.state["position"] = (passage, frames_done + frames)
+
+        seed = derive_seed(call.seed, passage)
+        noise_gain = 0.0 if call.params.temperature == 0 else 1.0
+        samples = yield self._decode(window, frames_done, seed, noise_gain)
         return (yield self.engine.fetch(samples[: frames * SAMPLES_PER_FRAME]))
 
-    def _decode(self, window: Chunk, done: int, seed: int, loudness: float) -> Job:
+    def _decode(self, window: Chunk, frames_done: int, seed: int, noise_gain: float) -> Job:
+        """Pads the window to a bucket's size, with full context on each side, and decodes it."""
         known = torch.tensor(window.items).view(-1, SLOTS)
         left = window.left // SLOTS
-        codes = known.new_zeros(
-            self._sizes.fit(len(window.new) // SLOTS) + 2 * CONTEXT_FRAMES, SLOTS
-        )
+        bucket = self._sizes.fit(len(window.new) // SLOTS)
+        codes = known.new_zeros(bucket + 2 * CONTEXT_FRAMES, SLOTS)
         codes[CONTEXT_FRAMES - left :][: len(known)] = known
-        return self.engine.run(
-            codes, torch.tensor([done, done + len(known) - left, seed]), torch.tensor(loudness)
-        )
+
+        known_end = frames_done + len(known) - left
+        position = torch.tensor([frames_done, known_end, seed])
+        return self.engine.run(codes, position, torch.tensor(noise_gain))

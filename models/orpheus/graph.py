@@ -26,8 +26,10 @@ def speak(text: Stream) -> dict[str, Stream]:
 
     plain = llm.unmark(text.flattened().chunked(Pieces()))
     prompt, limit = llm.read(plain.flattened().chunked(Speaker.passages))
-    _, codes = Loop(token, limit=limit)(llm.begin(*llm.prefill(prompt)))
-    return {"audio": snac.decode(codes.buffered(128).chunked(Codec.windows)), "utterances": limit}
+    first_state = llm.begin(*llm.prefill(prompt))
+    _, codes = Loop(token, limit=limit)(first_state)
+    audio = snac.decode(codes.buffered(128).chunked(Codec.windows))
+    return {"audio": audio, "utterances": limit}
 
 
 class SpeakParams(Params):

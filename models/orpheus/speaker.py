@@ -40,31 +40,33 @@ _INSIDE_AN_AUDIO_TOKEN = re.compile(r"(?<=<)(?=custom_token_)")
 # Speech takes under a frame for each letter.
 _SPARE_FRAMES = 36
 _FRAMES_PER_BYTE = 2
-_MORE_FOR_A_DIGIT = 4
-_KNOBS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_EXTRA_FRAMES_PER_DIGIT = 4
+_SAMPLING_PARAMS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class CodeModel:
-    """Of the head's 157,000 rows, a step computes for each request the 4096 of its slot, and the
-    one that stops.
+    """A Llama whose head computes only the logits that can come next.
+
+    Of the head's 157,000 rows, a step computes for each request the 4096 of its slot, and the one
+    that ends speech.
     """
 
     def __init__(self, weights: Weights, config: Any) -> None:
         self._backbone = Backbone(weights, config)
         self.kv_shape = self._backbone.kv_shape
-        if (tokens := self._backbone.vocabulary) < _FIRST_AUDIO_ID + SLOTS * CODES:
+        vocabulary = self._backbone.vocabulary
+        if vocabulary < _FIRST_AUDIO_ID + SLOTS * CODES:
             raise CheckpointError(
-                f"The checkpoint has only {tokens} tokens, so it has none for audio."
+                f"The checkpoint has only {vocabulary} tokens, so it has none for audio."
             )
-        head = (
-            "model.embed_tokens.weight" if self._backbone.tied else "lm_head.weight",
-            tokens,
-            config.hidden_size,
-        )
+
+        head = "model.embed_tokens.weight" if self._backbone.tied else "lm_head.weight"
+        shape = (vocabulary, config.hidden_size)
         self._codes = SwitchedLinear(
-            weights, *head, first=_FIRST_AUDIO_ID, choices=SLOTS, outputs=CODES
+            weights, head, *shape, first=_FIRST_AUDIO_ID, choices=SLOTS, outputs=CODES
         )
-        self._stop = Linear(weights.take(*head, part=lambda rows: rows[_END_OF_SPEECH, None]))
+        stop_row = weights.take(head, *shape, part=lambda rows: rows[_END_OF_SPEECH, None])
+        self._stop = Linear(stop_row)
         weights.finish(ignore=UNUSED)
 
     def __call__(
@@ -72,7 +74,8 @@ class CodeModel:
     ) -> dict[str, Any]:
         hidden = self._backbone(step, ids + offsets)
         stop = torch.where(may_stop[:, None], self._stop(hidden), -torch.inf)
-        return {"token": step.sample(torch.cat((self._codes(hidden, slot), stop), 1))}
+        logits = torch.cat((self._codes(hidden, slot), stop), 1)
+        return {"token": step.sample(logits)}
 
 
 class SpeakerSettings(EngineSettings):
@@ -88,6 +91,8 @@ class SpeakerSettings(EngineSettings):
 
 
 class _Passage(NamedTuple):
+    """The state that the token loop carries for one passage."""
+
     seed: int
     ids: list[Any]
     """The next step's input: the prompt, and then the last code."""
@@ -98,6 +103,8 @@ class _Passage(NamedTuple):
 
 
 class Speaker(Component):
+    """Runs Orpheus's Llama, which writes seven codes for each frame of speech."""
+
     Settings = SpeakerSettings
     checkpoints = ("llm",)
     shardable = True
@@ -108,6 +115,7 @@ class Speaker(Component):
         model = CodeModel(setup.weights("llm"), read_lm_config(setup.checkpoints["llm"]))
         self.engine = setup.autoregressive_engine(model, model.kv_shape)
         own = {voice.lower(): voice for voice in setup.settings.voices}
+        # The model's own voices are listed first, and win over OpenAI's of the same name.
         self._voices = own | dict.fromkeys(OPENAI_VOICES, setup.settings.voices[0]) | own
 
     @classmethod
@@ -120,7 +128,7 @@ class Speaker(Component):
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):
-            yield self._extend(_Passage(0, [0] * rows), self._usual_knobs())
+            yield self._extend(_Passage(0, [0] * rows), self._default_sampling())
 
     def passages(self) -> Passages:
         return Passages(shortest=200, uncut=self.settings.passage_characters)
@@ -130,33 +138,32 @@ class Speaker(Component):
         return (yield from strip_markup(call, piece))
 
     @op(outputs=2)
-    def read(self, call: Call, passage: tuple[str, int]) -> tuple[Any, Any]:
-        """The prompt, and the most codes that the passage may take."""
+    def read(self, call: Call, passage: tuple[str, int]) -> tuple[list[int] | Items, int | Items]:
+        """Returns a passage's prompt and its limit in codes, or nothing if it has no words."""
         text = " ".join(passage[0].split())
         if not any(map(str.isalnum, text)):
             return Items(), Items()
-        pieces = _INSIDE_AN_AUDIO_TOKEN.split(
-            f"{self._voices.get(call.params.voice, self.settings.voices[0])}: {text}"
-        )
+
+        voice = self._voices.get(call.params.voice, self.settings.voices[0])
+        # Encoded in pieces, so that the text cannot spell out an audio token.
+        pieces = _INSIDE_AN_AUDIO_TOKEN.split(f"{voice}: {text}")
         options = {"add_special_tokens": False, "split_special_tokens": True}
         ids = [token for piece in pieces for token in self._tokenizer.encode(piece, **options)]
-        frames = (
-            _SPARE_FRAMES
-            + _FRAMES_PER_BYTE * len(text.encode())
-            + _MORE_FOR_A_DIGIT * sum(map(str.isdigit, text))
-        )
+
+        digits = sum(map(str.isdigit, text))
+        frames = _SPARE_FRAMES + _FRAMES_PER_BYTE * len(text.encode())
+        frames += _EXTRA_FRAMES_PER_DIGIT * digits
         return _BEFORE_TEXT + ids + _AFTER_TEXT, SLOTS * min(frames, self.settings.max_frames)
 
     @op(outputs=2)
     def prefill(
         self, call: Call, prompt: list[int]
     ) -> Generator[Job, Extended, tuple[list[int], KVContext | None]]:
-        """As `Writer.prefill`."""
+        """Prefills all but the last token if decoding runs elsewhere, as `Writer.prefill` does."""
         if not call.hands_over:
             return prompt, None
-        return prompt[-1:], (
-            yield self._extend(_Passage(0, prompt[:-1]), self._usual_knobs())
-        ).context
+        extended = yield self._extend(_Passage(0, prompt[:-1]), self._default_sampling())
+        return prompt[-1:], extended.context
 
     @op()
     def begin(self, call: Call, ids: list[int], context: KVContext | None) -> _Passage:
@@ -166,31 +173,42 @@ class Speaker(Component):
     def write(
         self, call: Call, state: _Passage
     ) -> Generator[Job, Extended, tuple[_Passage, Later[Any], Later[bool]]]:
-        """One token: the next state, the code unless speech has ended, and whether it has."""
-        given = [(getattr(call.params, name), getattr(self.settings, name)) for name in _KNOBS]
-        extended = yield self._extend(
-            state, [default if value is None else value for value, default in given]
-        )
+        """Decodes one token.
+
+        Returns the next state, the code (None if speech has ended), and whether speech has ended.
+        """
+        extended = yield self._extend(state, self._request_sampling(call))
         code = extended.sampled.item()
+
         slot = state.written % SLOTS
         seen = (*state.seen[:slot], remember(state.seen[slot], code), *state.seen[slot + 1 :])
-        following = _Passage(state.seed, [code], extended.context, state.written + 1, seen)
-        return (
-            following,
-            code.map(lambda code: None if code == _STOP else code),
-            code.map(_STOP.__eq__),
-        )
+        next_state = _Passage(state.seed, [code], extended.context, state.written + 1, seen)
+        audio_code = code.map(lambda code: None if code == _STOP else code)
+        return next_state, audio_code, code.map(_STOP.__eq__)
 
-    def _usual_knobs(self) -> list[Any]:
-        return [getattr(self.settings, name) for name in _KNOBS]
+    def _request_sampling(self, call: Call) -> list[Any]:
+        values = []
+        for name in _SAMPLING_PARAMS:
+            value = getattr(call.params, name)
+            values.append(getattr(self.settings, name) if value is None else value)
+        return values
 
-    def _extend(self, state: _Passage, knobs: list[Any]) -> Job:
+    def _default_sampling(self) -> list[Any]:
+        return [getattr(self.settings, name) for name in _SAMPLING_PARAMS]
+
+    def _extend(self, state: _Passage, sampling_params: list[Any]) -> Job:
         slot = state.written % SLOTS
-        last_slot = (state.written - 1) % SLOTS
-        offsets = [_FIRST_AUDIO_ID + CODES * last_slot] if state.written else [0] * len(state.ids)
+        if state.written:
+            # The last code becomes a token id by the offset of its slot.
+            last_slot = (state.written - 1) % SLOTS
+            offsets = [_FIRST_AUDIO_ID + CODES * last_slot]
+        else:
+            offsets = [0] * len(state.ids)
+
+        temperature, top_k, top_p, penalty = sampling_params
         return self.engine.extend(
             state.context,
             {"ids": state.ids, "offsets": offsets},
             once={"slot": slot, "may_stop": state.written > 0 and slot == 0},
-            sampling=Sampling(state.seed, *knobs, penalised=state.seen[slot]),  # type: ignore[misc]
+            sampling=Sampling(state.seed, temperature, top_k, top_p, penalty, state.seen[slot]),
         )

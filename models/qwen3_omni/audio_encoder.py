@@ -16,7 +16,7 @@ from streamflow.model import Memory, Setup
 from ..common.whisper_block import load_whisper_block
 from .checkpoint import load_part
 from .encoder import Encoder, EncoderSettings
-from .media import HEARD
+from .media import INPUT_AUDIO
 
 _FRAMES_PER_ROW = 8
 
@@ -123,6 +123,6 @@ class AudioEncoder(Encoder):
     def _mel(self, data: Tensor) -> Tensor:
         samples = F.pad(data, (0, max(self._features.n_fft - len(data), 0))).numpy()
         features = self._features(
-            samples, sampling_rate=HEARD.rate, padding="longest", truncation=False
+            samples, sampling_rate=INPUT_AUDIO.rate, padding="longest", truncation=False
         )
         return torch.from_numpy(features["input_features"][0]).T

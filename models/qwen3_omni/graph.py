@@ -1,7 +1,5 @@
 """Qwen3-Omni's nodes, Walks and tasks."""
 
-from typing import Any
-
 import torch
 
 from streamflow.checkpoints import TransformersFolder
@@ -10,7 +8,7 @@ from streamflow.graph import Keep, Loop, Node, Stream, Turn, Walk
 from streamflow.model import AudioKind, Kind, MessagesKind, Model, Request, Task, TextKind
 
 from ..common.conversation import (
-    WRITTEN,
+    REPLY_OUTPUTS,
     Choices,
     Message,
     gather,
@@ -18,13 +16,13 @@ from ..common.conversation import (
     read_messages,
     write_reply,
 )
-from ..common.examples import BRIEFLY, PICTURE, QUESTION, WHISTLE
+from ..common.examples import PICTURE, QUESTION, SHORT_REPLY, WHISTLE
 from ..common.params import ChatParams, check_language, check_voice
 from ..common.reading import Passages, Pieces
 from .audio_encoder import AudioEncoder
 from .checkpoint import CHECKPOINT
 from .code2wav import OUTPUT_RATE, Code2Wav
-from .media import HEARD, MediaReader, audio_media
+from .media import INPUT_AUDIO, Media, MediaReader, audio_media
 from .params import ConverseParams, SpeakParams, TranscribeParams
 from .talker import Talker
 from .thinker import Thinker
@@ -39,11 +37,11 @@ code2wav = Node("code2wav", Code2Wav)
 _TEXT_LEAD = 1024
 """How many tokens the Thinker may write ahead of the Talker."""
 _MAX_TOKENS_PER_SECOND = 25
-"""In a transcript. It ends a Thinker that has failed to stop."""
+"""The limit for a transcript, which ends a Thinker that has failed to stop."""
 
 
 def _speech(briefs: Stream, tokens: Stream | None) -> tuple[Stream, Stream]:
-    """An utterance for each brief: the Talker's last state in each, and all their audio."""
+    """Speaks each brief. Returns the Talker's last state for each, and all the audio."""
 
     def frame(state: Stream) -> Turn:
         state, codes, ended = talker.frame(state, tokens)
@@ -71,10 +69,10 @@ def chat(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]:
 
 @Walk
 def transcribe(
-    messages: Stream, heard: Stream, seen: Stream, most_tokens: Stream
+    messages: Stream, heard: Stream, seen: Stream, max_tokens: Stream
 ) -> dict[str, Stream]:
     prompt, limit, _ = thinker.prompt(messages, heard, seen)
-    written = write_reply(thinker, prompt, thinker.lower(limit, most_tokens)).outputs
+    written = write_reply(thinker, prompt, thinker.lower(limit, max_tokens)).outputs
     return {"transcript": written["text"], "logprobs": written["logprobs"]}
 
 
@@ -83,62 +81,74 @@ def converse(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]
     prompt, limit, user_turns = thinker.prompt(messages, heard, seen)
     reply = write_reply(thinker, prompt, limit)
     tokens = thinker.dictate(reply.tokens, limit.repeated()).buffered(_TEXT_LEAD)
-    last, audio = _speech(
-        thinker.brief(user_turns, reply.contexts), tokens.chunked(Fixed(1, endless=True))
-    )
-    return reply.outputs | {"audio": audio, "usage": talker.account(reply.outputs["usage"], last)}
+    brief = thinker.brief(user_turns, reply.contexts)
+    last, audio = _speech(brief, tokens.chunked(Fixed(1, endless=True)))
+    usage = talker.account(reply.outputs["usage"], last)
+    return reply.outputs | {"audio": audio, "usage": usage}
 
 
 @Walk
 def speak(text: Stream) -> dict[str, Stream]:
     plain = talker.unmark(text.flattened().chunked(Pieces()))
-    last, audio = _speech(talker.read(plain.flattened().chunked(Passages(shortest=200))), None)
+    briefs = talker.read(plain.flattened().chunked(Passages(shortest=200)))
+    last, audio = _speech(briefs, None)
     return {"audio": audio, "utterances": talker.tally(last)}
 
 
-def _answer(messages: list[Message], walk: Walk, **inputs: Any) -> Choices:
-    media = [
-        part for message in messages for part in message["content"] if not isinstance(part, str)
-    ]
-    rows: dict[str, Any] = {}
+def _answer(messages: list[Message], walk: Walk, **inputs: object) -> Choices:
+    """Encodes the messages' media, and then runs `walk` on the messages and the encoded rows."""
+    media = []
+    for message in messages:
+        media += [part for part in message["content"] if not isinstance(part, str)]
+
+    rows: dict[str, object] = {}
     for name, encode, field in (("heard", hear, "samples"), ("seen", see, "frames")):
         data = {part["key"]: part[field] for part in media if field in part}
-        rows[name] = (yield encode(media=data))["rows"] if data else {}
-    light = [
-        message | {"content": list(map(_without_data, message["content"]))} for message in messages
-    ]
-    yield walk(messages=light, **rows, **inputs)
+        if data:
+            outputs = yield encode(media=data)
+            rows[name] = outputs["rows"]
+        else:
+            rows[name] = {}
+
+    stripped = []
+    for message in messages:
+        content = [_without_data(part) for part in message["content"]]
+        stripped.append(message | {"content": content})
+    yield walk(messages=stripped, **rows, **inputs)
 
 
-def _without_data(part: Any) -> Any:
-    return (
-        part
-        if isinstance(part, str)
-        else {key: part[key] for key in part.keys() - {"samples", "frames"}}
-    )
+def _without_data(part: str | Media) -> str | dict[str, object]:
+    if isinstance(part, str):
+        return part
+    return {key: value for key, value in part.items() if key not in ("samples", "frames")}
 
 
 def _chat_task(request: Request) -> Choices:
-    yield from _answer((yield from read_messages(request, audio_media)), chat)
+    messages = yield from read_messages(request, audio_media)
+    yield from _answer(messages, chat)
 
 
 def _transcribe_task(request: Request) -> Choices:
     check_language(request)
-    samples = torch.cat((yield gather(pieces=request.input("audio")))["pieces"])
+    gathered = yield gather(pieces=request.input("audio"))
+    samples = torch.cat(gathered["pieces"])
+
+    # The model's makers evaluate it with this instruction.
     language = request.facts["languages"].get(request.params.language, "")
-    hint = request.params.prompt
-    # As its makers evaluate it.
-    ask = " ".join(f"Transcribe the {language.title()} audio into text.".split())
-    messages = [{"role": "system", "content": [hint]}] * bool(hint)
-    messages.append({"role": "user", "content": [audio_media(samples), ask]})
-    yield from _answer(
-        messages, transcribe, most_tokens=(len(samples) // HEARD.rate + 1) * _MAX_TOKENS_PER_SECOND
-    )
+    instruction = " ".join(f"Transcribe the {language.title()} audio into text.".split())
+    messages: list[Message] = []
+    if request.params.prompt:
+        messages.append({"role": "system", "content": [request.params.prompt]})
+    messages.append({"role": "user", "content": [audio_media(samples), instruction]})
+
+    seconds = len(samples) // INPUT_AUDIO.rate + 1
+    yield from _answer(messages, transcribe, max_tokens=seconds * _MAX_TOKENS_PER_SECOND)
 
 
 def _converse_task(request: Request) -> Choices:
     check_voice(request)
-    yield from _answer((yield from read_messages(request, audio_media)), converse)
+    messages = yield from read_messages(request, audio_media)
+    yield from _answer(messages, converse)
 
 
 def _speak_task(request: Request) -> Choices:
@@ -147,7 +157,7 @@ def _speak_task(request: Request) -> Choices:
 
 TEXT = TextKind()
 SPOKEN = AudioKind(OUTPUT_RATE)
-PROMPTS = {"messages": MessagesKind(MediaReader), "text": TEXT, "audio": HEARD}
+PROMPTS = {"messages": MessagesKind(MediaReader), "text": TEXT, "audio": INPUT_AUDIO}
 _PARTS = [{"type": "image", "image": PICTURE}, {"type": "audio", "audio": WHISTLE}, QUESTION]
 _EXAMPLE = {"messages": [{"role": "user", "content": _PARTS}]}
 
@@ -167,7 +177,7 @@ MODEL = Model(
             choose=_transcribe_task,
             walks=(gather, hear, transcribe),
             params=TranscribeParams,
-            inputs={"audio": HEARD},
+            inputs={"audio": INPUT_AUDIO},
             outputs={"transcript": TEXT, "logprobs": Kind()},
         ),
         "chat": Task(
@@ -175,16 +185,16 @@ MODEL = Model(
             walks=(gather, hear, see, chat),
             params=ChatParams,
             inputs=PROMPTS,
-            outputs=WRITTEN,
-            examples=[(_EXAMPLE, BRIEFLY)],
+            outputs=REPLY_OUTPUTS,
+            examples=[(_EXAMPLE, SHORT_REPLY)],
         ),
         "converse": Task(
             choose=_converse_task,
             walks=(gather, hear, see, converse),
             params=ConverseParams,
             inputs=PROMPTS,
-            outputs={**WRITTEN, "audio": SPOKEN},
-            examples=[(_EXAMPLE, BRIEFLY)],
+            outputs={**REPLY_OUTPUTS, "audio": SPOKEN},
+            examples=[(_EXAMPLE, SHORT_REPLY)],
         ),
         "speak": Task(
             choose=_speak_task,

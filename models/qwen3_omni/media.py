@@ -16,7 +16,7 @@ from torch import Tensor
 from streamflow import RequestError
 from streamflow.model import CONTEXT_FULL, AudioKind, MediaPart, Video, read_image
 
-HEARD = AudioKind(16000)
+INPUT_AUDIO = AudioKind(16000)
 _AUDIO_ROWS_PER_SECOND = 13
 _MAX_ASPECT_RATIO = 200
 _MIN_VIDEO_FRAMES = 4
@@ -56,8 +56,8 @@ class MediaReader:
         return _keyed(kind="image", frames=_pixels(image, size)[None], seconds=0.0)
 
     def _samples(self, data: Any) -> Tensor:
-        samples = HEARD.read(data)
-        self._count_rows(len(samples) * _AUDIO_ROWS_PER_SECOND // HEARD.rate)
+        samples = INPUT_AUDIO.read(data)
+        self._count_rows(len(samples) * _AUDIO_ROWS_PER_SECOND // INPUT_AUDIO.rate)
         return samples
 
     def _video(self, data: bytes, use_audio: object) -> Media:

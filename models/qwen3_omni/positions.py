@@ -12,7 +12,7 @@ from streamflow import CheckpointError
 from streamflow.layers import Rotary, rope_frequencies
 
 
-def counting(count: int) -> Tensor:
+def sequential_positions(count: int) -> Tensor:
     """Returns [count, 3] positions that count up on all three axes, as text and audio do."""
     return torch.arange(count, dtype=torch.float64)[:, None].expand(-1, 3)
 
@@ -22,7 +22,7 @@ def grid(groups: int, down: int, across: int, group_duration: float) -> Tensor:
     return torch.cartesian_prod(axes[0] * group_duration, *axes[1:])
 
 
-def following(positions: Any) -> float:
+def next_position(positions: Any) -> float:
     """Returns the next row's position: just past the last row, which is furthest on every axis."""
     return float(max(positions[-1])) + 1
 

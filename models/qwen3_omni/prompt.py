@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .media import Media
-from .positions import counting, following, grid
+from .positions import grid, next_position, sequential_positions
 
 
 def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
@@ -110,12 +110,12 @@ class Prompt:
     def _add(self, ids: list[int], keys: list[Any], offsets: Tensor) -> None:
         self.ids += ids
         self._keys += keys
-        start = following(self._positions[-1]) if self._positions else 0
+        start = next_position(self._positions[-1]) if self._positions else 0
         self._positions.append(offsets + start)
 
     def _add_text(self, ids: list[int]) -> None:
         self._digest.update(repr(ids).encode())
-        self._add(ids, ids, counting(len(ids)))
+        self._add(ids, ids, sequential_positions(len(ids)))
 
     def _tracks(self, media: Media, audio: Tensor | None, vision: Tensor | None) -> list[_Track]:
         config = self._thinker
@@ -126,7 +126,7 @@ class Prompt:
             placeholder_id = getattr(config, f"{media['kind']}_token_id")
             tracks.append(_Track("vision", placeholder_id, offsets, vision.flatten(0, 2)))
         if audio is not None:
-            offsets = counting(len(audio))
+            offsets = sequential_positions(len(audio))
             tracks.append(_Track("audio", config.audio_token_id, offsets, audio[:, None]))
         return tracks
 

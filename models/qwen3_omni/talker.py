@@ -16,13 +16,13 @@ from streamflow.model import OPENAI_VOICES, Call, Component, Dtype, EngineSettin
 
 from ..common.reading import strip_markup
 from .checkpoint import CHECKPOINT, folder_of, load_part, load_template, omni_config
-from .positions import counting, following
+from .positions import next_position, sequential_positions
 from .prompt import Prompt
 from .speech_model import NO_TEXT, SpeechModel
 
 _DEFAULT_VOICE = "ethan"
 _READ_ALOUD = "Read the text aloud."
-_PUBLISHED = {
+_PUBLISHED_DEFAULTS = {
     "max_new_tokens": 4096,
     "temperature": 0.9,
     "top_k": 50,
@@ -31,13 +31,13 @@ _PUBLISHED = {
 }
 _PREDICTOR_TOP_K = 50
 _PREDICTOR_TOP_P = 0.8
-# No speech is this slow. It ends a Talker that has failed to stop.
+# No speech is this slow, so the limit only ends a Talker that has failed to stop.
 _SPARE_FRAMES = 250
 _MAX_FRAMES_PER_TOKEN = 25
 
 
 class TalkerSettings(EngineSettings):
-    """What is None comes from the checkpoint's generation_config.json."""
+    """A setting that is None comes from the checkpoint's generation_config.json."""
 
     dtype: Dtype = "checkpoint"
     kv_cache_tokens: int = Field(65536, ge=32)
@@ -49,41 +49,51 @@ class TalkerSettings(EngineSettings):
 
 
 class _Utterance(NamedTuple):
-    """The loop's carried value.
+    """The state that the frame loop carries.
 
-    `words`, `keys`, `sound` and `positions` are the next step's rows, but for one word.
+    `words`, `keys`, `sound` and `positions` are the next step's rows. The last row's text token is
+    missing, because it may not have arrived yet.
     """
 
     words: list[int]
     keys: list[Any] | None
     sound: Tensor
-    positions: Any
+    positions: Tensor | list[list[float]]
     unspoken: list[int]
-    most_steps: int
+    max_steps: int
     context: KVContext | None = None
     tokens: int = 0
     steps: int = 0
     first_codes: Sequence[Any] = ()
-    """Those that have been sampled. The last is the latest step's, as a `Later`."""
+    """Each frame's first code so far. The last is the latest step's, as a `Later`."""
 
 
 class Talker(Component):
+    """Runs the Talker and its code predictor. Each step takes a text token and makes a frame."""
+
     Settings = TalkerSettings
     checkpoints = (CHECKPOINT,)
     shardable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._config = config = omni_config(setup, speech=True)
+        config = omni_config(setup, speech=True)
+        self._config = config
         self._template = load_template(setup, config)
+
         stored = read_json(folder_of(setup) / "generation_config.json")
-        self._rules = {
-            name: stored.get(f"talker_{name}", value) for name, value in _PUBLISHED.items()
+        self._generation = {
+            name: stored.get(f"talker_{name}", value) for name, value in _PUBLISHED_DEFAULTS.items()
         }
-        self._rules |= setup.settings.model_dump(include=set(_PUBLISHED), exclude_none=True)
+        self._generation |= setup.settings.model_dump(
+            include=set(_PUBLISHED_DEFAULTS), exclude_none=True
+        )
+
         voices = {name.lower(): code for name, code in config.talker_config.speaker_id.items()}
         self._default_voice = voices.get(_DEFAULT_VOICE, next(iter(voices.values())))
+        # The model's own voices are listed first, and win over OpenAI's of the same name.
         self._voices = voices | dict.fromkeys(OPENAI_VOICES, self._default_voice) | voices
+
         self._model = load_part(setup, "talker", SpeechModel)
         self.engine = setup.autoregressive_engine(self._model, self._model.kv_shape)
         self._device = setup.device
@@ -101,11 +111,10 @@ class Talker(Component):
             rows = {
                 "words": [0] * count,
                 "sound": self._silence(count),
-                "positions": counting(count).float(),
+                "positions": sequential_positions(count).float(),
             }
-            yield self.engine.extend(
-                None, rows, sampling=self._sampling(0, greedy=False, penalised=())
-            )
+            sampling = self._sampling(0, greedy=False, penalised=())
+            yield self.engine.extend(None, rows, sampling=sampling)
 
     @op()
     def unmark(self, call: Call, piece: Chunk) -> Generator[Any, Any, Items]:
@@ -113,9 +122,9 @@ class Talker(Component):
 
     @op()
     def read(self, call: Call, passage: tuple[str, int]) -> dict[str, Any] | Items:
-        """A brief for a given text.
+        """Returns a brief (the Talker's prompt) for a given text.
 
-        The Talker sees only a text's embeddings, so no Thinker has to repeat it.
+        The Talker sees only a text's embeddings, so no Thinker has to repeat the text.
         """
         text = passage[0].strip()
         if not any(map(str.isalnum, text)):
@@ -126,17 +135,20 @@ class Talker(Component):
 
     @op()
     def begin(self, call: Call, brief: dict[str, Any]) -> _Utterance:
+        """Builds the first step's rows: the user's turns, then a header that names the voice."""
         config = self._config
         talker = self._config.talker_config
         voice = self._voices.get(call.params.voice, self._default_voice)
-        opening = [
+        opening_codes = [
             talker.codec_nothink_id,
             talker.codec_think_bos_id,
             talker.codec_think_eos_id,
             voice,
+            talker.codec_pad_id,
+            talker.codec_bos_id,
         ]
-        opening += [talker.codec_pad_id, talker.codec_bos_id]
         header = [*brief["header"], *[config.tts_pad_token_id] * 4, config.tts_bos_token_id]
+
         is_media = brief["is_media"]
         user_rows = len(brief["ids"])
         count = user_rows + len(header) + 1
@@ -147,95 +159,108 @@ class Talker(Component):
             )
 
         sound = self._silence(count)
-        sound[-len(opening) :] = self._model.embed_codes(self.engine.upload(torch.tensor(opening)))
+        opening = self.engine.upload(torch.tensor(opening_codes))
+        sound[-len(opening_codes) :] = self._model.embed_codes(opening)
         if "hidden" in brief:
             hidden = self.engine.upload(brief["hidden"]).to(self._dtype)
-            sound[self.engine.upload(is_media.nonzero()[:, 0])] = self._model.project_hidden(hidden)
-        after = counting(count - user_rows) + (following(brief["positions"]) if user_rows else 0)
+            media_rows = self.engine.upload(is_media.nonzero()[:, 0])
+            sound[media_rows] = self._model.project_hidden(hidden)
+
+        user_ids = torch.tensor(brief["ids"], dtype=torch.int64).masked_fill(is_media, NO_TEXT)
+        header_start = next_position(brief["positions"]) if user_rows else 0
+        header_positions = sequential_positions(count - user_rows) + header_start
         return _Utterance(
-            words=torch.tensor(brief["ids"], dtype=torch.int64)
-            .masked_fill(is_media, NO_TEXT)
-            .tolist()
-            + header,
+            words=user_ids.tolist() + header,
             keys=brief["keys"] + [f"{voice} {word}" for word in header],
             sound=sound,
-            positions=torch.cat((brief["positions"], after.float())),
+            positions=torch.cat((brief["positions"], header_positions.float())),
             unspoken=list(brief.get("text", ())),
-            most_steps=min(self._rules["max_new_tokens"], self.settings.kv_cache_tokens - count),
+            max_steps=min(
+                self._generation["max_new_tokens"], self.settings.kv_cache_tokens - count
+            ),
         )
 
     @op(outputs=3)
     def frame(
         self, call: Call, state: _Utterance, arrived: Chunk | None
-    ) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """One step: the next state, the frame unless speech has ended, and whether it has.
+    ) -> Generator[
+        Job, Extended, tuple[_Utterance, Later[list[int] | None] | None, Later[bool] | bool]
+    ]:
+        """Decodes one frame, once the Thinker's next token or the text's end has `arrived`.
 
-        It waits for `arrived`.
+        Returns the next state, the frame (None if speech has ended), and whether speech has ended.
         """
         unspoken = state.unspoken + (arrived.new if arrived else [])
         if not (unspoken or state.tokens):
             return state, None, True
-        after_text = (
-            self._config.tts_eos_token_id
-            if state.steps == state.tokens
-            else self._config.tts_pad_token_id
-        )
-        word = unspoken[0] if unspoken else after_text
+
+        text_tokens = state.tokens
+        if unspoken:
+            word = unspoken[0]
+            text_tokens += 1
+        elif state.steps == state.tokens:
+            word = self._config.tts_eos_token_id
+        else:
+            word = self._config.tts_pad_token_id
         rows = {"words": [*state.words, word], "sound": state.sound, "positions": state.positions}
         keys = None if state.keys is None else [*state.keys, word]
         sampling = self._sampling(call.seed, call.params.temperature == 0, state.first_codes)
         extended = yield self.engine.extend(state.context, rows, keys=keys, sampling=sampling)
+
         state = _Utterance(
             words=[],
             keys=None,
             sound=extended.outputs["sound"][None],
-            positions=[[following(state.positions)] * 3],
+            positions=[[next_position(state.positions)] * 3],
             unspoken=unspoken[1:],
-            most_steps=state.most_steps,
+            max_steps=state.max_steps,
             context=extended.context,
-            tokens=state.tokens + bool(unspoken),
+            tokens=text_tokens,
             steps=state.steps + 1,
             first_codes=remember(state.first_codes, extended.sampled.item()),
         )
-        last = self._at_limit(state)
+        at_limit = self._at_limit(state)
         end = self._config.talker_config.codec_eos_token_id
         frame: Later[list[int] | None] = extended.sampled.map(
-            lambda codes: None if last or codes[0] == end else codes
+            lambda codes: None if at_limit or codes[0] == end else codes
         )
-        return state, frame, last or frame.map(lambda codes: codes is None)
+        if at_limit:
+            return state, frame, True
+        return state, frame, frame.map(lambda codes: codes is None)
 
     @op()
     def account(self, call: Call, usage: dict[str, Any], state: _Utterance) -> dict[str, Any]:
-        cut = (
-            self._at_limit(state)
-            and state.first_codes[-1].value != self._config.talker_config.codec_eos_token_id
-        )
-        return usage | {"finish_reason": "length"} if cut else usage
+        """Returns the usage, with the finish reason `length` if the speech was cut short."""
+        end = self._config.talker_config.codec_eos_token_id
+        if self._at_limit(state) and state.first_codes[-1].value != end:
+            return usage | {"finish_reason": "length"}
+        return usage
 
     @op()
     def tally(self, call: Call, state: _Utterance) -> int:
+        """Returns how many text tokens the utterance spoke."""
         return state.tokens
 
     def _silence(self, rows: int) -> Tensor:
         return torch.zeros(rows, self._model.width, dtype=self._dtype, device=self._device)
 
     def _at_limit(self, state: _Utterance) -> bool:
-        """As in the reference, the step that reaches the limit makes no frame."""
-        return state.steps >= min(
-            state.most_steps, _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * state.tokens
-        )
+        """Whether the step limit is reached. As in the reference, that step makes no frame."""
+        limit_for_text = _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * state.tokens
+        return state.steps >= min(state.max_steps, limit_for_text)
 
     def _sampling(self, seed: int, greedy: bool, penalised: Sequence[Any]) -> list[Sampling]:
-        rules = self._rules
-        temperature = 0 if greedy else rules["temperature"]
-        knobs = (
+        """Returns the sampling for a frame's first code, and that for the code predictor."""
+        generation = self._generation
+        temperature = 0 if greedy else generation["temperature"]
+        first_code = Sampling(
+            seed,
             temperature,
-            rules["top_k"],
-            rules["top_p"],
-            rules["repetition_penalty"],
+            generation["top_k"],
+            generation["top_p"],
+            generation["repetition_penalty"],
             penalised,
         )
-        return [
-            Sampling(seed, *knobs),
-            Sampling(seed, float(temperature > 0), _PREDICTOR_TOP_K, _PREDICTOR_TOP_P),
-        ]
+        predictor_temperature = 1.0 if temperature > 0 else 0.0
+        predictor = Sampling(seed, predictor_temperature, _PREDICTOR_TOP_K, _PREDICTOR_TOP_P)
+        return [first_code, predictor]

@@ -18,7 +18,7 @@ from ..common.conversation import Message
 from ..common.params import language_names
 from ..common.writer import Rows, Writer, WriterSettings
 from .checkpoint import CHECKPOINT, load_part, load_template, omni_config, sparse_decoder
-from .positions import ThreeAxisRope, counting, following
+from .positions import ThreeAxisRope, next_position, sequential_positions
 from .prompt import Prompt, media_rows
 
 
@@ -102,7 +102,7 @@ class Thinker(Writer):
         config = self._config.thinker_config
         picture_planes = 1 + len(config.vision_config.deepstack_visual_indexes)
         for planes, count in itertools.product((picture_planes, 1, 0), (24, 1)):
-            rows = {"ids": [0] * count, "positions": counting(count).float()}
+            rows = {"ids": [0] * count, "positions": sequential_positions(count).float()}
             if planes:
                 width = config.text_config.hidden_size
                 blank = torch.zeros(count, planes, width, dtype=self._dtype)
@@ -110,7 +110,7 @@ class Thinker(Writer):
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
     def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
-        return {"ids": [token], "positions": [[following(rows["positions"])] * 3]}
+        return {"ids": [token], "positions": [[next_position(rows["positions"])] * 3]}
 
     @op(outputs=3)
     def prompt(

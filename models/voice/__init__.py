@@ -1,6 +1,4 @@
-"""A voice assistant from three published models: Whisper listens, an LLM thinks and Piper
-speaks.
-"""
+"""A voice assistant from three published models: Whisper, an LLM and Piper."""
 
 from .graph import MODEL
 

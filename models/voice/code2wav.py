@@ -13,7 +13,7 @@ from streamflow.engines import Buckets, Job
 from streamflow.graph import Items, op
 from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
-from .loudness import Leveller
+from .loudness import PeakNormaliser
 from .piper_voice import VoiceConfig, VoiceWeights
 from .vits_audio import Vocoder
 
@@ -26,6 +26,8 @@ class Code2WavSettings(NodeSettings):
 
 
 class Code2Wav(Component):
+    """Runs Piper's vocoder on windows of frames, then resamples and normalises the audio."""
+
     Settings = Code2WavSettings
     checkpoints = ("piper",)
 
@@ -40,14 +42,15 @@ class Code2Wav(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        parameters = 14.3e6 if VoiceConfig(setup.checkpoints["piper"]).quality == "high" else 1.7e6
+        quality = VoiceConfig(setup.checkpoints["piper"]).quality
+        parameters = 14.3e6 if quality == "high" else 1.7e6
         return Memory(int(parameters * setup.dtype.itemsize))
 
     def warm_up(self) -> Iterator[Job]:
+        speaker = self._voice.speaker(None)
         for size in self._buckets:
-            yield self.engine.run(
-                *self._buckets.pad(torch.zeros(size, self._channels)), self._voice.speaker(None)
-            )
+            padded = self._buckets.pad(torch.zeros(size, self._channels))
+            yield self.engine.run(*padded, speaker)
 
     def windows(self) -> Ramp:
         first = self.settings.first_frames
@@ -60,12 +63,15 @@ class Code2Wav(Component):
     ) -> Generator[Any, Tensor, Tensor | Items]:
         padded = self._buckets.pad(torch.stack(window.items))
         samples = yield self.engine.run(*padded, self._voice.speaker(call.params.voice))
-        hop = self._vocoder.hop
-        samples = yield self.engine.fetch(
-            samples[window.left * hop : (len(window.items) - window.right) * hop]
-        )
-        if not window.left:  # an utterance's first window, as one with no look-ahead is its last
+        start = window.left * self._vocoder.hop
+        end = (len(window.items) - window.right) * self._vocoder.hop
+        samples = yield self.engine.fetch(samples[start:end])
+
+        # An utterance's first window has no left context, and its last has no look-ahead.
+        if not window.left:
             call.state["resampler"] = soxr.ResampleStream(self._voice.rate, OUTPUT_RATE, 1)
-            call.state["leveller"] = Leveller(peak)
+            call.state["normaliser"] = PeakNormaliser(peak)
         resampled = call.state["resampler"].resample_chunk(samples.numpy(), last=not window.right)
-        return torch.from_numpy(call.state["leveller"](resampled)) if len(resampled) else Items()
+        if not len(resampled):
+            return Items()
+        return torch.from_numpy(call.state["normaliser"](resampled))

@@ -6,8 +6,8 @@ from streamflow.checkpoints import TransformersFolder
 from streamflow.graph import Node, Stream, Walk
 from streamflow.model import AudioKind, Kind, Model, Request, Task, TextKind
 
-from ..common.conversation import WRITTEN, Choices, read_aloud, write_reply
-from ..common.examples import BRIEFLY, QUESTION
+from ..common.conversation import REPLY_OUTPUTS, Choices, read_aloud, write_reply
+from ..common.examples import QUESTION, SHORT_REPLY
 from ..common.params import check_voice
 from ..common.reading import Passages, Pieces
 from .code2wav import OUTPUT_RATE, Code2Wav
@@ -15,7 +15,7 @@ from .params import ConverseParams, ReplyParams, SpeakParams
 from .piper_voice import PiperVoices
 from .talker import Talker
 from .thinker import Thinker
-from .transcription import HEARING_WALKS, PROMPTS, TRANSCRIBE, hear_messages
+from .transcription import PROMPTS, TRANSCRIBE, TRANSCRIPTION_WALKS, transcribe_messages
 
 thinker = Node("thinker", Thinker)
 talker = Node("talker", Talker)
@@ -27,14 +27,16 @@ def _reply(messages: Stream) -> dict[str, Stream]:
 
 
 def _speech(text: Stream, clauses: Callable[[Talker], Passages]) -> tuple[Stream, Stream]:
-    """The audio, and a mark at the end of each utterance."""
+    """Returns the audio, and a mark at the end of each utterance."""
     plain = talker.unmark(text.flattened().chunked(Pieces()))
     phonemes, ends = talker.pronounce(plain.flattened().chunked(clauses))
     utterances = talker.pace(phonemes)
-    frames = talker.flow(utterances.buffered(2).split().chunked(Talker.windows)).buffered(2)
-    audio = code2wav.decode(
-        frames.flattened().chunked(Code2Wav.windows), talker.peak(phonemes).repeated()
-    )
+
+    flow_windows = utterances.buffered(2).split().chunked(Talker.windows)
+    frames = talker.flow(flow_windows).buffered(2)
+
+    vocoder_windows = frames.flattened().chunked(Code2Wav.windows)
+    audio = code2wav.decode(vocoder_windows, talker.peak(phonemes).repeated())
     return audio, talker.time(ends, utterances)
 
 
@@ -57,7 +59,8 @@ def converse(messages: Stream) -> dict[str, Stream]:
 
 
 def _answer(request: Request, walk: Walk) -> Choices:
-    if messages := (yield from hear_messages(request)):
+    messages = yield from transcribe_messages(request)
+    if messages:
         yield walk(messages=messages)
 
 
@@ -87,11 +90,11 @@ MODEL = Model(
         "transcribe": TRANSCRIBE,
         "chat": Task(
             choose=_chat_task,
-            walks=(*HEARING_WALKS, chat),
+            walks=(*TRANSCRIPTION_WALKS, chat),
             params=ReplyParams,
             inputs=PROMPTS,
-            outputs={"transcript": TEXT, **WRITTEN},
-            examples=[({"text": QUESTION}, BRIEFLY)],
+            outputs={"transcript": TEXT, **REPLY_OUTPUTS},
+            examples=[({"text": QUESTION}, SHORT_REPLY)],
         ),
         "speak": Task(
             choose=_speak_task,
@@ -103,11 +106,11 @@ MODEL = Model(
         ),
         "converse": Task(
             choose=_converse_task,
-            walks=(*HEARING_WALKS, converse),
+            walks=(*TRANSCRIPTION_WALKS, converse),
             params=ConverseParams,
             inputs=PROMPTS,
-            outputs={"transcript": TEXT, **WRITTEN, "audio": SPOKEN, "marks": Kind()},
-            examples=[({"text": QUESTION}, BRIEFLY)],
+            outputs={"transcript": TEXT, **REPLY_OUTPUTS, "audio": SPOKEN, "marks": Kind()},
+            examples=[({"text": QUESTION}, SHORT_REPLY)],
         ),
     },
 )

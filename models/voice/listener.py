@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from streamflow import RequestError
 from streamflow.checkpoints import read_config, read_tokenizer
-from streamflow.engines import Buckets, Job, KVContext, Sampling, TokenStep, offload
+from streamflow.engines import Buckets, Job, KVContext, Later, Sampling, TokenStep, offload
 from streamflow.graph import Items, op
 from streamflow.model import (
     CONTEXT_FULL,
@@ -25,13 +25,20 @@ from streamflow.model import (
 )
 
 from ..common.params import language_names
-from ..common.words import Word, sampled_word
-from .doubts import find_doubt, is_invented, length_before_loop
-from .languages import SECONDS_TO_TELL_A_LANGUAGE, choose_language, join_by_language, log_odds
+from ..common.sampled_tokens import Logprobs, SampledToken, sampled_token
+from .hallucinations import Fault, find_fault, is_hallucinated, length_before_loop
+from .languages import (
+    MIN_DETECTION_SECONDS,
+    Probabilities,
+    choose_language,
+    join_by_language,
+    log_ratio,
+)
 from .params import TranscribeParams
 from .passages import (
     INPUT_RATE,
     WINDOW_SECONDS,
+    Floats,
     Passage,
     either_side,
     find_passages,
@@ -48,20 +55,34 @@ _WINDOW_STEP_SECONDS = 5
 # redone in full.
 _MAX_TOKENS_PER_SECOND = 30
 _MAX_HURRIED_TOKENS_PER_SECOND = 10
-_MAX_SECONDS_FOR_ONE_GUESS = 4.5
-_PLAINLY = TranscribeParams()
+_MAX_DETECTION_SECONDS = 4.5
+_DEFAULT_OPTIONS = TranscribeParams()
 
-# Rows of the table that is added to the logits.
-_ANY_WORD, _FIRST_WORD, _ANY_TOKEN = range(3)
-
-Attempt = dict[str, Any]
-"""How to decode: whether `hurried`, at what `temperature`, and the `likely_language`."""
+# Rows of the bias that is added to the logits. Each row suppresses different tokens.
+_TEXT_TOKEN, _FIRST_TEXT_TOKEN, _ANY_TOKEN = range(3)
 
 
-class _Guess(NamedTuple):
-    """What the decoder makes of a passage before it writes."""
+class Attempt(TypedDict):
+    """How to decode a recording. A retry changes some of these."""
 
-    languages: dict[str, float]
+    hurried: bool
+    temperature: float
+    likely_language: str | None
+
+
+class Transcript(TypedDict):
+    """The result of decoding one passage."""
+
+    text: str
+    logprobs: list[Logprobs]
+    language: str
+    fault: Fault | None
+
+
+class _Detection(NamedTuple):
+    """The language and no-speech probabilities that the decoder gives before it writes."""
+
+    languages: Probabilities
     no_speech: float
 
 
@@ -91,6 +112,8 @@ class ListenerSettings(EngineSettings):
 
 
 class Listener(Component):
+    """Runs Whisper's encoder and decoder, and checks each transcript for hallucinations."""
+
     Settings = ListenerSettings
     checkpoints = ("whisper",)
     shardable = True
@@ -101,14 +124,14 @@ class Listener(Component):
         super().__init__(setup)
         folder = setup.checkpoints["whisper"]
         config = read_config(folder, ("whisper",))
-        self._tokens = WhisperTokens(folder)
+        self._special = WhisperTokens(folder)
         self._tokenizer = read_tokenizer(folder)
         self._features = WhisperFeatureExtractor(feature_size=config.num_mel_bins)
-        self._most_tokens = config.max_target_positions
-        passages_in_cache = setup.settings.kv_cache_tokens // (
-            config.max_source_positions + self._most_tokens
-        )
-        # The room that is left is for a conversation's turn.
+        self._max_tokens = config.max_target_positions
+
+        tokens_per_passage = config.max_source_positions + self._max_tokens
+        passages_in_cache = setup.settings.kv_cache_tokens // tokens_per_passage
+        # One passage's room is left for a conversation's turn.
         self._passages_at_once = max(passages_in_cache - 1, 1)
         shortest = setup.settings.shortest_window_seconds
         self._windows = Buckets(
@@ -119,37 +142,38 @@ class Listener(Component):
         self.encoder = setup.batched_engine(self._model.encode)
         self.decoder = setup.autoregressive_engine(self._next_token, self._model.kv_shape)
         bias = torch.zeros(3, config.vocab_size)
-        bias[:_ANY_TOKEN, self._tokens.suppressed] = -torch.inf
-        bias[_FIRST_WORD, self._tokens.suppressed_at_first] = -torch.inf
+        bias[:_ANY_TOKEN, self._special.suppressed] = -torch.inf
+        bias[_FIRST_TEXT_TOKEN, self._special.suppressed_at_first] = -torch.inf
         self._bias = bias.to(setup.device)
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        model = Whisper(
-            setup.weights("whisper"), read_config(setup.checkpoints["whisper"], ("whisper",))
-        )
+        config = read_config(setup.checkpoints["whisper"], ("whisper",))
+        model = Whisper(setup.weights("whisper"), config)
         return setup.memory(model.kv_shape)
 
     def facts(self) -> dict[str, Any]:
         names = language_names()
-        languages = {code: names.get(code, code) for code in self._tokens.languages or ["en"]}
+        languages = {code: names.get(code, code) for code in self._special.languages or ["en"]}
         return {"languages": languages, "passages_at_once": self._passages_at_once}
 
     def warm_up(self) -> Iterator[Job]:
-        # One window: the others take so long that a first use adds little to them.
-        yield self.encoder.run(self._mel(np.zeros(INPUT_RATE, np.float32), self._windows.fit(0)))
+        # Only the shortest window. The others take so long that a first use adds little to them.
+        silence = np.zeros(INPUT_RATE, np.float32)
+        yield self.encoder.run(self._mel(silence, self._windows.fit(0)))
+
         layers, heads, size, _ = self._model.kv_shape
-        heard = KVContext.from_tensor(torch.zeros(layers, 16, 2, heads, size))
+        encoded = KVContext.from_tensor(torch.zeros(layers, 16, 2, heads, size))
         for rows in (4, 1):
             yield self.decoder.extend(
-                None, {"ids": [0] * rows}, once={"rule": _ANY_WORD}, cross=heard
+                None, {"ids": [0] * rows}, once={"rule": _TEXT_TOKEN}, cross=encoded
             )
 
     @op()
     def divide(
         self, call: Call, pieces: list[Tensor], attempt: Attempt
     ) -> Generator[Any, Any, Items]:
-        """The passages that have speech."""
+        """Cuts a recording into the passages that have speech."""
         passages = yield offload(
             lambda: find_passages(torch.cat(pieces).numpy(), attempt["likely_language"])
         )
@@ -157,19 +181,21 @@ class Listener(Component):
 
     @op()
     def separate_languages(self, call: Call, passage: Passage) -> Generator[Any, Any, Items]:
-        """Whisper writes a passage in one language, and translates or skips the rest.
+        """Cuts a passage where its language changes.
 
-        So cut where that changes.
+        Whisper writes a passage in one language, and would translate or skip the rest.
         """
         if self._fixed_language(call):
             return Items([passage])
-        parts = sentences(passage, SECONDS_TO_TELL_A_LANGUAGE, _MAX_SECONDS_FOR_ONE_GUESS)
+        parts = sentences(passage, MIN_DETECTION_SECONDS, _MAX_DETECTION_SECONDS)
         if len(parts) == 1:
             return Items([passage])
-        odds = []
+
+        probabilities = []
         for part in parts:
-            odds.append((yield from self._language_odds(part)))
-        runs = yield offload(join_by_language, parts, odds, passage.likely_language)
+            part_probabilities = yield from self._language_probabilities(part)
+            probabilities.append(part_probabilities)
+        runs = yield offload(join_by_language, parts, probabilities, passage.likely_language)
         for index in range(len(runs) - 1):
             runs[index : index + 2] = yield from self._cut_at_change(runs[index], runs[index + 1])
         return Items(runs)
@@ -178,113 +204,111 @@ class Listener(Component):
     def encode(
         self, call: Call, passage: Passage, attempt: Attempt
     ) -> Generator[Any, Any, tuple[list[int], KVContext, int, tuple[str, float]]]:
-        """The decoder's prompt, what it will attend to, its most tokens, and the language and odds
-        of no speech.
+        """Runs the encoder, and detects the language.
+
+        Returns the decoder's prompt, its cross-attention context, its token limit, and the language
+        with the probability of no speech.
         """
         seconds = math.ceil(passage.seconds)
         window = WINDOW_SECONDS
         if attempt["hurried"]:
             window = self._windows.fit(min(seconds + _TRAILING_SILENCE_SECONDS, WINDOW_SECONDS))
-        heard = yield from self._encode(passage, window)
-        guess = yield from self._guess(heard)
-        language = self._fixed_language(call) or choose_language(
-            guess.languages, passage.likely_language, passage
-        )
-        prompt = [*self._hint(call), *self._tokens.prompt(language)]
+        encoded = yield from self._encode(passage, window)
+        detection = yield from self._detect(encoded)
+
+        language = self._fixed_language(call)
+        if not language:
+            language = choose_language(detection.languages, passage.likely_language, passage)
+        prompt = [*self._previous_text(call), *self._special.prompt(language)]
         rate = _MAX_HURRIED_TOKENS_PER_SECOND if window < WINDOW_SECONDS else _MAX_TOKENS_PER_SECOND
-        limit = min(self._most_tokens - len(prompt), (seconds + 1) * rate)
-        return prompt, heard, limit, (language, guess.no_speech)
+        limit = min(self._max_tokens - len(prompt), (seconds + 1) * rate)
+        return prompt, encoded, limit, (language, detection.no_speech)
 
     @op(outputs=4)
     def decode(
         self,
         call: Call,
-        ids: list[Any],
+        ids: list[int] | list[Later[int]],
         context: KVContext | None,
-        heard: KVContext,
+        encoded: KVContext,
         attempt: Attempt,
-    ) -> Generator[Job, Any, tuple[Any, ...]]:
-        """One token: the next ids and context, its `Word` unless it ends the passage, and whether
-        it does.
+    ) -> Generator[
+        Job, Any, tuple[list[Later[int]], KVContext, Later[SampledToken | None], Later[bool]]
+    ]:
+        """Decodes one token.
+
+        Returns the next ids, the context, the `SampledToken` (None for the end token), and whether
+        the passage ends.
         """
-        once = {"rule": _ANY_WORD if context else _FIRST_WORD}
+        once = {"rule": _TEXT_TOKEN if context else _FIRST_TEXT_TOKEN}
         sampling = Sampling(call.seed, attempt["temperature"])
         extended = yield self.decoder.extend(
-            context, {"ids": ids}, once=once, cross=heard, sampling=sampling
+            context, {"ids": ids}, once=once, cross=encoded, sampling=sampling
         )
         token = extended.sampled.item()
-        is_end = self._tokens.ends.__contains__
-        # `judge` needs each word's odds, whether or not they were asked for.
-        others = _options(call).logprobs or 0
-        word = sampled_word(
-            self.decoder, extended, is_end, self._tokenizer.backend_tokenizer, others
-        )
-        return [token], extended.context, word, token.map(is_end)
+        is_end = self._special.ends.__contains__
+        # `judge` needs each token's logprob, whether or not the request asked for it.
+        top_logprobs = _options(call).logprobs or 0
+        backend = self._tokenizer.backend_tokenizer
+        sampled = sampled_token(self.decoder, extended, is_end, backend, top_logprobs)
+        return [token], extended.context, sampled, token.map(is_end)
 
     @op()
     def judge(
         self,
         call: Call,
-        words: list[Word],
+        sampled: list[SampledToken],
         passage: Passage,
         limit: int,
-        guessed: tuple[str, float],
+        detected: tuple[str, float],
     ) -> Generator[Any, Any, Items]:
-        """A passage's `text`, `odds` and `language`, and any `doubt` about them.
-
-        Nothing, if it was not speech.
-        """
-        language, no_speech = guessed
-        tokens = [token for token, _ in words]
-        odds = [each for _, each in words if each]
-        if is_invented(passage, no_speech, [each["logprob"] for each in odds]):
+        """Returns the passage's `Transcript`, or nothing if it was not speech."""
+        language, no_speech = detected
+        tokens = [token for token, _ in sampled]
+        logprobs = [entry for _, entry in sampled if entry]
+        if is_hallucinated(passage, no_speech, [entry["logprob"] for entry in logprobs]):
             return Items([])
-        doubt = yield offload(find_doubt, passage, self._text(tokens), len(tokens) >= limit)
-        if doubt:
-            doubt["samples"] = passage.samples
-        kept = length_before_loop(tokens) if doubt and doubt["fault"] == "overrun" else len(tokens)
+
+        hit_limit = len(tokens) >= limit
+        fault = yield offload(find_fault, passage, self._text(tokens), hit_limit)
+        kept = len(tokens)
+        if fault and fault["kind"] == "overrun":
+            kept = length_before_loop(tokens)
+        text = self._text(tokens[:kept])
         return Items(
-            [
-                {
-                    "text": self._text(tokens[:kept]),
-                    "odds": odds[:kept],
-                    "language": language,
-                    "doubt": doubt,
-                }
-            ]
+            [Transcript(text=text, logprobs=logprobs[:kept], language=language, fault=fault)]
         )
 
     def _fixed_language(self, call: Call) -> str | None:
-        """None if it is to be detected."""
-        return (
-            (call.params.language or self._tokens.own_language) if self._tokens.languages else "en"
-        )
+        """Returns the language to write in, or None if it must be detected."""
+        if not self._special.languages:
+            return "en"
+        return call.params.language or self._special.own_language
 
     def _encode(self, passage: Passage, seconds: int) -> Generator[Any, Any, KVContext]:
         mel = yield offload(self._mel, passage.samples, seconds)
-        return KVContext.from_tensor((yield self.encoder.run(mel)))
+        entries = yield self.encoder.run(mel)
+        return KVContext.from_tensor(entries)
 
-    def _guess(self, heard: KVContext) -> Generator[Any, Any, _Guess]:
-        rows = {"ids": [self._tokens.start]}
-        extended = yield self.decoder.extend(None, rows, once={"rule": _ANY_TOKEN}, cross=heard)
-        logits = (yield self.decoder.fetch(extended.outputs["logits"])).float()
-        languages = self._tokens.languages
-        odds = logits[list(languages.values())].softmax(0).tolist()
-        return _Guess(
-            dict(zip(languages, odds, strict=True)),
-            logits.softmax(0)[self._tokens.no_speech].item(),
-        )
+    def _detect(self, encoded: KVContext) -> Generator[Any, Any, _Detection]:
+        rows = {"ids": [self._special.start]}
+        extended = yield self.decoder.extend(None, rows, once={"rule": _ANY_TOKEN}, cross=encoded)
+        logits = yield self.decoder.fetch(extended.outputs["logits"])
+        logits = logits.float()
 
-    def _language_odds(self, part: Passage) -> Generator[Any, Any, dict[str, float]]:
+        languages = self._special.languages
+        probabilities = logits[list(languages.values())].softmax(0).tolist()
+        no_speech = logits.softmax(0)[self._special.no_speech].item()
+        return _Detection(dict(zip(languages, probabilities, strict=True)), no_speech)
+
+    def _language_probabilities(self, part: Passage) -> Generator[Any, Any, Probabilities]:
         window = math.ceil(part.seconds / _WINDOW_STEP_SECONDS) * _WINDOW_STEP_SECONDS
-        heard = yield from self._encode(part, window)
-        guess = yield from self._guess(heard)
-        return guess.languages
+        encoded = yield from self._encode(part, window)
+        detection = yield from self._detect(encoded)
+        return detection.languages
 
     def _cut_at_change(self, first: Passage, second: Passage) -> Generator[Any, Any, list[Passage]]:
-        """Where no pause marks a change of language, the cut moves to where the two sides differ
-        most.
-        """
+        """Moves a cut that is not in a pause to where the two sides differ most in language."""
         earlier = first.likely_language
         later = second.likely_language
         assert earlier and later
@@ -292,43 +316,42 @@ class Listener(Component):
         cuts = yield offload(nearby_cuts, both, len(first.speech))
         if earlier == later or len(cuts) == 1:
             return [first, second]
+
         scores = {}
         for cut in cuts:
-            before, after = either_side(both, cut, SECONDS_TO_TELL_A_LANGUAGE)
-            odds_before = yield from self._language_odds(before)
-            odds_after = yield from self._language_odds(after)
-            scores[cut] = log_odds(odds_before, earlier, later) + log_odds(
-                odds_after, later, earlier
-            )
+            before, after = either_side(both, cut, MIN_DETECTION_SECONDS)
+            probabilities_before = yield from self._language_probabilities(before)
+            probabilities_after = yield from self._language_probabilities(after)
+            score_before = log_ratio(probabilities_before, earlier, later)
+            score_after = log_ratio(probabilities_after, later, earlier)
+            scores[cut] = score_before + score_after
         first, second = both.cut_at([max(scores, key=scores.__getitem__)])
         return [first.likely_in(earlier), second.likely_in(later)]
 
-    def _hint(self, call: Call) -> list[int]:
-        """The request's prompt, as the text that came before.
+    def _previous_text(self, call: Call) -> list[int]:
+        """Returns the request's prompt as ids, marked as the text that came before.
 
         It may take up to half of the decoder's context.
         """
-        if not (text := (_options(call).prompt or "").strip()):
+        text = (_options(call).prompt or "").strip()
+        if not text:
             return []
         ids = self._tokenizer.encode(
             f" {text}", add_special_tokens=False, split_special_tokens=True, verbose=False
         )
         first_special = self._tokenizer.convert_tokens_to_ids("<|endoftext|>")
-        # Timestamps do not count as special.
-        words = [token for token in ids if token < first_special]
-        return [
-            self._tokenizer.convert_tokens_to_ids("<|startofprev|>"),
-            *words[1 - self._most_tokens // 2 :],
-        ]
+        # The tokenizer does not count timestamps as special, so they are dropped here.
+        ids = [token for token in ids if token < first_special]
+        marker = self._tokenizer.convert_tokens_to_ids("<|startofprev|>")
+        return [marker, *ids[1 - self._max_tokens // 2 :]]
 
     def _text(self, tokens: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(
-                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
+        text: str = self._tokenizer.decode(
+            tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+        return text
 
-    def _mel(self, samples: Any, seconds: int) -> Tensor:
+    def _mel(self, samples: Floats, seconds: int) -> Tensor:
         features = self._features(
             samples, sampling_rate=INPUT_RATE, max_length=seconds * INPUT_RATE
         )
@@ -340,5 +363,5 @@ class Listener(Component):
 
 
 def _options(call: Call) -> TranscribeParams:
-    """In a conversation, the logprobs are the reply's."""
-    return call.params if isinstance(call.params, TranscribeParams) else _PLAINLY
+    """Returns the options for transcribing. In a conversation, `logprobs` is for the reply."""
+    return call.params if isinstance(call.params, TranscribeParams) else _DEFAULT_OPTIONS

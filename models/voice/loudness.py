@@ -11,17 +11,17 @@ import numpy as np
 import onnxruntime
 
 SAMPLE_TEXT = "25, 48, 179."  # every language's phonemiser reads digits
-_QUIETEST_PEAK = 0.01  # so that a broken voice's hiss is not raised to full scale
+_MIN_PEAK = 0.01  # so that a broken voice's hiss is not raised to full scale
 
 
 class PeakMeter:
-    """Speaks a sample on the host, so any thread may use it."""
+    """Measures a speaker's peak by speaking a sample. It runs on the CPU, in any thread."""
 
     def __init__(self, voice: Path, ids: list[int]) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.enable_cpu_mem_arena = False
-        # It seldom runs.
+        # The session seldom runs, so optimising its graph would not pay.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = onnxruntime.InferenceSession(
             voice, options, providers=["CPUExecutionProvider"]
@@ -33,16 +33,16 @@ class PeakMeter:
         }
 
     def measure(self, speaker: int | None) -> float:
-        """`speaker` is None if the voice has only one."""
+        """Returns the sample's peak. `speaker` is None if the voice has only one."""
         feeds = self._feeds if speaker is None else self._feeds | {"sid": np.array([speaker])}
         samples = self._session.run(None, feeds)[0]
-        return max(float(np.abs(samples).max()), _QUIETEST_PEAK)
+        return max(float(np.abs(samples).max()), _MIN_PEAK)
 
 
-class Leveller:
-    """Scales one utterance.
+class PeakNormaliser:
+    """Scales one utterance by its running peak.
 
-    The result stays within full scale, and does not depend on the chunks.
+    The result stays within full scale, and does not depend on how the audio is chunked.
     """
 
     def __init__(self, peak: float) -> None:

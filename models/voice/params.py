@@ -11,7 +11,7 @@ class TranscribeParams(TranscriptParams):
     hurried: bool = False
     """Whether to use a conversation's short windows."""
     likely_language: str | None = Field(None, max_length=16)
-    """Without a `language`, the one to take unless the speech is clearly in another."""
+    """Without a `language`, the language to assume unless the speech is clearly in another."""
 
 
 class ReplyParams(ChatParams):

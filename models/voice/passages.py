@@ -1,4 +1,4 @@
-"""Cutting a recording into passages of speech that Whisper hears well."""
+"""Cuts a recording into passages of speech that Whisper transcribes well."""
 
 import dataclasses
 import itertools
@@ -13,12 +13,12 @@ from streamflow import Audio
 INPUT_RATE = 16000
 WINDOW_SECONDS = 30
 
-_FRAME = 512  # that of `Audio.speech_probabilities`
-_FRAMES_PER_SECOND = INPUT_RATE / _FRAME
+_FRAME_SAMPLES = 512  # as in `Audio.speech_probabilities`
+_FRAMES_PER_SECOND = INPUT_RATE / _FRAME_SAMPLES
 _MAYBE_SPEECH = 0.35
 _CLEAR_SPEECH = 0.8
 _MIN_SPEECH_FRAMES = 4
-_SHORTEST_PAUSE_FRAMES = 3
+_MIN_PAUSE_FRAMES = 3
 _SENTENCE_PAUSE_FRAMES = 6
 _SILENT_SHARE = 0.01
 _LEVEL_FRAMES = 25
@@ -34,6 +34,8 @@ Floats = NDArray[np.float32]
 
 @dataclass(frozen=True, eq=False)
 class Passage:
+    """A stretch of a recording, with Silero's estimate of where it has speech."""
+
     samples: Floats
     speech: Floats
     """The probability of speech in each frame."""
@@ -56,8 +58,8 @@ class Passage:
         return bool(np.count_nonzero(self.speech >= _MAYBE_SPEECH) >= _MIN_SPEECH_FRAMES)
 
     def loudness(self) -> Floats:
-        """The root mean square of each frame, without any offset."""
-        frames = self.samples[: len(self.speech) * _FRAME].reshape(-1, _FRAME)
+        """Returns the root mean square of each frame, without any DC offset."""
+        frames = self.samples[: len(self.speech) * _FRAME_SAMPLES].reshape(-1, _FRAME_SAMPLES)
         loudness: Floats = frames.std(1)
         return loudness
 
@@ -65,15 +67,15 @@ class Passage:
         return dataclasses.replace(self, likely_language=language)
 
     def cut_at(self, frames: list[int]) -> list["Passage"]:
-        samples = np.split(self.samples, [frame * _FRAME for frame in frames])
+        samples = np.split(self.samples, [frame * _FRAME_SAMPLES for frame in frames])
         speech = np.split(self.speech, frames)
         return [Passage(*each, self.likely_language) for each in zip(samples, speech, strict=True)]
 
 
 def find_passages(samples: Floats, likely_language: str | None) -> list[Passage]:
-    """Each fits Whisper's window.
+    """Cuts a recording into passages that each fit Whisper's window.
 
-    Those without speech are left out, since Whisper would invent words for them.
+    Passages without speech are left out, since Whisper would invent words for them.
     """
     speech = np.array(Audio(samples, INPUT_RATE).speech_probabilities(), np.float32)
     rest = Passage(samples, speech, likely_language)
@@ -81,11 +83,10 @@ def find_passages(samples: Floats, likely_language: str | None) -> list[Passage]
     longest = int(WINDOW_SECONDS * _FRAMES_PER_SECOND)
     while rest.seconds > WINDOW_SECONDS:
         window, _ = rest.cut_at([longest])
-        passage, rest = rest.cut_at(
-            [_best_cut(window, longest // 2, longest - _SENTENCE_PAUSE_FRAMES)]
-        )
+        cut = _best_cut(window, longest // 2, longest - _SENTENCE_PAUSE_FRAMES)
+        passage, rest = rest.cut_at([cut])
         passages.append(passage)
-    return [_levelled(passage) for passage in [*passages, rest] if passage.has_speech]
+    return [_raise_faint_speech(passage) for passage in [*passages, rest] if passage.has_speech]
 
 
 def join(passages: list[Passage]) -> Passage:
@@ -94,107 +95,98 @@ def join(passages: list[Passage]) -> Passage:
     return Passage(samples, speech)
 
 
-def sentences(passage: Passage, least_seconds: float, most_seconds: float) -> list[Passage]:
-    """Cut at long pauses, into parts with `least_seconds` of speech.
+def sentences(passage: Passage, min_seconds: float, max_seconds: float) -> list[Passage]:
+    """Cuts at long pauses, into parts with at least `min_seconds` of speech.
 
-    Those with over `most_seconds` are halved.
+    Parts with over `max_seconds` of speech are halved.
     """
     cuts = [middle for middle, length in _pauses(passage) if length >= _SENTENCE_PAUSE_FRAMES]
-    return [
-        piece
-        for part in _parts(passage, cuts, least_seconds)
-        for piece in _no_longer_than(most_seconds, part)
-    ]
+    pieces = []
+    for part in _cut_keeping_speech(passage, cuts, min_seconds):
+        pieces += _halve_until(max_seconds, part)
+    return pieces
 
 
 def phrases(passage: Passage) -> list[Passage]:
-    """Cut at long pauses or, if it has none, at the longest that it has."""
+    """Cuts at long pauses or, if there are none, at the longest that the passage has."""
     pauses = _pauses(passage)
     longest = max((length for _, length in pauses), default=0)
-    cuts = [
-        middle for middle, length in pauses if length >= min(_SENTENCE_PAUSE_FRAMES, longest - 1)
-    ]
-    return _parts(passage, cuts, _MIN_SPEECH_FRAMES / _FRAMES_PER_SECOND)
+    min_length = min(_SENTENCE_PAUSE_FRAMES, longest - 1)
+    cuts = [middle for middle, length in pauses if length >= min_length]
+    return _cut_keeping_speech(passage, cuts, _MIN_SPEECH_FRAMES / _FRAMES_PER_SECOND)
 
 
 def halves(passage: Passage) -> list[Passage]:
-    """Each has at least a third of the speech."""
+    """Cuts a passage in two, so that each part has at least a third of the speech."""
     spoken = np.flatnonzero(passage.speech >= _MAYBE_SPEECH).tolist()
-    return passage.cut_at(
-        [_best_cut(passage, spoken[len(spoken) // 3], spoken[len(spoken) * 2 // 3])]
-    )
+    earliest = spoken[len(spoken) // 3]
+    latest = spoken[len(spoken) * 2 // 3]
+    return passage.cut_at([_best_cut(passage, earliest, latest)])
 
 
 def nearby_cuts(passage: Passage, cut: int) -> list[int]:
-    """Frames at which it might be cut instead of `cut`, with that one.
+    """Returns `cut`, and other frames near it at which the passage might be cut.
 
-    No others, if that is in a long pause.
+    There are no others if `cut` is in a long pause.
     """
     for middle, length in _pauses(passage):
         if length >= _SENTENCE_PAUSE_FRAMES and abs(cut - middle) <= length / 2:
             return [cut]
     earliest = max(cut - _NEARBY_FRAMES, cut // 2)
     latest = min(cut + _NEARBY_FRAMES, (cut + len(passage.speech)) // 2)
-    starts = range(earliest, latest, _CUT_SPACING_FRAMES)
-    return sorted(
-        {
-            cut,
-            *(
-                _best_cut(passage, start, min(start + _CUT_SPACING_FRAMES, latest))
-                for start in starts
-            ),
-        }
-    )
+    cuts = {cut}
+    for start in range(earliest, latest, _CUT_SPACING_FRAMES):
+        end = min(start + _CUT_SPACING_FRAMES, latest)
+        cuts.add(_best_cut(passage, start, end))
+    return sorted(cuts)
 
 
 def either_side(passage: Passage, cut: int, seconds: float) -> list[Passage]:
-    """What comes just before the frame `cut`, and just after it."""
+    """Returns the audio just before the frame `cut`, and the audio just after it."""
     frames = int(seconds * _FRAMES_PER_SECOND)
     return passage.cut_at([max(cut - frames, 0), cut, cut + frames])[1:3]
 
 
-def _no_longer_than(seconds: float, passage: Passage) -> list[Passage]:
+def _halve_until(seconds: float, passage: Passage) -> list[Passage]:
     if passage.speech_seconds <= seconds:
         return [passage]
-    return [piece for half in halves(passage) for piece in _no_longer_than(seconds, half)]
+    return [piece for half in halves(passage) for piece in _halve_until(seconds, half)]
 
 
-def _parts(passage: Passage, cuts: list[int], least_seconds: float) -> list[Passage]:
+def _cut_keeping_speech(passage: Passage, cuts: list[int], min_seconds: float) -> list[Passage]:
+    """Makes only those cuts that leave `min_seconds` of speech on both sides."""
     spoken = np.cumsum(passage.speech >= _MAYBE_SPEECH) / _FRAMES_PER_SECOND
     kept = []
     before = 0.0
     for cut in cuts:
-        if min(spoken[cut] - before, spoken[-1] - spoken[cut]) >= least_seconds:
+        if min(spoken[cut] - before, spoken[-1] - spoken[cut]) >= min_seconds:
             kept.append(cut)
             before = spoken[cut]
     return passage.cut_at(kept)
 
 
 def _pauses(passage: Passage) -> list[tuple[int, int]]:
-    """The middle frame and the length of each, but for those at the ends."""
+    """Returns the middle frame and the length of each pause, except for those at the ends."""
     loudness = passage.loudness()
     quiet = (passage.speech < _MAYBE_SPEECH) | (loudness < _SILENT_SHARE * loudness.max())
     changes = np.flatnonzero(np.diff(quiet)) + 1
     return [
         ((start + end) // 2, end - start)
         for start, end in itertools.pairwise(changes.tolist())
-        if quiet[start] and end - start >= _SHORTEST_PAUSE_FRAMES
+        if quiet[start] and end - start >= _MIN_PAUSE_FRAMES
     ]
 
 
 def _best_cut(passage: Passage, earliest: int, latest: int) -> int:
-    """The frame around which there is least speech and least sound."""
+    """Returns the frame around which there is least speech and least sound."""
     loudness = passage.loudness()
     activity = passage.speech + loudness / (loudness.max() or 1)
     around = np.convolve(activity, np.ones(_SENTENCE_PAUSE_FRAMES), "same")
     return earliest + int(around[earliest:latest].argmin())
 
 
-def _levelled(passage: Passage) -> Passage:
-    """Whisper takes a faint voice beside a loud one for background, and skips it.
-
-    So the faint one is raised.
-    """
+def _raise_faint_speech(passage: Passage) -> Passage:
+    """Amplifies a faint voice beside a loud one, which Whisper would skip as background."""
     spoken = passage.speech >= _MAYBE_SPEECH
     padded = np.pad(passage.loudness() * spoken, _LEVEL_FRAMES // 2)
     levels = sliding_window_view(padded, _LEVEL_FRAMES).max(1)[spoken]
@@ -203,6 +195,6 @@ def _levelled(passage: Passage) -> Passage:
         return passage
     # Ordinary stress is left alone.
     gains = (_RAISED_SHARE * top / levels.clip(min=top / _MAX_GAIN)).clip(min=1)
-    centres = (np.flatnonzero(spoken) + 0.5) * _FRAME
+    centres = (np.flatnonzero(spoken) + 0.5) * _FRAME_SAMPLES
     raised = passage.samples * np.interp(np.arange(len(passage.samples)), centres, gains)
     return dataclasses.replace(passage, samples=raised.clip(-1, 1).astype(np.float32))

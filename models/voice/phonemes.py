@@ -1,4 +1,4 @@
-"""From plain text to a Piper voice's phoneme ids, by piper-tts."""
+"""Turns plain text into a Piper voice's phoneme ids, with piper-tts."""
 
 import re
 import threading
@@ -47,7 +47,7 @@ _LANGUAGES_BY_SCRIPT = {
 
 
 class Phonemiser:
-    """Its methods may be called from any thread."""
+    """Owns a voice's phonemiser. Its methods may be called from any thread."""
 
     def __init__(self, voice: VoiceConfig) -> None:
         from piper import PiperConfig, PiperVoice
@@ -57,7 +57,7 @@ class Phonemiser:
         # The Chinese phonemiser downloads a model, by default into the working directory.
         downloads = Path(huggingface_hub.constants.HF_HOME) / "piper"
         self._piper = PiperVoice(session=None, config=self.config, download_dir=downloads)
-        self._lock = threading.Lock()  # only espeak-ng's phonemiser has one of its own
+        self._lock = threading.Lock()  # only espeak-ng's phonemiser has its own lock
         try:
             self._piper.phonemize("1")  # loads its dictionaries
         except OSError as error:
@@ -70,10 +70,10 @@ class Phonemiser:
             for script, codes in _LANGUAGES_BY_SCRIPT.items()
             if voice.language in codes.split()
         }
-        """Those that the voice reads beside Latin."""
+        """The scripts that the voice reads besides Latin."""
 
     def words(self, clause: str) -> str:
-        """The clause as it is to be said."""
+        """Returns the clause as it is to be said."""
         text = without_other_scripts(_UNKNOWN_TAG.sub(" ", clause), self.scripts)
         if self._is_english:
             text = in_english_words(text)
@@ -83,19 +83,23 @@ class Phonemiser:
         return text
 
     def utterances(self, clause: str) -> list[list[int]]:
-        """The phoneme ids of each sentence, or of each part of a very long one."""
+        """Returns the phoneme ids of each sentence, or of each part of a very long one."""
         text = self.words(clause)
         with self._lock:
             sentences = self._piper.phonemize(text)
         utterances = []
         for phonemes in sentences:
             while any(map(str.isalpha, "".join(phonemes))):
-                spaces = [
-                    index
-                    for index, phoneme in enumerate(phonemes[:_MAX_PHONEMES])
-                    if phoneme == " "
-                ]
-                cut = spaces[-1] + 1 if spaces and len(phonemes) > _MAX_PHONEMES else _MAX_PHONEMES
+                cut = _utterance_length(phonemes)
                 utterances.append(self._piper.phonemes_to_ids(phonemes[:cut]))
                 phonemes = phonemes[cut:]
         return utterances
+
+
+def _utterance_length(phonemes: list[str]) -> int:
+    """Returns how many phonemes to take. A long sentence is cut after the last word that fits."""
+    if len(phonemes) > _MAX_PHONEMES:
+        for index in reversed(range(_MAX_PHONEMES)):
+            if phonemes[index] == " ":
+                return index + 1
+    return _MAX_PHONEMES

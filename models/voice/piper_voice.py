@@ -17,7 +17,9 @@ from streamflow.model import OPENAI_VOICES
 
 _REPOSITORY = "rhasspy/piper-voices"
 _NAME = re.compile(
-    r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>[^-/]+)-(?P<quality>x_low|low|medium|high)"
+    r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})"
+    r"-(?P<speaker>[^-/]+)"
+    r"-(?P<quality>x_low|low|medium|high)"
 )
 # By phoneme type: the voice's language, and the extra and modules that its phonemiser needs.
 _OWN_PHONEMISERS = {
@@ -49,22 +51,22 @@ class PiperVoices(CheckpointFormat):
                 "Piper voices need the `voice` extra, which brings a phonemiser under the GPL. "
                 "Install streamflow again with [voice] after its path or name."
             )
-        if not (name := _NAME.fullmatch(location)):
+        name = _NAME.fullmatch(location)
+        if not name:
             return Path(location)
-        file = (
-            "{language}/{locale}/{speaker}/{quality}/".format(**name.groupdict())
-            + f"{location}.onnx"
-        )
+
+        folder = "/".join(name.group("language", "locale", "speaker", "quality"))
+        file = f"{folder}/{location}.onnx"
         with hub_errors(f"the voice {location} from {_REPOSITORY}"):
             config = Path(huggingface_hub.hf_hub_download(_REPOSITORY, f"{file}.json"))
-            return (
-                Path(huggingface_hub.hf_hub_download(_REPOSITORY, file))
-                if weights
-                else config.with_suffix("")
-            )
+            if not weights:
+                return config.with_suffix("")
+            return Path(huggingface_hub.hf_hub_download(_REPOSITORY, file))
 
 
 class VoiceConfig:
+    """A voice's JSON file: its sample rate, language and speakers."""
+
     def __init__(self, path: Path) -> None:
         try:
             self.json: dict[str, Any] = json.loads(Path(f"{path}.json").read_bytes())
@@ -76,9 +78,9 @@ class VoiceConfig:
         self.path = path
         espeak_voice = self.json.get("espeak", {}).get("voice", "")
         by_espeak = (re.split("[-_]", espeak_voice)[0], "voice", ())
-        self.language, self._extra, self._modules = _OWN_PHONEMISERS.get(
-            self.json.get("phoneme_type", ""), by_espeak
-        )
+        phoneme_type = self.json.get("phoneme_type", "")
+        self.language, self._extra, self._modules = _OWN_PHONEMISERS.get(phoneme_type, by_espeak)
+
         self.quality: str | None = self.json["audio"].get("quality")
         self._default_speaker: int = self.json.get("default_speaker_id", 0)
         self.speakers: dict[str, int] = dict.fromkeys(
@@ -89,8 +91,8 @@ class VoiceConfig:
     def check_phonemiser(self) -> None:
         if not all(importlib.util.find_spec(module) for module in self._modules):
             raise CheckpointError(
-                f"The voice {self.path.stem} needs the `{self._extra}` extra, which brings its "
-                "phonemiser. "
+                f"The voice {self.path.stem} needs the `{self._extra}` extra, "
+                "which brings its phonemiser. "
                 f"Install streamflow again with [{self._extra}] after its path or name."
             )
 
@@ -99,9 +101,9 @@ class VoiceConfig:
 
 
 class VoiceWeights:
-    """Layers by the names that they had in training.
+    """Loads a voice's layers by the names that they had in training.
 
-    Export renames some tensors, so those are found by their use.
+    The ONNX export renames some tensors, so those are found by the nodes that use them.
     """
 
     def __init__(self, path: Path, dtype: torch.dtype, device: torch.device) -> None:
@@ -119,7 +121,7 @@ class VoiceWeights:
         for node in graph.node:
             first = self._stored.get(node.input[0]) if node.input else None
             if node.op_type in ("Conv", "ConvTranspose"):
-                # By its bias, which keeps its name.
+                # A convolution is found by its bias, which keeps its name.
                 self._convolutions[node.input[-1].rpartition(".")[0]] = node
             elif first is None:
                 continue
@@ -134,7 +136,7 @@ class VoiceWeights:
         return name in self._stored or name in self._convolutions
 
     def count(self, pattern: str, step: int = 1) -> range:
-        """The indices from 0 at which `pattern.format(index)` names a layer."""
+        """Returns the indices, from 0, at which `pattern.format(index)` names a layer."""
         stop = 0
         while pattern.format(stop) in self:
             stop += step
@@ -143,41 +145,45 @@ class VoiceWeights:
     def tensor(self, name: str) -> Tensor:
         from onnx.numpy_helper import to_array
 
-        return torch.tensor(to_array(self._find(self._stored, name))).to(self._device, self._dtype)
+        array = to_array(self._find(self._stored, name))
+        return torch.tensor(array).to(self._device, self._dtype)
 
     def norm(self, name: str) -> LayerNorm:
         return LayerNorm(self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta"))
 
     def convolution(self, name: str, padding: int | None = None) -> Conv1d:
         node = self._find(self._convolutions, name)
-        given = {
+        attributes = {
             attribute.name: attribute.ints[0] if attribute.ints else attribute.i
             for attribute in node.attribute
         }
         return Conv1d(
             self.tensor(node.input[1]),
             self.tensor(node.input[2]) if len(node.input) > 2 else None,
-            stride=given.get("strides", 1),
-            padding=given.get("pads", 0) if padding is None else padding,
-            dilation=given.get("dilations", 1),
-            groups=given.get("group", 1),
+            stride=attributes.get("strides", 1),
+            padding=attributes.get("pads", 0) if padding is None else padding,
+            dilation=attributes.get("dilations", 1),
+            groups=attributes.get("group", 1),
             transposed=node.op_type == "ConvTranspose",
         )
 
     def speaker_table(self, name: str) -> Tensor | None:
-        """What the projection `name` gives for each speaker, [speakers, channels]; None in a voice
-        with only one.
-        """
-        return self.convolution(name)(self.tensor("speakers")[None])[0] if name in self else None
+        """Returns the projection `name` of each speaker's embedding, as [speakers, channels].
 
-    def _find(self, among: dict[str, Any], name: str) -> Any:
-        if name not in among:
+        It is None in a voice with only one speaker.
+        """
+        if name not in self:
+            return None
+        return self.convolution(name)(self.tensor("speakers")[None])[0]
+
+    def _find(self, table: dict[str, Any], name: str) -> Any:
+        if name not in table:
             raise CheckpointError(
                 f"{self._path} lacks {name}, so it is not a Piper voice of a known kind."
             )
-        return among[name]
+        return table[name]
 
 
 def add_speaker(x: Tensor, table: Tensor | None, speaker: Tensor) -> Tensor:
-    """x: [batch, time, channels]; speaker: [batch]."""
+    """Adds each speaker's row of `table`. `x` is [batch, time, channels]; `speaker` is [batch]."""
     return x if table is None else x + table.index_select(0, speaker)[:, None]

@@ -30,6 +30,8 @@ class TalkerSettings(NodeSettings):
 
 
 class Talker(Component):
+    """Runs Piper up to its vocoder: the phonemiser, text encoder, duration predictor and flow."""
+
     Settings = TalkerSettings
     checkpoints = ("piper",)
 
@@ -40,13 +42,13 @@ class Talker(Component):
         # Durations are rounded up, so low precision would change the rhythm.
         weights = VoiceWeights(setup.checkpoints["piper"], torch.float32, setup.device)
         self._channels = weights.tensor("enc_p.proj.bias").numel() // 2
-        self._flow = Flow(
-            VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device), setup.dtype
-        )
+        flow_weights = VoiceWeights(setup.checkpoints["piper"], setup.dtype, setup.device)
+        self._flow = Flow(flow_weights, setup.dtype)
         self.text_engine = setup.batched_engine(TextModel(weights))
         self.flow_engine = setup.batched_engine(self._flow)
         self._text_buckets = Buckets.up_to(448, step=32)
         self._flow_buckets = Buckets.up_to(self.windows().size + 2 * self._flow.reach, step=32)
+
         meter = PeakMeter(self._voice.path, self._phonemiser.utterances(SAMPLE_TEXT)[0])
         default = int(self._voice.speaker(None))
         if self._phonemiser.config.num_speakers > 1:
@@ -57,7 +59,9 @@ class Talker(Component):
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
-        parameters = 3.5e6 if VoiceConfig(setup.checkpoints["piper"]).quality == "x_low" else 14e6
+        quality = VoiceConfig(setup.checkpoints["piper"]).quality
+        parameters = 3.5e6 if quality == "x_low" else 14e6
+        # About half of them are the text model's, which stays in float32.
         return Memory(int(parameters / 2 * (4 + setup.dtype.itemsize)))
 
     def facts(self) -> dict[str, Any]:
@@ -66,21 +70,21 @@ class Talker(Component):
     def warm_up(self) -> Iterator[Job]:
         speaker = self._voice.speaker(None)
         for size in self._text_buckets:
-            yield self.text_engine.run(
-                *self._text_buckets.pad(torch.zeros(size).long()), torch.zeros(size, 2), speaker
-            )
+            padded = self._text_buckets.pad(torch.zeros(size).long())
+            yield self.text_engine.run(*padded, torch.zeros(size, 2), speaker)
         for size in self._flow_buckets:
-            yield self.flow_engine.run(
-                *self._flow_buckets.pad(torch.zeros(size, self._channels)), speaker
-            )
+            padded = self._flow_buckets.pad(torch.zeros(size, self._channels))
+            yield self.flow_engine.run(*padded, speaker)
 
     def clauses(self) -> Passages:
-        """A pause in mid-phrase costs some prosody, and here the text is seldom what speech is
-        waiting for.
+        """Returns the policy for `speak`, which keeps clauses long.
+
+        A pause in mid-phrase costs some prosody, and in `speak` the audio seldom waits for text.
         """
         return Passages(shortest=80)
 
     def hurried_clauses(self) -> Passages:
+        """Returns the policy for a reply, whose first clause is short so speech starts soon."""
         return Passages(longest=120, first_longest=self.settings.first_clause_characters)
 
     def windows(self) -> Ramp:
@@ -96,21 +100,18 @@ class Talker(Component):
     def pronounce(
         self, call: Call, passage: tuple[str, int]
     ) -> Generator[Any, Any, tuple[Items, Items]]:
-        """For each utterance in the passage, its phoneme ids, and about where in the whole text it
-        ends.
-        """
+        """Returns each utterance's phoneme ids, and roughly where in the whole text it ends."""
         clause, end = passage
         utterances = yield offload(self._phonemiser.utterances, clause)
         start = call.state.get("characters", 0)
         call.state["characters"] = end
         lengths = list(itertools.accumulate(map(len, utterances)))
-        return Items(utterances), Items(
-            start + (end - start) * length // lengths[-1] for length in lengths
-        )
+        ends = [start + (end - start) * length // lengths[-1] for length in lengths]
+        return Items(utterances), Items(ends)
 
     @op()
     def peak(self, call: Call, first_utterance: list[int]) -> Generator[Any, float, float]:
-        """How loud the request's speaker usually gets. It fires once."""
+        """Returns the usual peak of the request's speaker. It runs once for each request."""
         speaker = int(self._voice.speaker(call.params.voice))
         if speaker not in self._peaks:
             self._peaks[speaker] = yield offload(self._meter.measure, speaker)
@@ -119,40 +120,33 @@ class Talker(Component):
 
     @op()
     def time(self, call: Call, characters: int, frames: Tensor) -> dict[str, float]:
-        """By when the speech will have got through so many characters."""
-        call.state["frames"] = count = call.state.get("frames", 0) + len(frames)
-        return {
-            "characters": characters,
-            "seconds": count * self._phonemiser.config.hop_length / self._voice.rate,
-        }
+        """Returns a mark: the time by which the speech will have covered so many characters."""
+        total = call.state.get("frames", 0) + len(frames)
+        call.state["frames"] = total
+        seconds = total * self._phonemiser.config.hop_length / self._voice.rate
+        return {"characters": characters, "seconds": seconds}
 
     @op()
     def pace(self, call: Call, ids: list[int]) -> Generator[Any, Any, Tensor]:
-        """An utterance's frames, [frames, channels], drawn from the prior that its phonemes
-        give.
-        """
+        """Samples an utterance's frames, [frames, channels], from the prior of its phonemes."""
         config = self._phonemiser.config
-        noisy = call.params.temperature != 0
+        noise_gain = 0.0 if call.params.temperature == 0 else 1.0
         generator = torch.Generator().manual_seed(derive_seed(call.seed, call.index))
-        noise = torch.randn(len(ids), 2, generator=generator) * config.noise_w_scale * noisy
+
+        noise = torch.randn(len(ids), 2, generator=generator) * config.noise_w_scale * noise_gain
         padded_ids, real = self._text_buckets.pad(torch.tensor(ids))
+        padded_noise, _ = self._text_buckets.pad(noise)
         speaker = self._voice.speaker(call.params.voice)
-        mean, spread, frames = yield self.text_engine.run(
-            padded_ids, real, self._text_buckets.pad(noise)[0], speaker
-        )
-        frames = yield self.text_engine.fetch(frames[: len(ids)])
-        frames = frames.clamp(max=_MAX_FRAMES_PER_PHONEME) * (
-            config.length_scale / call.params.speed
-        )
-        phoneme_of_frame = self.text_engine.upload(torch.repeat_interleave(frames.ceil().long()))
-        noise = (
-            torch.randn(len(phoneme_of_frame), self._channels, generator=generator)
-            * config.noise_scale
-            * noisy
-        )
-        return torch.addcmul(
-            mean[phoneme_of_frame], spread[phoneme_of_frame], self.text_engine.upload(noise)
-        )
+        mean, std, durations = yield self.text_engine.run(padded_ids, real, padded_noise, speaker)
+
+        durations = yield self.text_engine.fetch(durations[: len(ids)])
+        stretch = config.length_scale / call.params.speed
+        durations = durations.clamp(max=_MAX_FRAMES_PER_PHONEME) * stretch
+        phoneme_of_frame = self.text_engine.upload(torch.repeat_interleave(durations.ceil().long()))
+
+        noise = torch.randn(len(phoneme_of_frame), self._channels, generator=generator)
+        noise = self.text_engine.upload(noise * config.noise_scale * noise_gain)
+        return torch.addcmul(mean[phoneme_of_frame], std[phoneme_of_frame], noise)
 
     @op()
     def flow(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor]:

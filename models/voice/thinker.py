@@ -16,8 +16,9 @@ from ..common.conversation import Message
 from ..common.writer import Rows, Writer, WriterSettings
 
 _PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for m in messages %}{{ m.role }}: "
-    "{{ m.content }}\n{% endfor %}assistant:"
+    "{{ bos_token or '' }}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "assistant:"
 )
 
 
@@ -28,6 +29,8 @@ class ThinkerSettings(WriterSettings):
 
 
 class Thinker(Writer):
+    """Runs a Llama or Qwen model on a conversation."""
+
     Settings = ThinkerSettings
     checkpoints = ("llm",)
     shardable = True
@@ -41,10 +44,15 @@ class Thinker(Writer):
         model = CausalLM(setup.weights("llm"), config)
         self.engine = setup.autoregressive_engine(model, model.kv_shape)
         self.context_size = min(config.max_position_embeddings, setup.settings.kv_cache_tokens)
+
         generation = read_json(folder / "generation_config.json")
-        stops = [config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")]
-        listed = [stop if isinstance(stop, list) else [stop] for stop in stops if stop is not None]
-        self.stop_ids = {token for tokens in listed for token in tokens}
+        stop_ids = set()
+        for stop in (config.eos_token_id, tokenizer.eos_token_id, generation.get("eos_token_id")):
+            if isinstance(stop, list):
+                stop_ids.update(stop)
+            elif stop is not None:
+                stop_ids.add(stop)
+        self.stop_ids = stop_ids
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -59,6 +67,6 @@ class Thinker(Writer):
     def prompt(
         self, call: Call, messages: list[Message]
     ) -> Generator[Later[Any], list[int], tuple[Rows, int]]:
-        """The prompt, and the most tokens that the reply may have."""
+        """Returns the prompt, and the reply's token limit."""
         ids = yield self.encode(call, messages)
         return {"ids": ids}, self.token_limit(call, len(ids))

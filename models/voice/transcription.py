@@ -1,4 +1,4 @@
-"""The voice model's listening: the task `transcribe`, and hearing the user in a conversation."""
+"""The `transcribe` task and its retries, which also transcribe the user in a conversation."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -12,41 +12,39 @@ from streamflow.model import AudioKind, Kind, MessagesKind, Request, Task, TextK
 
 from ..common.conversation import Choices, Message, gather, read_messages
 from ..common.params import check_language
-from .doubts import spoken_length
-from .listener import Attempt, AudioParts, Listener
+from .example_audio import gliding_vowels
+from .hallucinations import spoken_length
+from .listener import Attempt, AudioParts, Listener, Transcript
 from .params import TranscribeParams
 from .passages import INPUT_RATE
-from .vowels import gliding_vowels
 
 _RETRY_TEMPERATURES = (0.4, 0.8)
-_IN_CONVERSATION = {"hurried": True, "temperature": 0.0, "likely_language": None}
+_IN_CONVERSATION = Attempt(hurried=True, temperature=0.0, likely_language=None)
 
-Heard = dict[str, Any]
-"""One passage, as `Listener.judge` gives it."""
-Hearing = Generator[Visit, dict[str, Any], list[Heard]]
+Transcribing = Generator[Visit, dict[str, Any], list[Transcript]]
 
 listener = Node("listener", Listener)
 
 
 @Walk
 def transcribe(audio: Stream, attempt: Stream) -> dict[str, Stream]:
-    def token(ids: Stream, context: Stream, heard: Stream) -> Turn:
-        ids, context, word, stop = listener.decode(ids, context, heard, attempt.repeated())
-        return Turn(carry=(ids, context, heard), emit=word, stop=stop)
+    def token(ids: Stream, context: Stream, encoded: Stream) -> Turn:
+        ids, context, sampled, stop = listener.decode(ids, context, encoded, attempt.repeated())
+        return Turn(carry=(ids, context, encoded), emit=sampled, stop=stop)
 
-    passages = listener.separate_languages(
-        listener.divide(audio.chunked(Gather()), attempt.repeated())
-    )
-    prompt, heard, limit, guessed = listener.encode(passages, attempt.repeated())
-    *_, words = Loop(token, limit=limit)(prompt, None, heard.buffered(1))
-    return {"passages": listener.judge(words.chunked(Gather()), passages, limit, guessed)}
+    passages = listener.divide(audio.chunked(Gather()), attempt.repeated())
+    passages = listener.separate_languages(passages)
+    prompt, encoded, limit, detected = listener.encode(passages, attempt.repeated())
+    *_, tokens = Loop(token, limit=limit)(prompt, None, encoded.buffered(1))
+    return {"passages": listener.judge(tokens.chunked(Gather()), passages, limit, detected)}
 
 
-def _listen(audio: Any, attempt: Attempt) -> Hearing:
+def _transcribe_with_retries(audio: object, attempt: Attempt) -> Transcribing:
+    outputs = yield transcribe(audio=audio, attempt=attempt)
     passages = []
-    for passage in (yield transcribe(audio=audio, attempt=attempt))["passages"]:
-        if passage["doubt"]:
-            passages += yield from _listen_again(
+    for passage in outputs["passages"]:
+        if passage["fault"]:
+            passages += yield from _retry(
                 passage, attempt | {"likely_language": passage["language"]}
             )
         else:
@@ -54,43 +52,43 @@ def _listen(audio: Any, attempt: Attempt) -> Hearing:
     return passages
 
 
-def _listen_again(passage: Heard, attempt: Attempt) -> Hearing:
-    """Each retry has shorter audio, or else a fuller window or a higher temperature, so there is an
-    end to them.
+def _retry(passage: Transcript, attempt: Attempt) -> Transcribing:
+    """Decodes a faulty passage again.
+
+    Each retry has shorter audio, a fuller window or a higher temperature, so the retries end.
     """
-    doubt = passage["doubt"]
-    samples = torch.tensor(doubt["samples"])
-    if attempt["hurried"] and doubt["fault"] != "sparse":  # Whisper was trained on full windows
-        return (yield from _listen(samples, attempt | {"hurried": False}))
+    fault = passage["fault"]
+    assert fault
+    samples = torch.tensor(fault["samples"])
+    if attempt["hurried"] and fault["kind"] != "sparse":  # Whisper was trained on full windows
+        return (yield from _transcribe_with_retries(samples, attempt | {"hurried": False}))
 
-    if doubt["parts"]:
+    if fault["parts"]:
+        hurried = attempt | {"hurried": True}  # there may be many parts
         parts = []
-        for part in doubt["parts"]:
-            # They are many.
-            parts += yield from _listen(torch.tensor(part), attempt | {"hurried": True})
-        if doubt["fault"] == "overrun":
+        for part in fault["parts"]:
+            parts += yield from _transcribe_with_retries(torch.tensor(part), hurried)
+        if fault["kind"] == "overrun":
             return parts
-        # With more context the whole is better written, so it stays if the parts bear it out.
+        # With more context the whole is better written, so it stays if the parts confirm it.
         gained = spoken_length(_text(parts)) - spoken_length(passage["text"])
-        difference = gained if doubt["fault"] == "sparse" else abs(gained)
-        return parts if parts and difference >= doubt["margin"] else [passage]
+        difference = gained if fault["kind"] == "sparse" else abs(gained)
+        return parts if parts and difference >= fault["margin"] else [passage]
 
-    hotter = [
-        temperature for temperature in _RETRY_TEMPERATURES if temperature > attempt["temperature"]
-    ]
-    if doubt["fault"] == "overrun" and hotter:
-        return (yield from _listen(samples, attempt | {"temperature": hotter[0]}))
+    higher = [value for value in _RETRY_TEMPERATURES if value > attempt["temperature"]]
+    if fault["kind"] == "overrun" and higher:
+        return (yield from _transcribe_with_retries(samples, attempt | {"temperature": higher[0]}))
     return [passage]
 
 
-def _text(passages: list[Heard]) -> str:
+def _text(passages: list[Transcript]) -> str:
     return "".join(passage["text"] for passage in passages).strip()
 
 
-def hear_messages(request: Request) -> Generator[Visit, dict[str, Any], list[Message]]:
-    """The request's messages, with words in place of recordings.
+def transcribe_messages(request: Request) -> Generator[Visit, dict[str, Any], list[Message]]:
+    """Returns the request's messages, with transcripts in place of recordings.
 
-    Empty if the last is a recording with no words.
+    The list is empty if the last message is a recording with no words.
     """
     messages = yield from read_messages(request, lambda samples: samples)
     written = []
@@ -98,46 +96,52 @@ def hear_messages(request: Request) -> Generator[Visit, dict[str, Any], list[Mes
         parts = []
         transcripts = []
         for part in message["content"]:
-            if not isinstance(part, str):
-                check_language(request)
-                transcripts.append(_text((yield from _listen(part, _IN_CONVERSATION))))
-                part = f" {transcripts[-1]} "
-            parts.append(part)
-        written.append(message | {"content": ["".join(parts).strip()] if transcripts else parts})
+            if isinstance(part, str):
+                parts.append(part)
+                continue
+            check_language(request)
+            passages = yield from _transcribe_with_retries(part, _IN_CONVERSATION)
+            transcript = _text(passages)
+            transcripts.append(transcript)
+            parts.append(f" {transcript} ")
+        if transcripts:
+            parts = ["".join(parts).strip()]
+        written.append(message | {"content": parts})
+
     if transcripts:  # those of the last message
         request.emit("transcript", " ".join(transcripts))
-    if transcripts and written[-1]["content"] == [""]:
-        return []
+        if written[-1]["content"] == [""]:
+            return []
     return written
 
 
 def _transcribe_task(request: Request) -> Choices:
     check_language(request)
     params = request.params
-    attempt = {
+    attempt: Attempt = {
         "hurried": params.hurried,
         "temperature": params.temperature or 0.0,
         "likely_language": params.likely_language,
     }
-    passages = yield from _listen(request.input("audio"), attempt)
+    passages = yield from _transcribe_with_retries(request.input("audio"), attempt)
     if passages:
         request.emit("language", _main_language(passages))
     request.emit("transcript", _text(passages))
     if params.logprobs is not None:
-        request.emit("logprobs", [odds for passage in passages for odds in passage["odds"]])
+        request.emit("logprobs", [entry for passage in passages for entry in passage["logprobs"]])
 
 
-def _main_language(passages: list[Heard]) -> str:
+def _main_language(passages: list[Transcript]) -> str:
     lengths: Counter[str] = Counter()
     for passage in passages:
         lengths[passage["language"]] += spoken_length(passage["text"])
     return lengths.most_common(1)[0][0]
 
 
-HEARING_WALKS = (gather, transcribe)
-"""Those that `hear_messages` may choose."""
+TRANSCRIPTION_WALKS = (gather, transcribe)
+"""The Walks that `transcribe_messages` may choose."""
 PROMPTS = {"messages": MessagesKind(AudioParts), "text": TextKind(), "audio": AudioKind(INPUT_RATE)}
-"""The inputs that it reads."""
+"""The inputs that `transcribe_messages` reads."""
 
 TRANSCRIBE = Task(
     choose=_transcribe_task,

@@ -5,6 +5,8 @@ result as the whole. Tensors are [batch, time, channels]. Masking each convoluti
 padding act as the signal's end.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -28,23 +30,26 @@ class _Coupling:
             weights.convolution(f"{name}.enc.res_skip_layers.{layer}") for layer in layers
         ]
         speakers = weights.speaker_table(f"{name}.enc.cond_layer")
-        self._speakers = [
-            None if speakers is None else speakers.chunk(len(layers), -1)[layer] for layer in layers
-        ]
+        self._speakers: Sequence[Tensor | None] = [None] * len(layers)
+        if speakers is not None:
+            self._speakers = speakers.chunk(len(layers), -1)
 
     def __call__(self, z: Tensor, mask: Tensor, speaker: Tensor) -> Tensor:
         fixed, moved = z.flip(-1).chunk(2, -1)
         x = self._pre(fixed.to(mask.dtype))
         skips = torch.zeros_like(x)
         for gate, output, speakers in zip(self.gates, self._outputs, self._speakers, strict=True):
-            signal, opening = add_speaker(gate(x * mask), speakers, speaker).chunk(2, -1)
-            *residual, skip = output(signal.tanh() * sigmoid(opening)).split(x.shape[-1], -1)
-            x = x + residual[0] if residual else x  # the last layer has none
+            signal, gating = add_speaker(gate(x * mask), speakers, speaker).chunk(2, -1)
+            *residual, skip = output(signal.tanh() * sigmoid(gating)).split(x.shape[-1], -1)
+            if residual:  # the last layer has none
+                x = x + residual[0]
             skips += skip
         return torch.cat((fixed, moved - self._post(skips)), -1)
 
 
 class Flow:
+    """Inverts VITS's normalising flow, from samples of the prior to the vocoder's input."""
+
     def __init__(self, weights: VoiceWeights, dtype: torch.dtype) -> None:
         self._dtype = dtype
         flows = reversed(weights.count("flow.flows.{}.pre", step=2))
@@ -84,6 +89,8 @@ class _ResidualBlock:
 
 
 class Vocoder:
+    """The HiFi-GAN decoder, which turns each frame into `hop` samples."""
+
     def __init__(self, weights: VoiceWeights, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._pre = weights.convolution("dec.conv_pre")
@@ -92,13 +99,13 @@ class Vocoder:
         upsamplers = [
             weights.convolution(f"dec.ups.{stage}") for stage in weights.count("dec.ups.{}")
         ]
-        indices = weights.count("dec.resblocks.{}.convs.0") or weights.count(
-            "dec.resblocks.{}.convs1.0"
-        )
+        indices = weights.count("dec.resblocks.{}.convs.0")
+        if not indices:
+            indices = weights.count("dec.resblocks.{}.convs1.0")
         blocks = [_ResidualBlock(weights, f"dec.resblocks.{index}") for index in indices]
-        each = len(blocks) // len(upsamplers)
+        per_stage = len(blocks) // len(upsamplers)
         self._stages: list[tuple[Conv1d, list[_ResidualBlock]]] = [
-            (upsampler, blocks[stage * each : (stage + 1) * each])
+            (upsampler, blocks[stage * per_stage : (stage + 1) * per_stage])
             for stage, upsampler in enumerate(upsamplers)
         ]
 
@@ -121,4 +128,5 @@ class Vocoder:
             for block in blocks[1:]:
                 total += block(x, mask)
             x = total.div_(len(blocks))
-        return self._post(padded_leaky_relu(x, mask, _LAST_SLOPE, 0)).squeeze(-1).float().tanh()
+        x = self._post(padded_leaky_relu(x, mask, _LAST_SLOPE, 0))
+        return x.squeeze(-1).float().tanh()

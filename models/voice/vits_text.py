@@ -18,8 +18,9 @@ _SPLINE_FLOOR = 1e-3
 
 
 class _EncoderLayer:
-    """Attention with learned terms for the few nearest offsets, then a convolutional MLP, each with
-    a norm after.
+    """Attention with relative positions, then a convolutional MLP, each followed by a norm.
+
+    Only the few nearest offsets have learned terms.
     """
 
     def __init__(self, weights: VoiceWeights, layer: int) -> None:
@@ -27,19 +28,18 @@ class _EncoderLayer:
             return f"enc_p.encoder.{part}.{layer}"
 
         attention = name("attn_layers")
-        *self._qkv, self._output = (
-            weights.convolution(f"{attention}.conv_{part}") for part in "qkvo"
-        )
-        self._offset_keys, self._offset_values = (
-            weights.tensor(f"{attention}.emb_rel_{part}")[0] for part in "kv"
-        )
+        self._qkv = [weights.convolution(f"{attention}.conv_{part}") for part in "qkv"]
+        self._output = weights.convolution(f"{attention}.conv_o")
+        self._offset_keys = weights.tensor(f"{attention}.emb_rel_k")[0]
+        self._offset_values = weights.tensor(f"{attention}.emb_rel_v")[0]
         self._attention_norm = weights.norm(name("norm_layers_1"))
         self._mlp_norm = weights.norm(name("norm_layers_2"))
+
+        mlp = name("ffn_layers")
         # The export pads in a separate node.
-        padding = weights.convolution(f"{name('ffn_layers')}.conv_1").kernel // 2
-        self._up, self._down = (
-            weights.convolution(f"{name('ffn_layers')}.conv_{part}", padding) for part in "12"
-        )
+        padding = weights.convolution(f"{mlp}.conv_1").kernel // 2
+        self._up = weights.convolution(f"{mlp}.conv_1", padding)
+        self._down = weights.convolution(f"{mlp}.conv_2", padding)
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         offsets, size = self._offset_keys.shape
@@ -47,14 +47,18 @@ class _EncoderLayer:
             part(x).unflatten(-1, (-1, size)).transpose(1, 2) for part in self._qkv
         )
         query = query / math.sqrt(size)
+
+        # The column of each relative offset, and whether it lies inside the sequence.
         time = torch.arange(x.shape[1], device=x.device)
         neighbours = time[:, None] + torch.arange(offsets, device=x.device) - offsets // 2
         columns = neighbours.clamp(0, x.shape[1] - 1)
         inside = columns == neighbours
         columns = columns.expand(*query.shape[:2], -1, -1)
-        scores = (query @ key.mT).scatter_add_(-1, columns, query @ self._offset_keys.T * inside)
-        shares = scores.masked_fill_(mask.mT[:, None] == 0, -torch.inf).softmax(-1)
-        mixed = shares @ value + (shares.gather(-1, columns) * inside) @ self._offset_values
+
+        offset_scores = query @ self._offset_keys.T * inside
+        scores = (query @ key.mT).scatter_add_(-1, columns, offset_scores)
+        attention = scores.masked_fill_(mask.mT[:, None] == 0, -torch.inf).softmax(-1)
+        mixed = attention @ value + (attention.gather(-1, columns) * inside) @ self._offset_values
         x = self._attention_norm(x + self._output(mixed.transpose(1, 2).flatten(2)))
         return self._mlp_norm(x + self._down(self._up(x * mask).relu_() * mask))
 
@@ -90,26 +94,33 @@ class _SeparableStack:
 
 
 def _knots(unnormalised: Tensor) -> Tensor:
+    """Returns the edges of the spline's bins, from its lower bound to its upper."""
     bins = unnormalised.shape[-1]
-    inner = (_SPLINE_FLOOR + (1 - _SPLINE_FLOOR * bins) * unnormalised.softmax(-1)).cumsum(-1)[
-        ..., :-1
-    ]
-    return (2 * F.pad(F.pad(inner, (1, 0)), (0, 1), value=1.0) - 1) * _SPLINE_BOUND
+    sizes = _SPLINE_FLOOR + (1 - _SPLINE_FLOOR * bins) * unnormalised.softmax(-1)
+    inner = sizes.cumsum(-1)[..., :-1]
+    edges = F.pad(F.pad(inner, (1, 0)), (0, 1), value=1.0)
+    return (2 * edges - 1) * _SPLINE_BOUND
 
 
 def _invert_spline(y: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -> Tensor:
-    """The x at which a monotonic rational-quadratic spline is y (Durkan et al. 2019).
+    """Returns the x at which a monotonic rational-quadratic spline is y (Durkan et al. 2019).
 
-    Outside its bound, x is y.
+    Outside the spline's bound, x is y.
     """
     xs = _knots(widths)
     ys = _knots(heights)
     slopes = F.pad(_SPLINE_FLOOR + softplus(slopes), (1, 1), value=1.0)
     inside = y.clamp(-_SPLINE_BOUND, _SPLINE_BOUND)
     lower = (inside >= ys[..., 1:-1]).sum(-1, keepdim=True)
-    (x0, x1), (y0, y1), (d0, d1) = (
-        (knots.gather(-1, lower), knots.gather(-1, lower + 1)) for knots in (xs, ys, slopes)
-    )
+    upper = lower + 1
+    x0 = xs.gather(-1, lower)
+    x1 = xs.gather(-1, upper)
+    y0 = ys.gather(-1, lower)
+    y1 = ys.gather(-1, upper)
+    d0 = slopes.gather(-1, lower)
+    d1 = slopes.gather(-1, upper)
+
+    # Within the bin, solve a quadratic for the fraction of its width.
     secant = (y1 - y0) / (x1 - x0)
     rise = inside - y0
     bend = rise * (d0 + d1 - 2 * secant)
@@ -121,6 +132,8 @@ def _invert_spline(y: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor) -
 
 
 class TextModel:
+    """The text encoder and the duration predictor, run as one step."""
+
     def __init__(self, weights: VoiceWeights) -> None:
         self._phonemes = weights.tensor("phonemes")
         layers = weights.count("enc_p.encoder.attn_layers.{}.conv_q")
@@ -134,26 +147,26 @@ class TextModel:
     def __call__(
         self, ids: Tensor, real: Tensor, noise: Tensor, speaker: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For each phoneme: the mean and spread of its frames, and its length in frames. noise:
-        [batch, time, 2].
+        """Returns the mean and standard deviation of each phoneme's frames, and their number.
+
+        `noise` is [batch, time, 2].
         """
         width = self._phonemes.shape[1]
         mask = real[..., None].float()
         x = F.embedding(ids, self._phonemes) * math.sqrt(width)
         for layer in self._layers:
             x = layer(x, mask)
-        mean, log_spread = self._prior(x).chunk(2, -1)
+        mean, log_std = self._prior(x).chunk(2, -1)
 
         condition = self._duration_condition(x, mask, speaker)
         moved, fixed = noise.chunk(2, -1)
         for coupling in self._couplings:
             spline = coupling(fixed, mask, speaker, condition)
             widths, heights, slopes = spline.split((spline.shape[-1] + 1) // 3, -1)
-            moved, fixed = (
-                fixed,
-                _invert_spline(
-                    moved, widths / math.sqrt(width), heights / math.sqrt(width), slopes
-                ),
-            )
+            widths = widths / math.sqrt(width)
+            heights = heights / math.sqrt(width)
+            inverted = _invert_spline(moved, widths, heights, slopes)
+            moved = fixed  # the halves swap between couplings
+            fixed = inverted
         frames = ((fixed - self._duration_shift) * self._duration_scale).exp().squeeze(-1)
-        return mean, log_spread.exp(), frames
+        return mean, log_std.exp(), frames

@@ -28,9 +28,8 @@ class _DecoderBlock:
 
     def __call__(self, x: Tensor, step: TokenStep, layer: int) -> Tensor:
         own = self._own
-        query, key, value = (
-            own.qkv(own.attention_norm(x)).unflatten(-1, (3, own.heads, -1)).unbind(-3)
-        )
+        qkv = own.qkv(own.attention_norm(x))
+        query, key, value = qkv.unflatten(-1, (3, own.heads, -1)).unbind(-3)
         x = own.output(step.attend(layer, query, key, value)).add_(x)
         query = self._cross_query(self._cross_norm(x)).unflatten(-1, (own.heads, -1))
         x = self._cross_output(step.cross_attend(layer, query)).add_(x)
@@ -38,13 +37,18 @@ class _DecoderBlock:
 
 
 class Whisper:
-    def __init__(self, weights: Weights, config: Any) -> None:
-        width = config.d_model
-        heads = config.decoder_attention_heads
-        layers = config.decoder_layers
-        self.kv_shape = KVShape(layers, heads, width // heads)
-        self._dtype = weights.dtype
+    """Holds the weights of the encoder and the decoder."""
 
+    def __init__(self, weights: Weights, config: Any) -> None:
+        heads = config.decoder_attention_heads
+        self.kv_shape = KVShape(config.decoder_layers, heads, config.d_model // heads)
+        self._dtype = weights.dtype
+        self._load_encoder(weights, config)
+        self._load_decoder(weights, config)
+        weights.finish()
+
+    def _load_encoder(self, weights: Weights, config: Any) -> None:
+        width = config.d_model
         encoder = weights.under("model.encoder")
         self._stem = [
             Conv1d(
@@ -69,13 +73,18 @@ class Whisper:
         ]
         self._encoder_norm = LayerNorm.load(encoder.under("layer_norm"), width)
 
+    def _load_decoder(self, weights: Weights, config: Any) -> None:
+        width = config.d_model
+        heads = config.decoder_attention_heads
+        layers = config.decoder_layers
         decoder = weights.under("model.decoder")
         cross = {
             f"layers.{layer}.encoder_attn.{part}_proj": width
             for layer in range(layers)
             for part in "kv"
         }
-        self._cross_entries = Linear.load(decoder, width, cross, bias=list(cross)[1::2])
+        value_projections = list(cross)[1::2]  # the keys have no bias
+        self._cross_entries = Linear.load(decoder, width, cross, bias=value_projections)
         self._embed = Embedding(decoder.under("embed_tokens"), config.vocab_size, width)
         self._token_positions = Embedding(
             decoder.whole().under("embed_positions"), config.max_target_positions, width
@@ -89,11 +98,11 @@ class Whisper:
             self._head = Linear.head(weights, width, "proj_out", config.vocab_size)
         else:
             self._head = self._embed.as_head()
-        weights.finish()
 
     def encode(self, mel: Tensor) -> Tensor:
-        """[batch, 2 * frames, bins] -> what the decoder cross-attends to: [batch, layers, frames,
-        2, heads, size].
+        """Returns the keys and values that the decoder cross-attends to.
+
+        `mel` is [batch, 2 * frames, bins]. The result is [batch, layers, frames, 2, heads, size].
         """
         x = mel.to(self._dtype)
         for convolution in self._stem:
@@ -102,9 +111,8 @@ class Whisper:
         for block in self._encoder_blocks:
             x = block(x)
         layers, heads, size, _ = self.kv_shape
-        entries: Tensor = torch.unflatten(
-            self._cross_entries(self._encoder_norm(x)), -1, (layers, 2, heads, size)
-        )
+        entries: Tensor = self._cross_entries(self._encoder_norm(x))
+        entries = torch.unflatten(entries, -1, (layers, 2, heads, size))
         return entries.transpose(1, 2)
 
     def logits(self, step: TokenStep, ids: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from streamflow.checkpoints import read_json
 
 
 class WhisperTokens:
+    """A checkpoint's special tokens, from which the decoder's prompt is built."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "generation_config.json"
         config = read_json(self._path)
@@ -16,6 +18,7 @@ class WhisperTokens:
                 raise CheckpointError(
                     f"{self._path} is missing, or lacks {key}, which Whisper's prompt needs."
                 )
+
         self.start: int = config["decoder_start_token_id"]
         self.no_timestamps: int = config["no_timestamps_token_id"]
         self.no_speech = self.no_timestamps - 1
@@ -26,9 +29,9 @@ class WhisperTokens:
         self.languages = {
             tag.strip("<|>"): token for tag, token in (config.get("lang_to_id") or {}).items()
         }
-        """By code. Empty if the model knows only English."""
+        """Each language's token, by its code. Empty if the model knows only English."""
         self.own_language: str | None = None
-        """The one that a fine-tune was made for."""
+        """The language that a fine-tune was made for."""
         self._task = 0
         if self.languages:
             self._read_language_and_task(config, read_json(folder / "config.json"))
@@ -39,17 +42,20 @@ class WhisperTokens:
         return [self.start, self.languages[language], self._task, self.no_timestamps]
 
     def _read_language_and_task(self, config: dict[str, Any], model_config: dict[str, Any]) -> None:
-        """As in transformers, the older `forced_decoder_ids` counts only if neither is named."""
+        """Reads both settings. As in transformers, `forced_decoder_ids` is only a fallback.
+
+        That older key counts only if neither the language nor the task is named.
+        """
         language = config.get("language")
         task = config.get("task")
         tasks = config.get("task_to_id") or {}
         if language is None and task is None:
             pairs = config.get("forced_decoder_ids") or model_config.get("forced_decoder_ids") or []
             forced = {token for _, token in pairs}
-            language = next(
-                (code for code, token in self.languages.items() if token in forced), None
-            )
+            codes = (code for code, token in self.languages.items() if token in forced)
+            language = next(codes, None)
             task = next((name for name, token in tasks.items() if token in forced), None)
+
         task = task or "transcribe"
         if task not in tasks:
             raise CheckpointError(f"{self._path} has no task {task!r} in task_to_id.")
@@ -57,8 +63,8 @@ class WhisperTokens:
         if language is not None:
             self.own_language = self._code_of(language)
 
-    def _code_of(self, language: Any) -> str:
-        """From a name, a code or a token: `German`, `de` or `<|de|>`."""
+    def _code_of(self, language: object) -> str:
+        """Returns the code for a name, a code or a token: `German`, `de` or `<|de|>`."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
         if isinstance(language, list) and len(language) == 1:

@@ -35,7 +35,7 @@ def dtype(request):
     return request.param
 
 
-def odds(reply):
+def logprobs(reply):
     """Each token and its rivals, with log-probabilities that would show a change in any logit."""
     return [each for piece in reply["logprobs"] for each in piece]
 
@@ -56,17 +56,17 @@ def test_a_chat_in_a_batch_in_chunks_from_cached_pages_and_preempted(dtype):
     cluster = cluster_of("chat", guarded=False, thinker=component("thinker", dtype=dtype))
     with threads(1):
         alone = chat_alone(cluster)
-    assert len(odds(alone)) == SEEDED["max_tokens"]
+    assert len(logprobs(alone)) == SEEDED["max_tokens"]
 
     with threads(3):
         cached = chat_in_a_crowd(cluster)
     assert cached["usage"][0]["cached_tokens"] > 128
-    assert odds(cached) == odds(alone)
+    assert logprobs(cached) == logprobs(alone)
 
     cramped = component("thinker", dtype=dtype, kv_cache_tokens=288, prefill_tokens=37)
     preempted = chat_in_a_crowd(cluster_of("chat", guarded=False, thinker=cramped))
     assert cramped.engine.cache.preemptions > 0
-    assert odds(preempted) == odds(alone)
+    assert logprobs(preempted) == logprobs(alone)
 
 
 def test_pages_that_decoding_wrote_equal_those_of_a_prompt(dtype):
@@ -99,8 +99,8 @@ def test_speech_and_its_transcript_in_a_batch_and_on_other_threads(dtype):
     alone, crowd = alone_and_in_a_crowd(
         "transcribe", ["listener"], recordings, logprobs=3, hurried=True
     )
-    assert len(odds(alone)) > 10
-    assert odds(crowd[0]) == odds(alone)
+    assert len(logprobs(alone)) > 10
+    assert logprobs(crowd[0]) == logprobs(alone)
 
 
 def test_qwen3_omni_in_a_batch_and_in_chunks(omni, dtype):
@@ -143,5 +143,5 @@ def test_a_spoken_reply_after_a_restart(tmp_path):
         (before,) = Stage(topology).ask(request)
     with Pipeline(topology) as restarted:
         after = listed(restarted, *request)
-    assert odds(after) == odds(before)
+    assert logprobs(after) == logprobs(before)
     assert np.array_equal(Audio.join(after["audio"]).samples, Audio.join(before["audio"]).samples)

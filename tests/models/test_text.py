@@ -37,7 +37,7 @@ def detokenized(template, written, stops=()):
     calls = [
         (call["name"], json.loads(call["arguments"])) for piece in pieces for call in piece.calls
     ]
-    spoken = template.tokenizer.decode([token for piece in pieces for token, _ in piece.words])
+    spoken = template.tokenizer.decode([token for piece in pieces for token, _ in piece.tokens])
     return "".join(piece.text for piece in pieces), spoken, calls
 
 

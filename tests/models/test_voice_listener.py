@@ -11,7 +11,7 @@ import transformers
 
 from streamflow import Audio, CheckpointError, RequestError
 from streamflow_models.voice import MODEL
-from streamflow_models.voice.doubts import length_before_loop
+from streamflow_models.voice.hallucinations import length_before_loop
 from streamflow_models.voice.languages import join_by_language
 from streamflow_models.voice.passages import Passage, find_passages
 from streamflow_models.voice.whisper_prompt import WhisperTokens
@@ -77,7 +77,7 @@ def tokens_of(cluster, clips, **params):
     sessions = [
         cluster.open("transcribe", {"audio": [clip]}, logprobs=0, **params) for clip in clips
     ]
-    return [[odds["id"] for odds in heard["logprobs"][0]] for heard in cluster.finish(*sessions)]
+    return [[entry["id"] for entry in heard["logprobs"][0]] for heard in cluster.finish(*sessions)]
 
 
 def test_greedy_tokens_alone_batched_and_preempted(clips, listener, reference):
@@ -173,7 +173,7 @@ def test_a_fine_tune_has_its_own_language_and_task_and_a_list_of_end_tokens(clip
     cluster = cluster_of("transcribe", guarded=False, listener=component("listener", folder))
     heard = cluster.run("transcribe", {"audio": clips[1:2]}, logprobs=0)
     assert heard["language"] == ["de"]
-    assert [odds["id"] for odds in heard["logprobs"][0]] == Reference(folder).tokens(clips[1])
+    assert [entry["id"] for entry in heard["logprobs"][0]] == Reference(folder).tokens(clips[1])
     # Transcribing as German would not give English.
     assert word_errors(SENTENCES[1], heard["transcript"][0]) <= 0.2
     assert cluster.run("transcribe", {"audio": clips[1:2]}, language="en", hurried=True)[
@@ -247,9 +247,11 @@ def test_one_speaker_is_not_levelled():
 
 def test_an_unclear_part_goes_with_the_neighbour_that_it_is_more_like():
     part = Passage(np.zeros(32768, np.float32), np.ones(64, np.float32))
-    odds = [(1, 0, 0), (0.3, 0.3, 0.4), (0.05, 0.85, 0.1), (0, 1, 0), (0.98, 0.01, 0.01)]
+    probabilities = [(1, 0, 0), (0.3, 0.3, 0.4), (0.05, 0.85, 0.1), (0, 1, 0), (0.98, 0.01, 0.01)]
     joined = join_by_language(
-        [part] * 5, [dict(zip(("en", "de", "th"), each, strict=True)) for each in odds], "en"
+        [part] * 5,
+        [dict(zip(("en", "de", "th"), each, strict=True)) for each in probabilities],
+        "en",
     )
     assert [(len(each.speech) // 64, each.likely_language) for each in joined] == [
         (1, "en"),

@@ -121,7 +121,7 @@ def test_repetition_penalty(cluster, reference, tokenizer, expected):
 
 def test_logprobs_are_the_references(cluster, reference, tokenizer, expected):
     (reply,) = ask(cluster, QUESTIONS[3:], logprobs=3)
-    odds = [each for piece in reply["logprobs"] for each in piece]
+    logprobs = [each for piece in reply["logprobs"] for each in piece]
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": QUESTIONS[3]}], add_generation_prompt=True
     )
@@ -129,13 +129,13 @@ def test_logprobs_are_the_references(cluster, reference, tokenizer, expected):
         logits = reference(torch.tensor([prompt["input_ids"] + expected[3]])).logits[
             0, len(prompt["input_ids"]) - 1 :
         ]
-    assert len(odds) > 5 and [each["id"] for each in odds] == expected[3][: len(odds)]
-    for each, row in zip(odds, logits.log_softmax(-1), strict=False):
+    assert len(logprobs) > 5 and [each["id"] for each in logprobs] == expected[3][: len(logprobs)]
+    for each, row in zip(logprobs, logits.log_softmax(-1), strict=False):
         assert each["logprob"] == pytest.approx(row[each["id"]].item(), abs=1e-3)
         assert [other["logprob"] for other in each["top_logprobs"]] == pytest.approx(
             row.topk(3)[0].tolist(), abs=1e-3
         )
-    assert b"".join(bytes(each["bytes"]) for each in odds).decode(errors="replace") == "".join(
+    assert b"".join(bytes(each["bytes"]) for each in logprobs).decode(errors="replace") == "".join(
         reply["text"]
     )
 

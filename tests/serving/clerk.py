@@ -150,13 +150,20 @@ def report(x):
 
 
 MESSAGES = {"messages": MessagesKind(lambda facts: lambda part: f"{part.kind} {part.data.hex()}")}
-WRITTEN = {"transcript": TextKind(), "text": TextKind(), "tool_calls": Kind(), "usage": Kind()}
+REPLY_OUTPUTS = {
+    "transcript": TextKind(),
+    "text": TextKind(),
+    "tool_calls": Kind(),
+    "usage": Kind(),
+}
 SPOKEN = {"audio": AudioKind(16000)}
 MODEL = Model(
     {
         "transcribe": task(transcribe, SPOKEN, {"transcript": TextKind()}, TranscriptParams),
-        "chat": task(Walk(chat), MESSAGES, WRITTEN, ChatParams),
-        "converse": task(converse, MESSAGES, WRITTEN | SPOKEN | {"marks": Kind()}, ConverseParams),
+        "chat": task(Walk(chat), MESSAGES, REPLY_OUTPUTS, ChatParams),
+        "converse": task(
+            converse, MESSAGES, REPLY_OUTPUTS | SPOKEN | {"marks": Kind()}, ConverseParams
+        ),
         "speak": task(speak, {"text": TextKind()}, SPOKEN, SpeakParams),
         "report": task(report, {"x": Kind()}, {"desk": Kind(), "horn": Kind()}),
     }

@@ -10,26 +10,26 @@ from streamflow.engines import AutoregressiveEngine, Extended, Later
 
 Logprobs = dict[str, Any]
 """A token's `id`, `token`, `bytes` and `logprob`, and the likeliest tokens as `top_logprobs`."""
-Word = tuple[int, Logprobs | None]
+SampledToken = tuple[int, Logprobs | None]
 """A token's id, and its logprobs."""
 
 
-def sampled_word(
+def sampled_token(
     engine: AutoregressiveEngine,
     extended: Extended,
     ends: Callable[[int], bool],
     tokenizer: Any,
     top_logprobs: int | None,
-) -> Later[Word | None]:
+) -> Later[SampledToken | None]:
     """Returns the step's token, or None for a token that `ends` the text.
 
-    The word has logprobs unless `top_logprobs` is None.
+    The token has logprobs unless `top_logprobs` is None.
     """
     token = extended.sampled.item()
     if top_logprobs is None:
         return token.map(lambda token: None if ends(token) else (token, None))
 
-    def with_logprobs(logits: Tensor) -> Word | None:
+    def with_logprobs(logits: Tensor) -> SampledToken | None:
         if ends(token.value):
             return None
         return token.value, _logprobs(logits, token.value, top_logprobs, tokenizer)

@@ -1,6 +1,6 @@
-"""A made-up voice for the example request.
+"""Synthetic speech for the example request.
 
-A tone would be found to have no speech, and never reach Whisper.
+A plain tone would be found to have no speech, and would never reach Whisper.
 """
 
 import numpy as np
@@ -14,7 +14,7 @@ _FORMANT_WIDTH = 90
 
 
 def gliding_vowels() -> Audio:
-    """The harmonics of a falling pitch, shaped by three formants."""
+    """Returns the harmonics of a falling pitch, shaped by three formants."""
     time = np.arange(int(_SECONDS * INPUT_RATE)) / INPUT_RATE
     pitch = 144 - 30 * time + 10 * np.sin(4 * np.pi * time)
     formants = (550 + 250 * np.sin(6 * np.pi * time), 1500 + 600 * np.cos(4 * np.pi * time), 2600)
