@@ -2,10 +2,8 @@
 
 import argparse
 import functools
-import itertools
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -19,44 +17,11 @@ from streamflow_models.voice.thinker import Thinker
 from . import voice_peers as peers
 from .harness import HEADER, interleave, row, server, variant_of
 from .llama_peer import Llama, write_gguf
-
-NEW_TOKENS = 64
-# With the chat template and a numbered system message, 64 tokens.
-PROMPT = (
-    "Explain to a curious child, in simple words and with a few examples from daily life, "
-    "how the water in the oceans turns into clouds, falls as rain over the mountains, "
-    "and finds its way home again in the end."
-)
-Prompts = list[tuple[str, str]]
-_numbers = itertools.count(1000)
-
-
-def fresh_prompts(count: int) -> Prompts:
-    """They differ within the first page, so that the prefix cache gives no help."""
-    return [(f"{next(_numbers)}.", PROMPT) for _ in range(count)]
+from .llm_workload import NEW_TOKENS, Prompts, fresh_prompts, served
 
 
 def ids_of(prompts: Prompts) -> list[list[int]]:
     return peers.encode(prompts)["input_ids"].tolist()
-
-
-def served(client: Client, prompts: Prompts) -> float:
-    """Tokens a second, from the first request to the last reply."""
-
-    def ask(prompt: tuple[str, str]) -> None:
-        params = {
-            "system": prompt[0],
-            "max_tokens": NEW_TOKENS,
-            "ignore_eos": True,
-            "temperature": 0,
-        }
-        usage = client.run("chat", {"text": prompt[1]}, **params)["usage"]
-        assert (usage["completion_tokens"], usage["cached_tokens"]) == (NEW_TOKENS, 0)
-
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        started = time.perf_counter()
-        list(pool.map(ask, prompts))
-    return len(prompts) * NEW_TOKENS / (time.perf_counter() - started)
 
 
 def by_transformers(dtype: torch.dtype, prompts: Prompts) -> float:

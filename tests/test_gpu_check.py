@@ -48,7 +48,8 @@ def test_without_a_gpu_it_does_not_pass_off_the_simulated_one_for_real(tmp_path)
 def test_a_stage_that_fails_or_overruns_keeps_its_figures_and_leaves_no_process(
     tmp_path, ending, budget, status
 ):
-    script = f"""sleep 600 & echo '["children", {{"pid": '$!'}}]' >>"$GPU_CHECK_FIGURES"; echo why; {ending}"""
+    record = """echo '["children", {"pid": '$!'}]' >>"$GPU_CHECK_FIGURES\""""
+    script = f"sleep 600 & {record}; echo why; {ending}"
     result, log = gpu_check.run_stage(["sh", "-c", script], dict(os.environ), budget, tmp_path)
     assert (result["status"], log) == (status, "why\n")
     assert eventually(lambda: not running(result["figures"]["children"][0]["pid"]))

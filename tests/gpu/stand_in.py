@@ -200,7 +200,7 @@ class StandIn(contextlib.ExitStack):
         }
 
     def _device_patches(self):
-        """Lanes on the CPU become streams."""
+        """Device streams on the CPU become CUDA streams."""
         modules = [
             m for name, m in sys.modules.items() if name.startswith(("streamflow.", "__main__"))
         ]

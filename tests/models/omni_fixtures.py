@@ -240,7 +240,8 @@ class Reference:
     def _text(self, conversation, media):
         text = ""
         for role, *parts in conversation:
-            text += f"<|im_start|>{role}\n{''.join(self._spell(part, media) for part in parts)}<|im_end|>\n"
+            content = "".join(self._spell(part, media) for part in parts)
+            text += f"<|im_start|>{role}\n{content}<|im_end|>\n"
         return f"{text}<|im_start|>assistant\n"
 
     def _spell(self, part, media):
@@ -258,7 +259,8 @@ class Reference:
             pads = "".join(pad for _, pad in sorted(rows, key=lambda row: row[0]))
             return f"<|vision_start|><|audio_start|>{pads}<|audio_end|><|vision_end|>"
         media["images"].append(part)
-        return f"<|vision_start|>{'<|image_pad|>' * (len(self._images(part)['pixel_values']) // 4)}<|vision_end|>"
+        rows = len(self._images(part)["pixel_values"]) // 4
+        return f"<|vision_start|>{'<|image_pad|>' * rows}<|vision_end|>"
 
     def _hear(self, audio, media):
         features = self._features(

@@ -52,18 +52,18 @@ def no_collector():
 
 @pytest.mark.parametrize("seed", range(150))
 def test_any_placement_and_timing_matches_plain_evaluation_and_frees_everything(seed, no_collector):
-    check_random_graph(seed, most_workers=4)
+    check_random_graph(seed, max_workers=4)
 
 
 @pytest.mark.parametrize("seed", range(150, 250))
 def test_so_does_one_whose_loops_overlap_their_turns(seed, stand_in, no_collector):
-    check_random_graph(seed, most_workers=2)
+    check_random_graph(seed, max_workers=2)
 
 
-def check_random_graph(seed, most_workers):
+def check_random_graph(seed, max_workers):
     rng = random.Random(seed)
     task, expected = random_task(seed)
-    workers = "wxyz"[: rng.randint(1, most_workers)]
+    workers = "wxyz"[: rng.randint(1, max_workers)]
     cluster = Cluster(
         Model({"task": task}), {node: rng.choice(workers) for node in "abcd"}, seed=seed
     )

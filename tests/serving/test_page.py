@@ -20,9 +20,11 @@ OFFLINE = [
     "--disable-component-update",
 ]
 COLOURED_ROWS = """canvas => {
-  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height), rows = new Set();
+  const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+  const rows = new Set();
   for (let at = 0; at < data.length; at += 4) {
-    const channels = data.slice(at, at + 3), row = Math.floor(at / 4 / canvas.width / devicePixelRatio / 22);
+    const channels = data.slice(at, at + 3);
+    const row = Math.floor(at / 4 / canvas.width / devicePixelRatio / 22);
     if (data[at + 3] > 200 && Math.max(...channels) - Math.min(...channels) > 80) rows.add(row);
   }
   return rows.size;
