@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 
-.PHONY: setup demo test lint bench gpu-kit
+.PHONY: setup demo test test-all lint bench gpu-kit
 
 setup: .venv/.installed
 
@@ -31,9 +31,10 @@ demo: setup
 
 # Threads that spin while they wait would starve the other test process. The tests start some two hundred
 # programs, each of which would otherwise compile the sources.
-test: .venv/.gpu-packages .venv/.client-packages
+test: SELECTION := -m 'not slow'
+test test-all: .venv/.gpu-packages .venv/.client-packages
 	$(BIN)/python -m compileall -q streamflow models
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(SELECTION) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,10 @@
+import ctypes
 import gc
+import os
+import sys
 
 import pytest
+import torch
 
 import tests.gpu.interpreter
 
@@ -11,6 +15,21 @@ def pytest_addoption(parser):
         metavar="DIR",
         help="another folder of golden cases, for the one family being tested",
     )
+
+
+def pytest_configure():
+    """With a test process for each core, more threads only get in each other's way."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_memory():
+    """Models sit in reference cycles, and a run's worth of them would take gigabytes."""
+    yield
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def pytest_collection_finish():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
@@ -20,6 +21,11 @@ def eventually(condition, seconds=60):
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
     return value
+
+
+def seeds(quick, every):
+    """Parameters for a property test. The quick suite takes only the first few."""
+    return [*every[:quick], *(pytest.param(seed, marks=pytest.mark.slow) for seed in every[quick:])]
 
 
 def assert_nothing_held(pipeline):

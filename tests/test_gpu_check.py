@@ -18,6 +18,7 @@ def check(out, *flags):
     )
 
 
+@pytest.mark.slow
 def test_several_calls_make_one_report_and_a_stage_that_is_out_of_time_is_not_ok(tmp_path):
     assert (run := check(tmp_path, "--rehearse", "--stages", "layers")).returncode == 0, (
         run.stdout + run.stderr

@@ -4,6 +4,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from streamflow import Audio
 from tests.helpers import ROOT
 
@@ -14,6 +16,7 @@ FOLDERS = {
 }
 
 
+@pytest.mark.slow
 def test_a_wheel_built_with_no_compiler_has_every_file_and_speaks_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     for folder in FOLDERS:

@@ -132,6 +132,7 @@ def test_a_conversation_keeps_to_its_replica_until_that_is_far_busier_or_down():
     assert router.acquire("llm", conversation("rain", 4)) == "a"
 
 
+@pytest.mark.slow
 def test_a_malformed_topology_loads_or_gets_an_error_that_points_at_it(tmp_path):
     rng = random.Random(0)
     refused = 0

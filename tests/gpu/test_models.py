@@ -53,6 +53,7 @@ def test_qwen3_omni_matches_transformers_as_requests_join_leave_and_are_preempte
     assert cluster.held() == {}
 
 
+@pytest.mark.slow
 def test_qwen3_omni_on_the_triton_kernels_makes_each_frame_and_chunk_in_one_replay(gpu, omni):
     settings = {
         node: {"device": gpu, "kernels": "triton", "attention": "triton", "max_batch": 1}
@@ -255,6 +256,7 @@ def test_blocks_of_rows_replay_what_they_would_run(gpu, tmp_path, small_vjepa2, 
 
 
 @pytest.mark.downloads
+@pytest.mark.slow
 def test_the_voice_model_gives_the_same_with_them_off(gpu):
     from streamflow_models.voice import MODEL
     from tests.models.voice_fixtures import SENTENCES, at_16k, component

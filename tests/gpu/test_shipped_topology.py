@@ -20,7 +20,7 @@ from tests.serving.caller import RATE, Caller, audio_of, pcm, sdk_for, text_of
 
 from .simulator import COMMAND
 
-pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")]
 
 RECORDING = ROOT / "tests/data/librivox.flac"
 PHOTO = get_sample_data("grace_hopper.jpg", asfileobj=False)

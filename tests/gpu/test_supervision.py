@@ -32,6 +32,7 @@ def restarts(server):
     return server.health().json()["workers"][0]["restarts"]
 
 
+@pytest.mark.slow
 def test_full_load_for_several_times_the_step_limit_restarts_nothing(server):
     """The speech is more than can be admitted, and other requests keep a backlog at the device
     throughout.
@@ -53,6 +54,7 @@ def test_full_load_for_several_times_the_step_limit_restarts_nothing(server):
     assert server.metrics()["eager_steps_total", "speech", "cuda:0"] == 0
 
 
+@pytest.mark.slow
 def test_a_new_shape_may_take_longer_than_the_limit_to_compile(server):
     assert Client(server.url).run("speak", {"text": "3 compile"})["audio"].seconds == pytest.approx(
         0.6
@@ -60,6 +62,7 @@ def test_a_new_shape_may_take_longer_than_the_limit_to_compile(server):
     assert restarts(server) == 0
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_caught_though_another_stream_makes_progress(server):
     counting = Client(server.url).stream("count", {"text": "10000"})
     next(counting)
@@ -72,12 +75,14 @@ def test_a_step_that_never_ends_is_caught_though_another_stream_makes_progress(s
     assert restarts(server) == 1
 
 
+@pytest.mark.slow
 def test_verify_may_compile_and_capture_for_longer_than_the_limit(tmp_path):
     run = run_command("verify", siren.write_topology(tmp_path, kernels="triton"), command=COMMAND)
     assert run.returncode == 0, run.stderr
     assert "graph replay" in run.stdout
 
 
+@pytest.mark.slow
 def test_verify_fails_if_a_fast_path_takes_its_worker_down(tmp_path):
     run = run_command(
         "verify",
@@ -89,6 +94,7 @@ def test_verify_fails_if_a_fast_path_takes_its_worker_down(tmp_path):
     assert run.stderr.endswith("error: Worker 'cuda:0' was lost in the last check named above.\n")
 
 
+@pytest.mark.slow
 def test_triton_calls_the_hook_by_which_a_worker_learns_that_it_compiles():
     before_compiling = inspect.getsource(JITFunction._do_compile).partition("self.compile(")[0]
     assert "knobs.runtime.jit_cache_hook" in before_compiling

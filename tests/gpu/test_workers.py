@@ -56,6 +56,7 @@ def test_workers_with_every_fast_path_match_transformers(omni, tmp_path):
         assert_nothing_held(pipeline)
 
 
+@pytest.mark.slow
 def test_verify_passes_sound_paths_and_names_the_key_for_each_broken_one(omni, tmp_path):
     topology = simulated(
         omni, tmp_path, kernels="triton", attention="triton", max_frames=1, max_batch=1
@@ -80,6 +81,7 @@ def test_verify_passes_sound_paths_and_names_the_key_for_each_broken_one(omni, t
     assert "ZeroDivisionError" in run.stdout and "in snake" in run.stdout
 
 
+@pytest.mark.slow
 def test_verify_checks_the_c_kernels_on_a_cpu_and_on_two_ranks(omni):
     run = run_command("verify", "qwen3_omni_tp2", "--device", "cpu", "--checkpoint", omni.folder)
     assert run.returncode == 0, run.stderr

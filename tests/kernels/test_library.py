@@ -27,6 +27,7 @@ def source(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_failed_build_is_reported_by_pip_and_at_start_up(source):
     site = source / "site"
     install = [

@@ -166,6 +166,7 @@ def test_the_published_configs_take_exactly_the_published_tensors(monkeypatch, t
 
 
 @pytest.mark.parametrize("name", ["orpheus_tp2", "orpheus_pd", "orpheus_two_hosts"])
+@pytest.mark.slow
 def test_each_placement_alone_and_at_once_as_real_processes(orpheus, name, tmp_path):
     def check(text):
         samples = pipeline.run("speak", {"text": text}, temperature=0)["audio"].samples

@@ -232,6 +232,7 @@ def create(server):
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni_2gpu", "qwen3_omni_tp2", "qwen3_omni_pd"])
+@pytest.mark.slow
 def test_each_placement_alone_and_at_once_as_real_processes(omni, expected, name):
     def check(case):
         said = pipeline.run(

@@ -33,6 +33,7 @@ def assert_close(ours, theirs, tolerance):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_real_weights_encode_and_predict_a_video_file_as_transformers_does(tmp_path):
     model = transformers.VJEPA2Model.from_pretrained(NAME, dtype=torch.float32)
     masks = {

@@ -119,6 +119,7 @@ def test_a_prompt_steers_the_spelling_as_in_transformers(clips, listener, refere
     )
 
 
+@pytest.mark.slow
 def test_whisper_in_transformers_understands_our_speech(clips, reference):
     assert word_errors(SENTENCES, [reference.text(clip) for clip in clips]) <= 0.06
 

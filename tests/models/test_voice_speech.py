@@ -88,6 +88,7 @@ def test_in_bfloat16_the_rhythm_is_the_same_and_the_error_is_faint():
     assert len(ours) == len(exact) and np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 def test_a_high_quality_voice_swaps_in():
     voice = "en_GB-cori-high"
     text = "It has a larger decoder."

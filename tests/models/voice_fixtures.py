@@ -59,9 +59,7 @@ def cluster_of(task, guarded=True, **components):
 
 
 def in_float32(name, folder):
-    """What it runs in anyway, unless the CPU has bfloat16, whose rounding can depend on the
-    batch.
-    """
+    """So that the tests hear the same speech on every kind of CPU."""
     topology = yaml.safe_load((ROOT / f"topologies/{name}.yaml").read_text())
     for node in ("listener", "thinker", "talker", "code2wav"):
         topology["nodes"].setdefault(node, {})["dtype"] = "float32"

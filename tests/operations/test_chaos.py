@@ -58,6 +58,7 @@ def test_a_worker_that_sleeps_in_an_op_is_found_hung(server):
     server.assert_nothing_held()
 
 
+@pytest.mark.slow
 def test_every_request_is_right_or_told_why_not_and_all_is_given_back(server, caplog):
     caplog.set_level("CRITICAL")
     (chaos := Chaos(server, seed=0)).run(120, SIGNALS)

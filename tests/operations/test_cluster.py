@@ -44,6 +44,7 @@ def listening_addresses(pid):
 
 
 @pytest.mark.parametrize("transport", ["mooncake", "auto"])
+@pytest.mark.slow
 def test_speech_crosses_two_nodes_and_a_cut_link_fails_it_clearly(
     cluster, orpheus, transport, tmp_path
 ):

@@ -17,6 +17,7 @@ from streamflow.engines import (
 from streamflow.engines.device.staging import Staging
 from streamflow.engines.device.streams import DeviceStream
 from streamflow.engines.sampling import Sampler, stage_sampling
+from tests.helpers import seeds
 from tests.sync_guard import HostSync, guard, no_host_sync
 
 CPU = torch.device("cpu")
@@ -78,7 +79,7 @@ def submitted(job, request=0):
 
 
 @pytest.mark.parametrize("guarded", [True, False], ids=["torch kernels", "C kernels"])
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", seeds(5, range(15)))
 def test_random_extensions_forks_and_cancels_in_a_tight_cache_match_dense_attention(seed, guarded):
     rng = random.Random(seed)
     limits = {"max_batch": rng.randint(1, 6), "prefill_tokens": rng.randint(1, 12)}

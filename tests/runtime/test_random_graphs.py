@@ -8,7 +8,7 @@ import pytest
 from streamflow import Pipeline
 from streamflow.chunk_policies.chunker import END
 from streamflow.model import Model
-from tests.helpers import assert_nothing_held
+from tests.helpers import assert_nothing_held, seeds
 
 from .cluster import Cluster
 from .programs import SAMPLES, random_task
@@ -50,12 +50,12 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", seeds(50, range(150)))
 def test_any_placement_and_timing_matches_plain_evaluation_and_frees_everything(seed, no_collector):
     check_random_graph(seed, max_workers=4)
 
 
-@pytest.mark.parametrize("seed", range(150, 250))
+@pytest.mark.parametrize("seed", seeds(25, range(150, 250)))
 def test_so_does_one_whose_loops_overlap_their_turns(seed, stand_in, no_collector):
     check_random_graph(seed, max_workers=2)
 

@@ -14,6 +14,7 @@ from .parrot import write_topology
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["loading", "streaming"])
+@pytest.mark.slow
 def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, moment):
     shared_before = set(Path("/dev/shm").glob("*"))
     with tempfile.TemporaryDirectory() as scratch:

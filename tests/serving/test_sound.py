@@ -92,6 +92,7 @@ class Devices:
 
 
 @pytest.mark.parametrize(("barge_in", "objects"), [(True, True), (True, False), (False, True)])
+@pytest.mark.slow
 def test_talk_on_speakers_is_interrupted_by_a_person_only(
     monkeypatch, office, speech, capsys, barge_in, objects
 ):
