@@ -154,15 +154,15 @@ def test_a_worker_gives_up_threads_to_busy_programs(pipeline):
             process.wait()
 
 
-def test_threads_go_at_once_and_come_back_after_a_calm_second():
+def test_threads_go_at_the_second_busy_sample_and_come_back_at_the_first_calm_one():
     governor = ThreadGovernor(4, 4, Usage(0, 0, 0))
     usage = Usage(0, 0, 0)
     counts = []
-    for others in (0.3, 0.5, 1, 2.1, 0.1, 0.1, 0.1, 0.1, 0.1):
+    for others in (0.9, 0.3, 0.5, 1, 2.1, 2.1, 1, 0.1):
         usage = Usage(usage.wall + 0.25, usage.own + 0.4, usage.everyone + 0.4 + others * 0.25)
         governor.record_usage(usage)
         counts.append(governor.threads)
-    assert counts == [4, 3, 3, 2, 2, 2, 2, 4, 4]
+    assert counts == [4, 4, 4, 3, 3, 2, 3, 4]
 
 
 def test_any_fault_in_bringing_a_context_in_fails_only_its_job():

@@ -12,11 +12,10 @@ from typing import NamedTuple
 import torch
 
 _PROC_STAT = Path("/proc/stat")
-_SAMPLE_SECONDS = 0.15
+_SAMPLE_SECONDS = 0.12
 # A core counts as taken once other programs use this much of it. A busy program that shares a core
 # with one of our threads gets half.
 _SHARED_ABOVE = 0.4
-_CALM_SECONDS = 1
 
 
 class Usage(NamedTuple):
@@ -39,14 +38,14 @@ def read_usage() -> Usage:
 
 
 class ThreadGovernor:
-    """Owns torch's thread count. It gives up threads at once, and takes them back after a calm."""
+    """Owns torch's thread count, and keeps it to the cores that other programs leave free."""
 
     def __init__(self, max_threads: int, cores: int, usage: Usage) -> None:
         self.threads = max_threads
         self._max_threads = max_threads
         self._cores = cores
         self._last = usage
-        self._crowded_at = usage.wall
+        self._last_others_cores = 0.0
 
     @classmethod
     def for_this_process(cls) -> "ThreadGovernor | None":
@@ -67,10 +66,8 @@ class ThreadGovernor:
         self._last = usage
         others_seconds = usage.everyone - last.everyone - (usage.own - last.own)
         others_cores = others_seconds / (usage.wall - last.wall)
-        free_cores = int(self._cores - others_cores + _SHARED_ABOVE)
-        fitting = min(max(free_cores, 1), self._max_threads)
-        if fitting <= self.threads:
-            self._crowded_at = usage.wall
-            self.threads = fitting
-        elif usage.wall - self._crowded_at >= _CALM_SECONDS:
-            self.threads = fitting
+        # Two samples in a row, since the front's own bursts are over before a change could help.
+        taken_cores = min(others_cores, self._last_others_cores)
+        self._last_others_cores = others_cores
+        free_cores = int(self._cores - taken_cores + _SHARED_ABOVE)
+        self.threads = min(max(free_cores, 1), self._max_threads)
