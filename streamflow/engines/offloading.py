@@ -32,7 +32,8 @@ class _Completion(StreamEvent):
         concurrent.futures.wait([self.future])
 
 
-_unfinished: weakref.WeakSet[_Completion] = weakref.WeakSet()
+# Not a WeakSet, which is slow to test for being empty. That is done around every step.
+_unfinished: set[weakref.ref[_Completion]] = set()
 
 
 def offload(function: Callable[..., Any], *arguments: Any) -> Later[Any]:
@@ -49,7 +50,7 @@ def offload(function: Callable[..., Any], *arguments: Any) -> Later[Any]:
     else:
         future = _thread_pool().submit(torch.inference_mode()(function), *arguments)
     completion = _Completion(future)
-    _unfinished.add(completion)
+    _unfinished.add(weakref.ref(completion, _unfinished.discard))
     weakref.finalize(completion, future.cancel)
     _, write_end = _wakeup_pipe()
     future.add_done_callback(functools.partial(_wake_worker, write_end))
@@ -66,10 +67,11 @@ def poll() -> None:
     """Make the results of finished work ready. Only the thread that runs ops may call it."""
     if not _unfinished:
         return
-    for completion in list(_unfinished):
-        if completion.future.done():
+    for reference in list(_unfinished):
+        completion = reference()
+        if completion and completion.future.done():
             completion.passed = True
-            _unfinished.discard(completion)
+            _unfinished.discard(reference)
 
 
 def acknowledge() -> None:

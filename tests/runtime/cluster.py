@@ -104,8 +104,9 @@ class Cluster:
 
     def tick(self):
         """One random thing that could happen next. False if nothing can."""
-        for completion in list(offloading._unfinished):  # so that the seed alone decides the order
-            completion.wait()
+        for reference in list(offloading._unfinished):  # so that the seed alone decides the order
+            if completion := reference():
+                completion.wait()
         for sender, serializer in self.serializers.items():
             for receiver, frame in serializer.take_frames().items():
                 self.links[sender, receiver].append(frame)

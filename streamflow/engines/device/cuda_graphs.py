@@ -104,7 +104,11 @@ class GraphRunner:
 
         A capture puts its own buffers in that list.
         """
-        step = using(self.paths.kernels)(prepared.work)
+
+        def step() -> Outputs:
+            with using(self.paths.kernels):
+                return prepared.work()
+
         variant = prepared.variant
         graph = None
         if variant is not None and self.captures:

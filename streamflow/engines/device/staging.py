@@ -76,10 +76,10 @@ class Staging:
     def upload(self) -> list[Tensor]:
         uploaded = self._stream.upload(self._host_tensors)
         for pieces in self._inputs:
-            parts = [uploaded[piece] if isinstance(piece, int) else piece for piece in pieces]
-            if isinstance(pieces[0], int) and len(parts) == 1:
-                self.tensors.append(parts[0])
+            if len(pieces) == 1 and isinstance(pieces[0], int):
+                self.tensors.append(uploaded[pieces[0]])
             else:
+                parts = [uploaded[piece] if isinstance(piece, int) else piece for piece in pieces]
                 # Even a single device tensor is copied, since a step may write to its inputs.
                 self.tensors.append(torch.cat(parts))
         for number, source, indices in self._patches:
@@ -108,7 +108,7 @@ class Staging:
 
     def _add_input(self, pieces: list[Tensor | int]) -> Callable[[], Tensor]:
         self._inputs.append(pieces)
-        return self.reader(len(self) - 1)
+        return self.reader(len(self._inputs) - 1)
 
 
 class ReceivedStaging(Staging):

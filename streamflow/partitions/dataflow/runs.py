@@ -19,7 +19,6 @@ class Run:
 
     request: int
     log_id: str
-    reports_steps: bool
     actors: set[Actor] = field(default_factory=set)
     senders: dict[int, Sender] = field(default_factory=dict)
     """By the edge's index in the Walk, as are the receivers."""

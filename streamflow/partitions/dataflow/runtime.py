@@ -78,15 +78,34 @@ class Dataflow:
     def handle(self, message: Message) -> None:
         match message:
             case EdgeMessage():
-                self._handle_edge(message)
+                self.handle_edge(message)
             case StartWalk():
                 self._start_run(message)
             case ReleaseRequest(request):
                 self._release(request)
 
+    def handle_edge(self, message: EdgeMessage) -> None:
+        run = self._runs.get(message.run)
+        if run is None:
+            # Either its `StartWalk` has yet to come, or the run is over.
+            if message.run > self._last_started:
+                self._early_messages.setdefault(message.run, []).append(message)
+            return
+        match message:
+            case Deliver():
+                run.receivers[message.edge].deliver(message.items.value)
+            case GrantCredit():
+                run.senders[message.edge].grant(message.credit)
+            case HangUp():
+                run.senders[message.edge].hang_up()
+            case DeadlockProbe():
+                run.receivers[message.edge].probe(message.probe)
+
     def advance(self) -> None:
         """Resumes actors until all of them wait, or until it is time to look at the inbox."""
-        self._ready |= {actor: None for actor, later in self._awaiting.items() if later.ready}
+        for actor, later in self._awaiting.items():
+            if later.ready:
+                self._ready[actor] = None
         for _ in range(_MAX_RESUMES_PER_ADVANCE):
             if not self._ready:
                 break
@@ -118,32 +137,15 @@ class Dataflow:
             "early_messages": len(self._early_messages),
         }
 
-    def _handle_edge(self, message: EdgeMessage) -> None:
-        run = self._runs.get(message.run)
-        if run is None:
-            # Either its `StartWalk` has yet to come, or the run is over.
-            if message.run > self._last_started:
-                self._early_messages.setdefault(message.run, []).append(message)
-            return
-        match message:
-            case Deliver():
-                run.receivers[message.edge].deliver(message.items.value)
-            case GrantCredit():
-                run.senders[message.edge].grant(message.credit)
-            case HangUp():
-                run.senders[message.edge].hang_up()
-            case DeadlockProbe():
-                run.receivers[message.edge].probe(message.probe)
-
     def _start_run(self, start: StartWalk) -> None:
         self._last_started = start.run
-        run = self._runs[start.run] = Run(start.request, start.log_id, start.reports_steps)
+        run = self._runs[start.run] = Run(start.request, start.log_id)
         try:
             self._build(run, start, self._model.walks([start.task])[start.walk])
         except Exception as error:
             self._fail(start.run, f"Walk {start.walk}", error)
         for message in self._early_messages.pop(start.run, ()):
-            self._handle_edge(message)
+            self.handle_edge(message)
 
     def _build(self, run: Run, start: StartWalk, walk: Walk) -> None:
         actors = {}

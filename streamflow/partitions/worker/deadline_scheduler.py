@@ -62,8 +62,8 @@ class DeadlineScheduler:
     def has_playbacks(self) -> bool:
         return bool(self._playbacks)
 
-    def is_played(self, request: int) -> bool:
-        return request in self._playbacks
+    def is_any_played(self, requests: Collection[int]) -> bool:
+        return not self._playbacks.keys().isdisjoint(requests)
 
     def may_grow(self, request: int) -> bool:
         playback = self._playbacks.get(request)

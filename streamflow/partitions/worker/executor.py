@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,12 +62,13 @@ class Executor(Dataflow):
         self._clock = clock
         self._scheduler = DeadlineScheduler(clock)
         self._actor_of: dict[Job, Actor] = {}
+        self._watched_requests: set[int] = set()  # those that want a `StepReport`
         self._last_step_made_audio = False
         self._unreported_seconds = 0.0
 
     @property
     def busy(self) -> bool:
-        return super().busy or bool(self._actor_of)
+        return bool(self._ready or self._awaiting or self._actor_of)
 
     @property
     def has_work(self) -> bool:
@@ -137,7 +137,7 @@ class Executor(Dataflow):
     def _update_scheduler(self, engine: Engine[Any], jobs: list[Job], started: float) -> None:
         scheduler = self._scheduler
         served = engine.last_requests
-        self._last_step_made_audio = any(map(scheduler.is_played, served))
+        self._last_step_made_audio = scheduler.is_any_played(served)
         scheduler.record_step(engine, started, self._last_step_made_audio)
         if self._last_step_made_audio:
             for request in scheduler.record_wait(jobs, served, self._clock() - started):
@@ -145,22 +145,29 @@ class Executor(Dataflow):
 
     def _report_step(self, engine: Engine[Any], jobs: list[Job], began: float) -> None:
         served = set(engine.last_requests)
-        # Several nodes may share an engine.
-        runs_by_node: defaultdict[str, dict[int, Run]] = defaultdict(dict)
-        for job in jobs:
-            if job.engine is engine and job.request in served:
-                actor = self._actor_of[job]
-                assert actor.stage.node
-                runs_by_node[actor.stage.node.name][job.request] = self._runs[actor.run]
-
+        actors = (
+            self._actor_of[job] for job in jobs if job.engine is engine and job.request in served
+        )
+        first = next(actors)
         log_ids = []
-        for node, runs in runs_by_node.items():
-            for run in runs.values():
-                log_ids.append(run.log_id)
-                if run.reports_steps:
-                    self._send(FRONT, StepReport(run.request, node, began, time.time() - began))
-        first_node = next(iter(runs_by_node))
-        self._stats.add(first_node, engine.last_event, began, len(engine.last_requests), log_ids)
+        if self._trace or self._watched_requests:
+            log_ids = self._report_to_requests([first, *actors], began)
+        assert first.stage.node
+        batch_size = len(engine.last_requests)
+        self._stats.add(first.stage.node.name, engine.last_event, began, batch_size, log_ids)
+
+    def _report_to_requests(self, actors: list[Actor], began: float) -> list[str]:
+        """Tells those that asked of their part in a step. Returns the log ids of all."""
+        # Several nodes may share an engine, and a request may have several jobs in a step.
+        runs: dict[tuple[str, int], Run] = {}
+        for actor in actors:
+            assert actor.stage.node
+            run = self._runs[actor.run]
+            runs[actor.stage.node.name, run.request] = run
+        for node, request in runs:
+            if request in self._watched_requests:
+                self._send(FRONT, StepReport(request, node, began, time.time() - began))
+        return [run.log_id for run in runs.values()]
 
     def _submit(self, actor: Actor, awaited: object) -> None:
         jobs = awaited if isinstance(awaited, list) and awaited else [awaited]
@@ -196,6 +203,8 @@ class Executor(Dataflow):
     def _start_run(self, start: StartWalk) -> None:
         if start.is_played:
             self._scheduler.expect_audio(start.request, start.max_wait)
+        if start.reports_steps:
+            self._watched_requests.add(start.request)
         super()._start_run(start)
 
     def _device_stream_of(self, stage: Stage) -> DeviceStream:
@@ -250,4 +259,5 @@ class Executor(Dataflow):
 
     def _release(self, request: int) -> None:
         self._scheduler.forget(request)
+        self._watched_requests.discard(request)
         super()._release(request)

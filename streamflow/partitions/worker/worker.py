@@ -86,15 +86,16 @@ class Worker:
             if self._executor.has_work:
                 if not self._executor.can_proceed:
                     time.sleep(_DEVICE_POLL_SECONDS)  # the device's progress wakes no descriptor
-                has_mail = inbox.poll(0)
+                readable = inbox.poll(0)
             else:
-                has_mail = inbox.poll(1000 * (HEARTBEAT_SECONDS if flushed else RETRY_SECONDS))
+                readable = inbox.poll(1000 * (HEARTBEAT_SECONDS if flushed else RETRY_SECONDS))
                 began = time.monotonic()
 
-            if has_mail:
-                offloading.acknowledge()
-                for message in self._link.receive():
-                    self._handle(message)
+            for descriptor, _ in readable:
+                if descriptor == offloading.descriptor():
+                    offloading.acknowledge()
+                else:
+                    self._receive()
             if began - status_updated > HEARTBEAT_SECONDS:
                 status_updated = began
                 self._update_status()
@@ -105,6 +106,14 @@ class Worker:
             flushed = self._step()
             self._executor.account(time.monotonic() - began)
             self._status.record_turn(self._executor.device_busy_since)
+
+    def _receive(self) -> None:
+        for message in self._link.receive():
+            # Nearly all are of this kind, so they take the short way.
+            if isinstance(message, protocol.EdgeMessage):
+                self._executor.handle_edge(message)
+            else:
+                self._handle(message)
 
     def _step(self) -> bool:
         """False if some messages could not be sent yet."""
@@ -120,12 +129,7 @@ class Worker:
 
     def _handle(self, message: Message | Hello | Heartbeat) -> None:
         match message:
-            case (
-                protocol.EdgeMessage()
-                | protocol.PlaybackUpdate()
-                | protocol.StartWalk()
-                | protocol.ReleaseRequest()
-            ):
+            case protocol.PlaybackUpdate() | protocol.StartWalk() | protocol.ReleaseRequest():
                 self._executor.handle(message)
             case protocol.CallOnRanks(group, method, arguments, tensors):
                 self._tp_groups[group].repeat_call(method, arguments.value, tensors)
