@@ -24,6 +24,7 @@ MODEL_PACKAGES = ("graph", "chunk_policies", "model", "engines", "layers", "chec
 
 
 @pytest.mark.parametrize("block", [example, released], ids=["current", "released"])
+@pytest.mark.slow
 def test_the_guides_model_installs_and_is_served(block, tmp_path):
     files = {"morse.py": "python", "pyproject.toml": "toml", "morse.yaml": "yaml"}
     texts = {name: block("docs/adding-a-model.md", language) for name, language in files.items()}

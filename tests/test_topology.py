@@ -196,6 +196,7 @@ def test_a_topology_loads_only_what_its_tasks_use(load):
     )
 
 
+@pytest.mark.slow
 def test_plan_gives_placement_graph_and_memory():
     plan = describe(load_topology("voice_split"))
     assert "worker talker on cpu\n    partition talker\n      node talker: " in plan

@@ -89,6 +89,7 @@ def few_splits():
     )
 
 
+@pytest.mark.slow
 def test_qwen3_omni_samples_the_same_with_them_off(gpu, omni):
     conversations = [CONVERSATIONS[name] for name in ("text", "turns", "brief audio")]
     sampling = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.5, "max_tokens": 20}
@@ -108,6 +109,7 @@ def test_qwen3_omni_in_one_worker_has_no_race_between_its_streams(stand_in, omni
     assert_matches(cluster.ask(conversation, CONVERSATIONS["brief audio"])[0], expected)
 
 
+@pytest.mark.slow
 def test_qwen3_omni_in_bfloat16_replays_what_it_would_run(gpu, omni):
     """Rounding makes it differ from the reference, so each fast path is compared with the plain
     one, step by step.

@@ -22,6 +22,7 @@ from .simulator import IllegalAddress
 pytestmark = pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 
 
+@pytest.mark.slow
 def test_graph_pools_take_what_their_largest_graph_needs_which_the_profile_and_plan_foresee(
     simulator, omni, tmp_path
 ):
@@ -56,6 +57,7 @@ def test_plan_adds_graph_pools_and_workspaces_to_a_gpus_total(omni):
     assert total == pytest.approx(sum(on_gpu), abs=0.1e9)
 
 
+@pytest.mark.slow
 def test_prompts_with_sound_or_a_large_image_are_replayed_from_the_first(gpu, omni):
     settings = {
         node: {"device": gpu, "max_batch": 2}

@@ -38,6 +38,7 @@ def verdicts(run):
     return {(place, path): result for place, path, result, _ in rows}
 
 
+@pytest.mark.slow
 def test_workers_with_every_fast_path_match_transformers(omni, tmp_path):
     names = ["image", "text", "brief audio", "turns"]
     with Pipeline(simulated(omni, tmp_path)) as pipeline:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import pytest
 import torch
 
 from streamflow.kernels import attention
@@ -16,6 +17,7 @@ SHARED_BYTES = 99 << 10
 """
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}

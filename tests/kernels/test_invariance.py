@@ -274,6 +274,7 @@ os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 """
 
 
+@pytest.mark.slow
 def test_ranks_are_summed_in_order_for_any_number_of_rows(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     program = [sys.executable, "-c", ONE_OF_THREE_RANKS]

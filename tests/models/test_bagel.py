@@ -21,7 +21,7 @@ from .bagel_fixtures import TINY, Golden, Studio
 from .published import PUBLISHED, estimated, needs_published, published_tensors
 from .stage import listed
 
-TOPOLOGIES = ["bagel", "bagel_cfg_parallel", "bagel_pd"]
+TOPOLOGIES = ["bagel", "bagel_cfg_parallel", pytest.param("bagel_pd", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="module", params=TOPOLOGIES)

@@ -67,16 +67,18 @@ def test_eight_at_once_share_steps_and_never_sync_with_the_host(omni, expected):
 
 @pytest.mark.parametrize("node", ["thinker", "talker"])
 def test_preempted_and_prefilled_in_chunks(omni, expected, node):
-    """The longest prompt comes first but is ready last, so the others have to give up their
-    pages.
+    """The longest prompt comes first but is ready last, so the others must give up their pages.
+
+    A few orders of events need no preemption, so it tries others until one does.
     """
-    cluster = Omni(
-        omni.folder, by_deadline=False, **{node: {"kv_cache_tokens": 768, "prefill_tokens": 50}}
-    )
-    for reply, each in zip(
-        cluster.ask(*reversed(CONVERSATIONS.values())), reversed(expected.values()), strict=True
-    ):
-        assert_matches(reply, each)
+    small = {node: {"kv_cache_tokens": 768, "prefill_tokens": 50}}
+    for seed in range(8):
+        cluster = Omni(omni.folder, seed=seed, by_deadline=False, **small)
+        replies = cluster.ask(*reversed(CONVERSATIONS.values()))
+        for reply, each in zip(replies, reversed(expected.values()), strict=True):
+            assert_matches(reply, each)
+        if cluster.components[node].engine.cache.preemptions:
+            break
     assert cluster.components[node].engine.cache.preemptions
     assert cluster.held() == {}
 
@@ -213,7 +215,9 @@ def test_code2wav_in_chunks_equals_whole_decoding(omni, size):
     )
 
 
-@pytest.fixture(scope="module", params=["qwen3_omni", "qwen3_omni_3gpu"])
+@pytest.fixture(
+    scope="module", params=["qwen3_omni", pytest.param("qwen3_omni_3gpu", marks=pytest.mark.slow)]
+)
 def server(request, omni):
     with Server(
         ROOT / f"topologies/{request.param}.yaml", "--checkpoint", omni.folder, "--device", "cpu"

@@ -188,6 +188,7 @@ def test_a_topology_without_speech_loads_none_and_serves_a_checkpoint_that_has_n
         component("talker", tmp_path)
 
 
+@pytest.mark.slow
 def test_random_weights_need_only_the_config(tmp_path):
     shutil.copy(TINY_CONFIG, tmp_path / "config.json")
     with Server(
@@ -200,6 +201,7 @@ def test_random_weights_need_only_the_config(tmp_path):
     assert reply["audio"].samples.std() > 0.01
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(tmp_path):
     config = json.loads(TINY_CONFIG.read_text())
     config["thinker_config"]["text_config"]["moe_intermediate_size"] = 10**9

@@ -79,6 +79,7 @@ def test_pages_that_decoding_wrote_equal_those_of_a_prompt(dtype):
     assert torch.equal(extended.outputs["logits"], whole.outputs["logits"])
 
 
+@pytest.mark.slow
 def test_speech_and_its_transcript_in_a_batch_and_on_other_threads(dtype):
     def alone_and_in_a_crowd(task, nodes, inputs, **params):
         components = {node: component(node, dtype=dtype, max_batch=3) for node in nodes}
@@ -136,6 +137,7 @@ def test_orpheus_in_a_batch(orpheus, dtype):
     assert np.array_equal(batched_samples, samples)
 
 
+@pytest.mark.slow
 def test_a_spoken_reply_after_a_restart(tmp_path):
     topology = topology_with("voice", tmp_path, PUBLISHED["whisper"], every={"dtype": "bfloat16"})
     request = "converse", {"text": SENTENCES[4]}, SEEDED

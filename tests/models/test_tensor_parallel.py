@@ -52,6 +52,7 @@ def converse(stage, omni, *names):
     assert stage.held() == {}
 
 
+@pytest.mark.slow
 def test_qwen3_omni_with_graphs_overlap_preemption_and_a_grown_cache(
     stand_in, follower, omni, tmp_path
 ):

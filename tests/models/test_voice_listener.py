@@ -80,6 +80,7 @@ def tokens_of(cluster, clips, **params):
     return [[entry["id"] for entry in heard["logprobs"][0]] for heard in cluster.finish(*sessions)]
 
 
+@pytest.mark.slow
 def test_greedy_tokens_alone_batched_and_preempted(clips, listener, reference):
     expected = [reference.tokens(clip) for clip in clips[:3]]
     cluster = cluster_of("transcribe", guarded=False, listener=listener)

@@ -86,6 +86,7 @@ def test_greedy_tokens_alone_then_with_a_reused_prefix_and_batched(cluster, expe
     assert cluster.held() == {}
 
 
+@pytest.mark.slow
 def test_greedy_tokens_when_preempted_and_prefilled_in_chunks(expected):
     thinker = component("thinker", kv_cache_tokens=128, prefill_tokens=7)
     cluster = cluster_of("chat", thinker=thinker)

@@ -101,6 +101,7 @@ def test_speech_crosses_two_nodes_and_a_cut_link_fails_it_clearly(
     cluster.head.run(use)
 
 
+@pytest.mark.slow
 def test_a_cluster_that_cannot_be_joined_is_an_error_at_once(cluster):
     tokenless = {
         name: value for name, value in cluster.environment.items() if name != "RAY_AUTH_TOKEN"

@@ -13,6 +13,7 @@ from .drone import write_topology
 @pytest.mark.skipif(
     sys.platform != "linux", reason="only Linux signals a process whose parent has died"
 )
+@pytest.mark.slow
 def test_stopped_workers_do_not_outlive_a_killed_server(tmp_path_factory):
     scratch = tmp_path_factory.mktemp("o")
     with Server(write_topology(scratch), env=os.environ | {"TMPDIR": str(scratch)}) as server:

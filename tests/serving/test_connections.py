@@ -189,6 +189,7 @@ def test_a_realtime_cancel_overtakes_a_download(guarded, slow_host, waiting):
     assert slow_host.abandoned.wait(10)
 
 
+@pytest.mark.slow
 def test_sigterm_waits_for_a_call_that_is_between_turns(tmp_path):
     with Server(write_topology(tmp_path), "--drain-seconds", 120) as server:
         with Caller(server) as caller:

@@ -281,6 +281,7 @@ def test_subtitles_are_read_by_ffmpeg(digest, two, subtitles):
     assert 0.5 < cues[0][0] < 1.1 and cues[1][0] > 5
 
 
+@pytest.mark.slow
 def test_a_long_recording_is_heard_in_full_and_in_order(digest, speech):
     sentences = [speech(FIRST), speech(SECOND), speech(FIRST) + speech(SECOND)] * 12
     file = wav(b"".join(each + silence(20) for each in sentences))

@@ -66,6 +66,7 @@ def test_audio_leaves_before_the_text_has_all_come(client):
     assert Audio.join(heard).to_pcm16() == whole.to_pcm16()
 
 
+@pytest.mark.slow
 def test_a_seeded_request_sounds_the_same_alone_in_a_batch_and_split(client, question, tmp_path):
     def reply(requester, seed):
         return requester.run(
@@ -279,6 +280,7 @@ def test_commands_refuse_bad_input_before_starting_anything(arguments, cause):
     assert cause in result.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_say_and_its_workers(tmp_path):
     command = [*COMMAND, "say", "-", "--out", tmp_path / "x.wav"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
