@@ -12,6 +12,7 @@ from ..errors import RequestError, StreamflowError
 from ..kernels import attention
 from ..kernels.sampling_constants import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
+from .batch_layout import BatchLayout, BatchMetadata, GraphSize, stage_batch
 from .batch_scheduler import BatchScheduler, ExtendJob
 from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets
 from .device.later import Later, value_of
@@ -19,7 +20,7 @@ from .device.staging import Staging
 from .kv.cache import KVCache, KVContext
 from .prefill_budget import PrefillBudget
 from .sampling import Sampling
-from .token_step import BatchLayout, BatchMetadata, GraphSize, TokenStep, stage_batch
+from .token_step import TokenStep
 
 _GREEDY = Sampling()
 # The numbers of prompt rows for which graphs are captured. Wider gaps would add padding that costs
