@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from . import native
 from .choice import fusable
 from .panels import Panels, fits_in_half, operand_dtype
-from .quantized import Quantization, Quantized, maybe_quantize
+from .quantized import Int4, Quantization, Quantized, maybe_quantize
 
 Product = Callable[[Tensor], Tensor]
 
@@ -32,6 +32,8 @@ def pack_linear(
         return _panel_product(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
     if isinstance(matrix, Quantized):
         return lambda x: quantized_product(x, matrix, bias)
+    if isinstance(matrix, Int4):
+        return lambda x: int4_product(x, matrix, bias)
     if weight.device.type == "cpu":
         for pack in (_half_storage, _onednn):
             with contextlib.suppress(RuntimeError, AttributeError):
@@ -44,6 +46,11 @@ def pack_linear(
 
 @fusable
 def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tensor:
+    return F.linear(x, matrix.dequantize(x.dtype), bias)
+
+
+@fusable
+def int4_product(x: Tensor, matrix: Int4, bias: Tensor | None) -> Tensor:
     return F.linear(x, matrix.dequantize(x.dtype), bias)
 
 

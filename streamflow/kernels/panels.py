@@ -57,6 +57,8 @@ class Panels:
         values, scales = values_and_scales(matrix)
         if scales is None and operands is torch.float32:
             values = values.half() if _survives_half(values) else values.float()
+        elif scales is None:
+            values = values.to(operands)
         self.dtype = dtype
         self.operands = operands
         self.bias = bias
