@@ -20,6 +20,7 @@ NATIVE_KERNELS = Extension(
         "-fno-trapping-math",
         "-fvisibility=hidden",
     ],
+    libraries=["m"],
     extra_link_args=["-fopenmp"],
     py_limited_api=True,
     optional=True,

@@ -11,8 +11,9 @@ class Instructions(enum.IntEnum):
     PLAIN = 0
     AVX2 = 1
     AVX512 = 2
-    BF16 = 3
-    AMX = 4
+    VNNI = 3
+    BF16 = 4
+    AMX = 5
 
 
 def has_native_bfloat16() -> bool:

@@ -14,8 +14,8 @@ from .cpu import Instructions, widest_vectors
 log = logging.getLogger(__name__)
 
 _MODULE_NAME = "streamflow.kernels._native"
-_INTERFACE = 2
-"""Must match `csrc/native.c`. An editable install keeps its old build when the sources change."""
+_INTERFACE = 3
+"""Must match `csrc/module.c`. An editable install keeps its old build when the sources change."""
 _REINSTALL = "Install streamflow again (in a checkout, `make -B setup`)."
 _INSTALL_COMPILER = (
     "Install GCC 10 or later and Python's headers (on Debian: gcc and python3-dev), "

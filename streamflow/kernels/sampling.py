@@ -3,14 +3,12 @@
 The noise is a hash of the row's key and the token's id.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
-from .rowwise import MAX_NATIVE_TOP_K, top_k
 from .sampling_constants import DRAW_STRIDE, MIN_TEMPERATURE, NO_TOKEN
 
 LOW_32 = 0xFFFFFFFF
@@ -25,12 +23,11 @@ def draw_tokens(
     `float_params` is [rows, (temperature, top_p)], and `int_params` is [rows, (top_k, key)].
     Only the `candidates` best tokens can be drawn. That is None if no row leaves any out.
     """
-    # Of equal logits the first must win, which torch's top-k does not promise.
     if native.supports(logits):
-        best, token = top_k(logits, 1)
-    else:
-        best, token = logits.max(-1, keepdim=True)
+        return _draw_in_c(logits, float_params, int_params, candidates, draw)
 
+    # Of equal logits the first must win, which torch's top-k does not promise.
+    best, token = logits.max(-1, keepdim=True)
     if candidates != 1:
         temperature, top_p = float_params.split(1, 1)
         row_top_k, key = int_params.split(1, 1)
@@ -51,6 +48,35 @@ def draw_tokens(
     return torch.where(best.isfinite(), token, NO_TOKEN).squeeze(1)
 
 
+def _draw_in_c(
+    logits: Tensor, float_params: Tensor, int_params: Tensor, candidates: int | None, draw: int
+) -> Tensor:
+    rows, vocabulary = logits.shape
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    tables = (0, 0)
+    if candidates != 1:
+        if not float_params.shape == int_params.shape == (rows, 2):
+            raise ValueError(f"Sampling needs two floats and two integers for each of {rows} rows.")
+        float_params = float_params.float().contiguous()
+        int_params = int_params.long().contiguous()
+        tables = (float_params.data_ptr(), int_params.data_ptr())
+
+    tokens = torch.empty(rows, dtype=torch.int64)
+    native.kernels.draw_tokens(
+        tokens.data_ptr(),
+        logits.data_ptr(),
+        logits.stride(0),
+        *tables,
+        rows,
+        vocabulary,
+        candidates or 0,
+        draw * DRAW_STRIDE & LOW_32,
+        logits.dtype is native.BF16,
+    )
+    return tokens
+
+
 def _apply_top_p(scores: Tensor, positions: Tensor, top_p: Tensor) -> Tensor:
     """Masks the sorted scores that lie beyond `top_p`. The best one always stays."""
     # The sum runs in order, so the candidates that only other rows need add exact zeros at its end.
@@ -65,19 +91,11 @@ def _stable_top_k(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
     Of equal scores the first wins, whatever the count.
     """
-    if native.supports(scores) and count <= MAX_NATIVE_TOP_K:
-        return top_k(scores, count)
-
     # Floats that are not negative sort as their bits do.
     magnitudes = scores.abs().view(torch.int32).long()
     columns = torch.arange(scores.shape[1], device=scores.device)
     sort_keys = magnitudes << 32 | columns
-    if native.supports(scores):
-        # NumPy sorts with vector instructions, many times faster than torch.
-        smallest = np.partition(sort_keys.numpy(), count - 1)[:, :count]
-        ids = torch.from_numpy(np.sort(smallest)) & LOW_32
-    else:
-        ids = sort_keys.topk(count, largest=False).indices
+    ids = sort_keys.topk(count, largest=False).indices
     return scores.gather(1, ids), ids
 
 

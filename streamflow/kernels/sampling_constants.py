@@ -1,4 +1,4 @@
-"""The constants that the torch sampler and the Triton sampler must agree on."""
+"""The constants that the torch, Triton and C samplers must agree on."""
 
 NO_TOKEN = -1
 """The token that is sampled from logits that are not finite."""

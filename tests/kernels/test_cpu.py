@@ -12,7 +12,7 @@ from streamflow.kernels.cpu import widest_vectors
 from streamflow.kernels.experts import pack_experts
 from streamflow.kernels.linear import pack_linear
 from streamflow.kernels.panels import fits_in_half
-from streamflow.kernels.quantized import Quantized, maybe_dequantize, maybe_quantize
+from streamflow.kernels.quantized import Int4, Quantized, maybe_dequantize, maybe_quantize
 from streamflow.kernels.rowwise import (
     add_rms_norm,
     gated_silu,
@@ -23,7 +23,7 @@ from streamflow.kernels.rowwise import (
     tanh_gelu,
     top_k,
 )
-from streamflow.kernels.sampling import draw_tokens
+from streamflow.kernels.sampling import LOW_32, draw_tokens
 from streamflow.kernels.sampling_constants import NO_TOKEN
 from streamflow.layers import Conv1d
 from tests.sync_guard import no_host_sync
@@ -109,6 +109,25 @@ def test_greedy_sampling_takes_the_first_of_equals_and_refuses_a_nan_anywhere():
     logits[3, 500] = torch.inf
     for each in (logits, logits.bfloat16()):
         assert draw_tokens(each, None, None, 1, 0).tolist() == [300, *[NO_TOKEN] * 3]
+
+
+@needs_c
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "vocabulary"), [(9, 1), (300, 7), (300, 1000), (12, 150_001)])
+def test_the_c_sampler_draws_what_torch_does(rows, vocabulary, dtype):
+    def any_of(*values):
+        return torch.tensor(values)[torch.randint(len(values), (rows,))]
+
+    logits = (torch.randn(rows, vocabulary + 3) * any_of(0.0, 0.3, 1, 4)[:, None])[:, 3:]
+    logits[::3] = logits[::3].round()
+    logits[::4, 1::2] = -torch.inf
+    logits[1] = -torch.inf
+    floats = torch.stack((any_of(0.0, 0.1, 0.8, 1, 2), any_of(0.0, 0.1, 0.5, 0.9, 2, 2)), 1)
+    top_ks = any_of(1, 2, 50, 300, 40_000, LOW_32, LOW_32)
+    integers = torch.stack((top_ks, torch.randint(LOW_32, (rows,))), 1)
+    for draw, candidates in enumerate((None, 1, 20, LOW_32)):
+        arguments = (logits.to(dtype), floats, integers, candidates, draw)
+        assert torch.equal(draw_tokens(*arguments), using(PLAIN)(draw_tokens)(*arguments))
 
 
 def test_snake_over_the_whole_range():
@@ -332,7 +351,21 @@ def test_a_quantised_weight_is_within_half_a_step_and_a_zero_row_stays_zero(quan
     ).all()
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
+@pytest.mark.parametrize("depth", [7, 64, 200])
+def test_four_bit_weights_keep_small_rows_and_small_columns(depth):
+    row_sizes = torch.logspace(-6, 3, 300)[:, None]
+    column_sizes = torch.logspace(-1, 0, depth)[torch.randperm(depth)]
+    weight = torch.randn(2, 300, depth) * row_sizes * column_sizes
+    weight[0, 0] = 0
+    restored = Int4.of(weight).dequantize(torch.float32)
+    errors = (restored - weight) / row_sizes / column_sizes
+    assert not restored[0, 0].any()
+    # Sixteen even steps over the range of 32 normal values leave an error of 0.08.
+    assert errors.std() < 0.08
+    assert errors.std(1).max() < 0.12
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8", "int4"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tolerance):
     def assert_near(function, expected, *arguments):

@@ -15,7 +15,7 @@ static Kernel *best_kernel(bool narrow, size head_size) {
 }
 
 /* Each sequence has `rows` rows, which are its last entries. `firsts` may be 0, and `window` is 0 if there is none. */
-PyObject *attend(PyObject *module, PyObject *arguments) {
+EXPORT(attend) {
     const int64_t *pages, *lengths, *firsts;
     const bool *causal;
     size out, query, row_stride, keys, values, page_stride, entry_stride;

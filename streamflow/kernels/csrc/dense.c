@@ -91,7 +91,7 @@ BF16 static void attend_tile(uint16_t **out, const uint16_t **queries, size entr
 }
 
 /* The head size is even, and the scale positive. */
-PyObject *attend_dense(PyObject *module, PyObject *arguments) {
+EXPORT(attend_dense) {
     Heads query, key, value;
     size out, sequences, rows, heads, head_size, entries, kv_heads;
     float scale;

@@ -9,32 +9,6 @@
 
 enum { LANES = 16 };
 
-int instructions = WITH_PLAIN;
-
-static int best_instructions(int limit) {
-#if defined(__x86_64__)
-    if (limit < WITH_AVX2 || !__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return WITH_PLAIN;
-    if (limit < WITH_AVX512 || !__builtin_cpu_supports("avx512f")) return WITH_AVX2;
-    if (limit < WITH_BF16 || !__builtin_cpu_supports("avx512bf16")) return WITH_AVX512;
-    return limit < WITH_AMX || !request_amx() ? WITH_BF16 : WITH_AMX;
-#else
-    return WITH_PLAIN;
-#endif
-}
-
-/* Takes the best that this processor has, up to a limit, and returns which that is. */
-static PyObject *use_instructions(PyObject *module, PyObject *arguments) {
-    int limit;
-    if (!PyArg_ParseTuple(arguments, "i", &limit)) return NULL;
-    instructions = best_instructions(limit);
-    return PyLong_FromLong(instructions);
-}
-
-void *thread_scratch(void) {
-    static __thread char scratch[SCRATCH_BYTES] __attribute__((aligned(64)));
-    return scratch;
-}
-
 /* Within 4e-7 up to 10,000 radians. Its period is pi, which is taken off in three parts so that little is rounded. */
 INLINE float sine_squared(float x) {
     float n = x * 0.318309886f + 12582912.0f - 12582912.0f;
@@ -121,7 +95,7 @@ VECTORISED static void largest_of_row(float *restrict kept, int64_t *restrict in
 }
 
 /* With a `residual`, of its sum with `x`, which goes to `total`. */
-static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
+EXPORT(rms_norm) {
     size out, total, x, residual, weight, rows, width;
     float eps;
     int narrow;
@@ -135,7 +109,7 @@ static PyObject *rms_norm(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *gated_silu(PyObject *module, PyObject *arguments) {
+EXPORT(gated_silu) {
     size out, x, rows, width;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnp", &out, &x, &rows, &width, &narrow)) return NULL;
@@ -144,7 +118,7 @@ static PyObject *gated_silu(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *tanh_gelu(PyObject *module, PyObject *arguments) {
+EXPORT(tanh_gelu) {
     size out, x, stride, rows, width;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnp", &out, &x, &stride, &rows, &width, &narrow)) return NULL;
@@ -153,7 +127,7 @@ static PyObject *tanh_gelu(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *snake(PyObject *module, PyObject *arguments) {
+EXPORT(snake) {
     size out, x, frequency, gain, rows, width;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnp", &out, &x, &frequency, &gain, &rows, &width, &narrow)) return NULL;
@@ -163,7 +137,7 @@ static PyObject *snake(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *leaky_relu(PyObject *module, PyObject *arguments) {
+EXPORT(leaky_relu) {
     size out, x, mask, batch, rows, width, padding;
     float slope;
     int narrow;
@@ -181,7 +155,7 @@ static PyObject *leaky_relu(PyObject *module, PyObject *arguments) {
 }
 
 /* `weight` and `bias` are float32. */
-static PyObject *convolve_groups(PyObject *module, PyObject *arguments) {
+EXPORT(convolve_groups) {
     size out, x, rows, stride, weight, bias, taps, apart, width, groups;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp", &out, &x, &rows, &stride, &weight, &bias, &taps, &apart, &width, &groups, &narrow))
@@ -193,7 +167,7 @@ static PyObject *convolve_groups(PyObject *module, PyObject *arguments) {
 }
 
 /* `kept` is float32. */
-static PyObject *top_k(PyObject *module, PyObject *arguments) {
+EXPORT(top_k) {
     size kept, indices, x, rows, width, count;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnp", &kept, &indices, &x, &rows, &width, &count, &narrow)) return NULL;
@@ -204,7 +178,7 @@ static PyObject *top_k(PyObject *module, PyObject *arguments) {
 }
 
 /* `cos` and `sin` are float32. */
-static PyObject *rotate(PyObject *module, PyObject *arguments) {
+EXPORT(rotate) {
     size out, x, stride, cos, sin, rows, heads, head_size;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnp", &out, &x, &stride, &cos, &sin, &rows, &heads, &head_size, &narrow)) return NULL;
@@ -216,7 +190,7 @@ static PyObject *rotate(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *store(PyObject *module, PyObject *arguments) {
+EXPORT(store) {
     size stored, slots, key, key_stride, value, value_stride, rows, width;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnp", &stored, &slots, &key, &key_stride, &value, &value_stride, &rows, &width, &narrow))
@@ -227,24 +201,4 @@ static PyObject *store(PyObject *module, PyObject *arguments) {
         memcpy(AT(entry, width), AT(value, row * value_stride), (size)AT(0, width));
     }
     Py_RETURN_NONE;
-}
-
-#define EXPORT(function) {#function, function, METH_VARARGS}
-static PyMethodDef functions[] = {
-    EXPORT(rms_norm), EXPORT(gated_silu), EXPORT(tanh_gelu), EXPORT(snake), EXPORT(top_k), EXPORT(rotate),
-    EXPORT(leaky_relu), EXPORT(convolve_groups), EXPORT(store), EXPORT(attend), EXPORT(use_instructions),
-#if defined(__x86_64__)
-    EXPORT(product), EXPORT(mix), EXPORT(attend_dense),
-#endif
-    {NULL},
-};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", NULL, -1, functions};
-
-/* Raised, here and in library.py, whenever a function's arguments change. */
-enum { INTERFACE = 2 };
-
-PyMODINIT_FUNC PyInit__native(void) {
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "INTERFACE", INTERFACE) < 0) Py_CLEAR(module);
-    return module;
 }

@@ -2,10 +2,13 @@
  *
  * Activations are float32 or, if `narrow`, bfloat16. Arithmetic is in float32 either way.
  */
+#pragma once
+
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
@@ -53,7 +56,7 @@ INLINE float exponential(float x) {
 }
 
 /* What products and attention may use, as `Instructions` in cpu.py numbers them. Each includes those before it. */
-enum { WITH_PLAIN, WITH_AVX2, WITH_AVX512, WITH_BF16, WITH_AMX };
+enum { WITH_PLAIN, WITH_AVX2, WITH_AVX512, WITH_VNNI, WITH_BF16, WITH_AMX };
 extern int instructions;
 bool request_amx(void);
 
@@ -62,7 +65,15 @@ enum { SCRATCH_BYTES = 1152 * 1024 };
 void *thread_scratch(void);
 
 void gate_row(void *restrict out, const void *x, size width, bool narrow);
-PyObject *attend(PyObject *module, PyObject *arguments);
-PyObject *attend_dense(PyObject *module, PyObject *arguments);
-PyObject *product(PyObject *module, PyObject *arguments);
-PyObject *mix(PyObject *module, PyObject *arguments);
+
+/* `EXPORT(name) { ... }` defines a function of the module, whose tuple is `arguments`. */
+typedef struct Export { PyMethodDef methods[2]; struct Export *next; } Export;
+extern Export *exports;
+#define EXPORT(name) \
+    static PyObject *name(PyObject *module, PyObject *arguments); \
+    __attribute__((constructor)) static void export_##name(void) { \
+        static Export own = {{{#name, name, METH_VARARGS}}}; \
+        own.next = exports; \
+        exports = &own; \
+    } \
+    static PyObject *name(PyObject *module, PyObject *arguments)

@@ -123,7 +123,7 @@ static void multiply(size rows, void **out, void **x, Matrix matrix) {
     }
 }
 
-PyObject *product(PyObject *module, PyObject *arguments) {
+EXPORT(product) {
     size out, x, rows, stride, panels, scales, bias, depth, outputs, format, channels = 0, gap = 0;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
@@ -149,7 +149,7 @@ static void multiply_runs(size experts, const size *ends, void **out, void **x, 
 }
 
 /* A pair is a row and one of its choices. `scratch` has 3 * inner + width values for each. `out` is float32. */
-PyObject *mix(PyObject *module, PyObject *arguments) {
+EXPORT(mix) {
     size out, x, chosen, shares, scratch, gate_up, up_scales, up_format, down, down_scales, down_format, rows, each, experts, width, inner;
     int narrow;
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnnnnnnnp", &out, &x, &chosen, &shares, &scratch, &gate_up, &up_scales, &up_format,
