@@ -1,33 +1,31 @@
 import contextlib
-import functools
 
 import pytest
+import yaml
 
-from streamflow import Audio
 from tests.helpers import Server
 from tests.models.bagel_fixtures import TINY, Golden
-from tests.models.voice_fixtures import cluster_of, component, in_float32
+from tests.models.voice_fixtures import in_float32
 
-from .caller import pcm
 from .clerk import FRIEND, KEY, MAX_CONNECTIONS, Office, write_topology
+from .recordings import spoken
 
 
 @pytest.fixture(scope="session")
 def voice(tmp_path_factory):
-    with Server(in_float32("voice", tmp_path_factory.mktemp("topology"))) as server:
+    """It writes greedily unless a request says otherwise, since not every client can ask that."""
+    path = in_float32("voice", tmp_path_factory.mktemp("topology"))
+    topology = yaml.safe_load(path.read_text())
+    topology["nodes"]["thinker"]["temperature"] = 0
+    path.write_text(yaml.safe_dump(topology))
+    with Server(path) as server:
         yield server
     assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="session")
 def speech():
-    """From a text to a voice that says it, as Realtime's PCM."""
-    cluster = cluster_of(
-        "speak", guarded=False, talker=component("talker"), code2wav=component("code2wav")
-    )
-    return functools.cache(
-        lambda text: pcm(Audio.join(cluster.run("speak", {"text": [text]}, seed=1)["audio"]))
-    )
+    return spoken
 
 
 @pytest.fixture(scope="session")

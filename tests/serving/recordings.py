@@ -4,6 +4,25 @@ import io
 import av
 import numpy as np
 
+from tests.helpers import ROOT
+
+SPOKEN = {
+    "What is the capital of France?": "france",
+    "And what about Spain?": "spain",
+    "Which city did you just name?": "city",
+    "Please remind me to call my sister tomorrow morning.": "sister",
+    "Wait, I have another question.": "wait",
+    "No.": "no",
+    "The capital of France is Paris. It lies on the river Seine, and millions of people visit it "
+    "every year.": "paris",
+}
+
+
+def spoken(text):
+    """A stored recording of the text, as Realtime's PCM. It is the same on every machine."""
+    with av.open(ROOT / f"tests/data/speech/{SPOKEN[text]}.flac") as file:
+        return b"".join(frame.to_ndarray().tobytes() for frame in file.decode(audio=0))
+
 
 def encoded(samples, rate, container, codec):
     """A stereo file."""

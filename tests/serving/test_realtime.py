@@ -125,7 +125,7 @@ def test_early_repeated_and_empty_events_leave_the_connection_usable(office, spe
             caller.refused("conversation.item.retrieve", item_id="x")["code"]
             == "item_retrieve_invalid_item_id"
         )
-        caller.append(speech("Forget this."))
+        caller.append(speech("No."))
         caller.send("input_audio_buffer.clear")
         assert kinds(caller.sync()) == ["input_audio_buffer.cleared"]
         caller.say(speech(QUESTION))

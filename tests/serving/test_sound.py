@@ -98,7 +98,7 @@ def test_talk_on_speakers_is_interrupted_by_a_person_only(
 ):
     monkeypatch.setitem(sys.modules, "sounddevice", devices := Devices())
     interrupted = barge_in and objects
-    question = speech("What is the capital?")
+    question = speech("What is the capital of France?")
     objection = speech(OBJECTION)
     words = iter(np.tile(samples_of(speech(PARIS)), 3) + 1e-6)
 

@@ -6,9 +6,16 @@ const LEAD_SECONDS = 0.04;
 /** Calls `take(audio, level)` with each block, and resolves to a function that stops it. */
 export async function openMicrophone(take) {
   if (!navigator.mediaDevices) throw new Error("browsers allow it only on localhost or over https");
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: { channelCount: 1, echoCancellation: true } });
   const context = new AudioContext();
-  await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
+  let stream;
+  try {
+    // The microphone is opened last: what it hears before it is connected is lost.
+    await Promise.all([context.resume(), context.audioWorklet.addModule(new URL("capture.js", import.meta.url))]);
+    stream = await navigator.mediaDevices.getUserMedia({ audio: { channelCount: 1, echoCancellation: true } });
+  } catch (error) {
+    context.close();
+    throw error;
+  }
   const capture = new AudioWorkletNode(context, "capture", { numberOfOutputs: 0 });
   capture.port.onmessage = ({ data }) => {
     take(btoa(String.fromCharCode(...new Uint8Array(data.buffer))), Math.max(...data) / 32768);
