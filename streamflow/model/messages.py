@@ -1,10 +1,12 @@
 """A conversation as an input: OpenAI's messages, with text and media parts."""
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, NotRequired
+
+from pydantic import BeforeValidator, FailFast, Field, TypeAdapter, ValidationError, ValidationInfo
+from typing_extensions import TypedDict
 
 from ..encoding import from_base64
 from ..errors import CONTEXT_FULL, RequestError, suggest
@@ -12,13 +14,7 @@ from ..media.audio import Audio
 from .kinds import Intake, Kind
 from .validation import as_name, require_portable
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 # A part holds its data under the key that is its type.
 MEDIA_OF_TYPE = {
     **dict.fromkeys(("input_audio", "audio_url", "audio"), "audio"),
@@ -28,6 +24,7 @@ MEDIA_OF_TYPE = {
 _MAX_CHARACTERS = 1_000_000
 MAX_PARTS = 4096
 _MAX_URL_HEAD_LENGTH = 1024
+_MALFORMED_CALL = "A call needs an `id`, and a `function` with a `name` and `arguments`."
 
 
 class MediaPart(NamedTuple):
@@ -61,11 +58,7 @@ class MessagesKind(Kind):
 
 
 class _MessagesIntake(Intake):
-    """Checks one request's messages, and owns the counts behind its limits.
-
-    The limits are checked part by part, so that the time taken is bounded however large the input
-    is. A schema would read all of it first.
-    """
+    """Checks one request's messages as pydantic walks them, and owns its limits' counts."""
 
     def __init__(self, name: str, read: MediaReader) -> None:
         self._name = name
@@ -80,12 +73,7 @@ class _MessagesIntake(Intake):
             raise RequestError(
                 f"Input {self._name!r} must be a list of messages, not {type(value).__name__}."
             )
-        first = self._messages
-        self._messages += len(value)
-        return [
-            self._message(f"{self._name}[{index}]", message)
-            for index, message in enumerate(value, first)
-        ]
+        return [self._message(message) for message in value]
 
     def finish(self) -> list[Any]:
         if not self._messages:
@@ -94,61 +82,38 @@ class _MessagesIntake(Intake):
             raise RequestError("The messages are blank.")
         return []
 
-    def _message(self, path: str, message: object) -> dict[str, Any]:
-        with _errors_at(path):
-            if not isinstance(message, dict):
-                raise RequestError(f"Expected a role and a content, not {type(message).__name__}.")
-        with _errors_at(f"{path}.role"):
-            role = _role_named(as_name(message.get("role")))
-        content = self._content(f"{path}.content", role, message.get("content"))
+    def _message(self, message: object) -> "_Message":
+        path = f"{self._name}[{self._messages}]"
+        self._messages += 1
+        if not isinstance(message, dict):
+            given = type(message).__name__
+            raise RequestError(f"{path}: Expected a role and a content, not {given}.", path)
+        fields = _fields(message)
+        try:
+            return _MESSAGE.validate_python(fields, context=self)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        key, *inner = problem["loc"]
+        has_parts = key == "content" and fields["content"] is message.get("content")
+        path += f".content[{inner[0]}]" if has_parts else f".{key}"
+        raised = problem.get("ctx", {}).get("error")
+        refusal = raised.__cause__ if raised else RequestError(_MALFORMED_CALL)
+        if not isinstance(refusal, RequestError):
+            raise raised  # a fault in the media reader
+        raise RequestError(f"{path}: {refusal}", path, refusal.code)
 
-        checked: dict[str, Any] = {"role": role, "content": content}
-        if role == "tool":
-            with _errors_at(f"{path}.tool_call_id"):
-                checked["tool_call_id"] = self._text(message.get("tool_call_id"))
-        elif role == "assistant" and message.get("tool_calls"):
-            calls = message["tool_calls"]
-            if not isinstance(calls, list):
-                calls = [calls]
-            with _errors_at(f"{path}.tool_calls"):
-                checked["tool_calls"] = [self._tool_call(call) for call in calls]
-        return checked
-
-    def _content(self, path: str, role: str, content: object) -> list[Any]:
-        if role == "assistant" and not content:
-            content = ""
-        if not isinstance(content, list) or not content:
-            with _errors_at(path):
-                return [self._part(role, content)]
-
-        parts = []
-        for index, part in enumerate(content):
-            with _errors_at(f"{path}[{index}]"):
-                parts.append(self._part(role, part))
-        return parts
-
-    def _tool_call(self, call: object) -> dict[str, Any]:
-        match call:
-            case {"id": call_id, "function": {"name": name, "arguments": arguments_json}}:
-                function = {
-                    "name": self._part("assistant", name),
-                    "arguments": _parse_arguments(self._text(arguments_json)),
-                }
-                return {"id": self._text(call_id), "type": "function", "function": function}
-        raise RequestError("A call needs an `id`, and a `function` with a `name` and `arguments`.")
-
-    def _part(self, role: str, part: object) -> Any:
+    def part(self, part: object, role: str | None) -> Any:
         self._parts += 1
         if self._parts > MAX_PARTS:
             raise RequestError(
                 f"The messages have more than the limit of {MAX_PARTS} parts.", code=CONTEXT_FULL
             )
         if not isinstance(part, dict):
-            return self._text(part)
+            return self.text(part)
 
         part_type = as_name(part.get("type"))
         if part_type == "text":
-            return self._text(part.get("text"))
+            return self.text(part.get("text"))
         if part_type not in MEDIA_OF_TYPE:
             advice = suggest(part_type, ["text", *MEDIA_OF_TYPE])
             raise RequestError(f"No part has the type {part_type!r:.80}. {advice}")
@@ -158,7 +123,7 @@ class _MessagesIntake(Intake):
         self._blank = False
         return self._read(media)
 
-    def _text(self, text: object) -> str:
+    def text(self, text: object) -> str:
         if not isinstance(text, str):
             raise RequestError(f"Expected text, not {as_name(text)}.")
         self._characters += len(text)
@@ -172,19 +137,26 @@ class _MessagesIntake(Intake):
         return text
 
 
-@contextlib.contextmanager
-def _errors_at(path: str) -> Iterator[None]:
-    """Makes a `RequestError` from the block start with `path`, and have it as its `param`."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{path}: {error}", path, error.code) from None
+def _fields(message: dict[str, object]) -> dict[str, object]:
+    """Returns the fields that the message's role has, with a list for each that may be one."""
+    role = as_name(message.get("role"))
+    content = message.get("content")
+    fields = {"role": role, "content": _listed((content or "") if role == "assistant" else content)}
+    if role == "tool":
+        fields["tool_call_id"] = message.get("tool_call_id")
+    elif role == "assistant" and message.get("tool_calls"):
+        fields["tool_calls"] = _listed(message["tool_calls"])
+    return fields
 
 
-def _role_named(name: str) -> str:
+def _listed(value: object) -> object:
+    return value if isinstance(value, list) and value else [value]
+
+
+def _role(name: str, _: ValidationInfo) -> str:
     if name not in _ROLES:
         raise RequestError(f"There is no role {name!r}. {suggest('', _ROLES)}")
-    return _ROLES[name]
+    return "system" if name == "developer" else name
 
 
 def _media_part(part_type: str, part: dict[str, Any]) -> MediaPart:
@@ -226,3 +198,40 @@ def decode_data(source: str) -> bytes:
         raise RequestError(
             "The data is not valid base64. Send the file itself: a path is never read."
         ) from None
+
+
+def _check(read: Callable[[Any, ValidationInfo], object]) -> BeforeValidator:
+    def validate(value: object, info: ValidationInfo) -> object:
+        try:
+            return read(value, info)
+        except RequestError as error:  # pydantic notes the place of a ValueError only
+            raise ValueError from error
+
+    return BeforeValidator(validate)
+
+
+_Text = Annotated[Any, _check(lambda text, info: info.context.text(text))]
+_Part = Annotated[Any, _check(lambda part, info: info.context.part(part, info.data.get("role")))]
+
+
+class _Function(TypedDict):
+    name: _Part
+    arguments: Annotated[Any, _check(lambda text, info: _parse_arguments(info.context.text(text)))]
+
+
+class _ToolCall(TypedDict):
+    id: _Text
+    type: Annotated[str, _check(lambda *_: "function"), Field(default="function")]
+    function: _Function
+
+
+class _Message(TypedDict):
+    """Its lists stop at the first error, so the limits bound the time taken on any input."""
+
+    role: Annotated[str, _check(_role)]
+    content: Annotated[list[_Part], FailFast()]
+    tool_call_id: NotRequired[_Text]
+    tool_calls: NotRequired[Annotated[list[_ToolCall], FailFast()]]
+
+
+_MESSAGE = TypeAdapter(_Message)
