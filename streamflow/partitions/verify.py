@@ -100,8 +100,8 @@ class Verification:
                 self._verdicts.append(Verdict(name, "overlap", "off", None, remedy))
                 continue
             self._report(f"checking overlap in {name}")
-            outputs = await self._try_examples(self._trusted | {name: [*trusted, "overlap"]})
-            same = alike(outputs, expected)
+            keys = self._trusted | {name: [*trusted, "overlap"]}
+            same = alike(await self._run_examples(keys, may_fail=True), expected)
             if (await self._collect_findings())[name].steps:
                 self._verdicts.append(Verdict(name, "overlap", _in_words(same), same, remedy))
             else:
@@ -109,7 +109,9 @@ class Verification:
 
     async def _check_cuda_ipc(self, expected: list[object]) -> None:
         self._report("checking CUDA IPC")
-        same = alike(await self._try_examples(self._trusted, cuda_ipc=True), expected)
+        same = alike(
+            await self._run_examples(self._trusted, cuda_ipc=True, may_fail=True), expected
+        )
         reports = await self._switch(SwitchFastPaths({}))
         for name in self._topology.ipc_workers:
             sent = reports[name].device_tensors_sent
@@ -159,20 +161,20 @@ class Verification:
                 )
         return await self._supervisor.ask(order, ChecksReport)
 
-    async def _run_examples(self, keys: _Keys, cuda_ipc: bool = False) -> list[object]:
-        """One at a time, since on a GPU rounding depends on the batch."""
-        await self._switch(SwitchFastPaths(keys, cuda_ipc=cuda_ipc))
-        return [await self._request(*example) for example in self._examples]
+    async def _run_examples(
+        self, keys: _Keys, *, cuda_ipc: bool = False, may_fail: bool = False
+    ) -> list[object]:
+        """One at a time, since on a GPU rounding depends on the batch.
 
-    async def _try_examples(self, keys: _Keys, cuda_ipc: bool = False) -> list[object]:
-        """For a path that is not trusted yet. A request that fails counts as different outputs."""
+        `may_fail` is for a path that is not trusted yet: an error then counts as different outputs.
+        """
         await self._switch(SwitchFastPaths(keys, cuda_ipc=cuda_ipc))
         try:
             return [await self._request(*example) for example in self._examples]
         except StreamflowError as error:
-            if not self._supervisor.ready:
-                raise
-            return [str(error)]
+            if may_fail and self._supervisor.ready:
+                return [str(error)]
+            raise
 
     async def _request(
         self, task: str, inputs: Mapping[str, Any], params: Mapping[str, Any]
