@@ -1,12 +1,17 @@
 import ctypes
+import functools
 import gc
 import os
 import sys
 
+import httpx
 import pytest
 import torch
 
 import tests.gpu.interpreter
+from tests.helpers import PATIENCE_SECONDS
+
+SHARING_SERVERS = "tests/serving/"
 
 
 def pytest_addoption(parser):
@@ -21,6 +26,35 @@ def pytest_configure():
     """With a test process for each core, more threads only get in each other's way."""
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """Gives all the serving tests to one process, so that each of their servers starts once."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class Scheduling(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            if nodeid.startswith(SHARING_SERVERS):
+                return SHARING_SERVERS
+            return super()._split_scope(nodeid)
+
+    return Scheduling(config, log) if config.getoption("dist") == "loadfile" else None
+
+
+def pytest_collection_modifyitems(items):
+    """That largest share goes first, or one process would finish long after the other."""
+    items.sort(key=lambda item: not item.nodeid.startswith(SHARING_SERVERS))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_http():
+    """httpx gives up after 5 seconds, which a busy machine can take."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("get", "post", "options", "request", "stream"):
+            patient = functools.partial(getattr(httpx, name), timeout=PATIENCE_SECONDS)
+            patch.setattr(httpx, name, patient)
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

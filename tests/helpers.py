@@ -13,9 +13,23 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "streamflow"]
+PATIENCE_SECONDS = 120
+"""How long a test waits for what must happen. Only a test that fails waits that long."""
 
 
-def eventually(condition, seconds=60):
+class Clock:
+    """Stands in for a module's `time`, and moves only when a test adds to `now`."""
+
+    def __init__(self):
+        self.now = time.monotonic()
+
+    def monotonic(self):
+        return self.now
+
+    time = monotonic
+
+
+def eventually(condition, seconds=PATIENCE_SECONDS):
     """The condition's first true value, or its last false one."""
     deadline = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < deadline:
@@ -32,8 +46,7 @@ def assert_nothing_held(pipeline):
     def audit():
         return pipeline._loop_thread.wait_for(pipeline._loop_thread.supervisor.audit())
 
-    eventually(lambda: not audit())
-    assert audit() == {}
+    assert eventually(lambda: not audit()), audit()
 
 
 def idle_partitions(pipeline):
@@ -63,7 +76,25 @@ def run_command(*arguments, command=COMMAND, **options):
     return subprocess.run([*command, *map(str, arguments)], **options)
 
 
-class Server:
+class Endpoint:
+    """What an operator can read from the server at `url`."""
+
+    url: str
+
+    def health(self):
+        return httpx.get(f"{self.url}/health", timeout=PATIENCE_SECONDS)
+
+    def metrics(self):
+        """Each sample's value, by its name and its labels' values."""
+        text = httpx.get(f"{self.url}/metrics", timeout=PATIENCE_SECONDS).text
+        return {
+            (sample.name.removeprefix("streamflow_"), *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        }
+
+
+class Server(Endpoint):
     """`streamflow up` on a free port, in a process group of its own as under a shell."""
 
     def __init__(self, *arguments, wait=True, env=None, command=COMMAND):
@@ -82,24 +113,12 @@ class Server:
     def log(self):
         return Path(self._log.name).read_text()
 
-    def health(self):
-        return httpx.get(f"{self.url}/health", timeout=30)
-
-    def metrics(self):
-        """Each sample's value, by its name and its labels' values."""
-        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics", timeout=30).text)
-        return {
-            (s.name.removeprefix("streamflow_"), *s.labels.values()): s.value
-            for f in families
-            for s in f.samples
-        }
-
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
         self.process.send_signal(signal.SIGINT)
-        self.process.wait(30)
+        self.process.wait(PATIENCE_SECONDS)
 
     def _await(self, pattern):
         eventually(

@@ -44,11 +44,18 @@ def test_without_a_gpu_it_does_not_pass_off_the_simulated_one_for_real(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("ending", "budget", "status"), [("exit 3", 60, "failed"), ("wait", 1, "timeout")]
+    ("ending", "budget", "status"), [("exit 3", 60, "failed"), ("wait", 0.01, "timeout")]
 )
 def test_a_stage_that_fails_or_overruns_keeps_its_figures_and_leaves_no_process(
-    tmp_path, ending, budget, status
+    tmp_path, monkeypatch, ending, budget, status
 ):
+    wait = subprocess.Popen.wait
+
+    def wait_once_it_has_written(process, timeout=None):
+        assert eventually((tmp_path / "log").read_text)
+        return wait(process, timeout)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_once_it_has_written)
     record = """echo '["children", {"pid": '$!'}]' >>"$GPU_CHECK_FIGURES\""""
     script = f"sleep 600 & {record}; echo why; {ending}"
     result, log = gpu_check.run_stage(["sh", "-c", script], dict(os.environ), budget, tmp_path)

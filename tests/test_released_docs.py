@@ -30,7 +30,7 @@ RUN_IN = {
     "pi05": ["models/test_pi05.py"],
     "placement": ["test_released_docs.py"],
     "qwen3-omni": ["test_released_docs.py"],
-    "realtime": ["serving/test_realtime.py"],
+    "realtime": ["serving/test_realtime_session.py"],
     "topologies": ["test_released_docs.py"],
     "vjepa2": ["test_released_docs.py", "models/test_vjepa2_ac.py"],
 }
@@ -128,13 +128,13 @@ def test_the_model_apis_loop(code):
 
 @pytest.fixture(scope="module")
 def omni_url(omni, tmp_path_factory):
-    # The example sets no limit, and a random model would not stop by itself.
+    # The example sets no limit and no seed. A random model might never stop, or stop at once.
     topology = topology_with(
         "qwen3_omni",
         tmp_path_factory.mktemp("topology"),
         omni.folder,
-        thinker={"max_tokens": 4},
-        talker={"max_new_tokens": 4},
+        thinker={"max_tokens": 4, "temperature": 0},
+        talker={"max_new_tokens": 4, "temperature": 0},
     )
     topology.write_text(topology.read_text().replace("device: cuda", "device: cpu"))
     with contextlib.closing(EmbeddedServer(topology)) as server:

@@ -24,6 +24,8 @@ from .connections import (
 )
 
 _SHUTDOWN_SECONDS = 1
+# Longer than httpx and aiohttp keep an idle connection, or they could reuse one as it is closed.
+_KEEP_ALIVE_SECONDS = 20
 _POLL_SECONDS = 0.05
 _IDLE_POLLS = 4
 _GIL_SWITCH_SECONDS = 0.001
@@ -87,6 +89,7 @@ async def serving(
         ws_max_size=MAX_MESSAGE_BYTES,
         ws_per_message_deflate=False,
         ws_ping_interval=None,  # the connection sends its own
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = _Server(config)

@@ -65,7 +65,7 @@ class Chaos:
                 for each, before in zip(processes(self._server), descriptors, strict=True)
             ]
 
-        assert eventually(lambda: max(more_descriptors()) <= 0, 10), more_descriptors()
+        assert eventually(lambda: max(more_descriptors()) <= 0), more_descriptors()
 
     async def _run(self, requests, signals):
         numbers = iter(range(self._begun, self._begun + requests))

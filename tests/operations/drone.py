@@ -3,9 +3,10 @@
 It uses both engines, starts in a moment, and misbehaves on request.
 
 Its text is a number of frames, a number that picks the tune, and perhaps a way to misbehave at the
-fourth frame.
+fourth frame. With `hold:PATH` it pauses after 15 frames, for as long as that file exists.
 """
 
+import asyncio
 import os
 import time
 
@@ -14,7 +15,7 @@ import torch
 
 from streamflow.checkpoints import Weights
 from streamflow.chunk_policies import Ramp
-from streamflow.engines import KVShape
+from streamflow.engines import KVShape, offload
 from streamflow.graph import Loop, Node, Turn, Walk, op
 from streamflow.layers import Embedding
 from streamflow.model import AudioKind, Component, EngineSettings, Kind, Model, TextKind
@@ -46,6 +47,13 @@ class DroneSettings(EngineSettings):
     row_cost: float = 0
     broken_if: str = ""
     """The path of a file."""
+    loading_while: str = ""
+    """The path of a file."""
+
+
+async def until_removed(path):
+    while os.path.exists(path):
+        await asyncio.sleep(0.01)
 
 
 class Part(Component):
@@ -55,6 +63,8 @@ class Part(Component):
         super().__init__(setup)
         if os.path.exists(setup.settings.broken_if):
             raise OSError("the bag is punctured")
+        while os.path.exists(setup.settings.loading_while):
+            time.sleep(0.01)
 
     def work(self, rows):
         if seconds := self.settings.step_cost + rows * self.settings.row_cost:
@@ -102,6 +112,8 @@ class Throat(Part):
     @op()
     def sing(self, call, chunk, mischief):
         notes = torch.tensor(chunk.new, dtype=torch.float32)
+        if call.index == 4 and mischief.startswith("hold:"):
+            yield offload(until_removed, mischief.removeprefix("hold:"))
         match mischief if call.index == 2 or mischief == "fickle" else None:
             case "nan":
                 notes[0] = torch.nan

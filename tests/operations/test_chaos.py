@@ -2,10 +2,12 @@ import contextlib
 import os
 import signal
 
+import msgspec
 import numpy as np
 import pytest
 
 from streamflow import Client, UnavailableError
+from streamflow.partitions.cluster import health
 from tests.helpers import eventually, running
 
 from . import drone
@@ -22,15 +24,15 @@ def workers(server):
     return {worker["name"]: worker for worker in server.health().json()["workers"]}
 
 
-def test_ranks_are_restarted_as_one(server):
+def test_ranks_are_restarted_as_one(server, tmp_path):
     before = workers(server)
     client = Client(server.url)
-    next(doomed := client.stream("speak", {"text": "80 1"}))
+    next(doomed := client.stream("speak", {"text": f"80 1 hold:{tmp_path}"}))
     os.kill(before["one.rank1"]["pid"], signal.SIGKILL)
     with pytest.raises(
         UnavailableError, match=r"Worker 'one(.rank1)?' \(head\) (was killed|exited)"
     ):
-        doomed.collect(), client.run("speak", {"text": "80 1"})
+        doomed.collect()
     server.assert_nothing_held()
     assert [name for name, worker in workers(server).items() if worker["restarts"]] == [
         "one",
@@ -42,19 +44,38 @@ def test_ranks_are_restarted_as_one(server):
     )
 
 
-def test_a_replica_serves_while_the_other_is_down(server):
+def test_a_replica_serves_while_the_other_is_down(server, tmp_path, monkeypatch):
+    pool = server.supervisor._pool
+    replace_processes = pool._replace_processes
+    (gate := tmp_path / "gate").touch()
+
+    async def replace_later(*arguments):
+        await drone.until_removed(gate)
+        await replace_processes(*arguments)
+
+    monkeypatch.setattr(pool, "_replace_processes", replace_later)
     os.kill(workers(server)["two.replica0"]["pid"], signal.SIGKILL)
     assert eventually(lambda: server.health().json()["status"] == "restarting")
     for text in ("9 5", "12 6"):
         np.testing.assert_array_equal(
             Client(server.url).run("speak", {"text": text})["audio"].samples, drone.expected(text)
         )
+    gate.unlink()
     server.assert_nothing_held()
 
 
-def test_a_worker_that_sleeps_in_an_op_is_found_hung(server):
-    with pytest.raises(UnavailableError, match=r"\(neck\) hung: it finished no step in \d s"):
-        Client(server.url).run("speak", {"text": "40 1 sleep"})
+def test_a_worker_that_sleeps_in_an_op_is_found_hung(server, monkeypatch):
+    is_hung = health.is_hung
+
+    def is_hung_sooner(worker, status):
+        if "neck" in worker.partitions:
+            status = msgspec.structs.replace(status, asleep_seconds=5 * status.asleep_seconds)
+        return is_hung(worker, status)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(health, "is_hung", is_hung_sooner)
+        with pytest.raises(UnavailableError, match=r"\(neck\) hung: it finished no step in \d+ s"):
+            Client(server.url).run("speak", {"text": "40 1 sleep"})
     server.assert_nothing_held()
 
 

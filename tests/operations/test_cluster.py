@@ -90,7 +90,7 @@ def test_speech_crosses_two_nodes_and_a_cut_link_fails_it_clearly(
                 assert server.health().json()["status"] == "restarting"
             finally:
                 cluster.plug(True)
-            assert eventually(lambda: server.health().status_code == 200, 90), server.log
+            assert eventually(lambda: server.health().status_code == 200), server.log
             check_speech(client)
             pids = [
                 *pids.values(),

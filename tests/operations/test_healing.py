@@ -11,9 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+import yaml
 
 from streamflow import Audio, Client, StreamflowError, UnavailableError
-from tests.helpers import ROOT, Server, eventually, running
+from streamflow.errors import BUSY
+from tests.helpers import PATIENCE_SECONDS, ROOT, Server, eventually, running
 
 from . import drone
 
@@ -21,15 +23,21 @@ from . import drone
 @pytest.fixture(scope="module")
 def _server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drone")
-    rest = "workers: {two: {step_seconds: 1.5}}\nnodes:\n"
-    rest += (
-        f"  mind: {{step_cost: 0.003, row_cost: 0.002}}\n  throat: "
-        f"{{broken_if: {folder / 'puncture'}}}"
-    )
+    settings = {
+        # A shorter limit would take a stalled machine for a hung worker.
+        "workers": {"two": {"step_seconds": 5}},
+        "nodes": {
+            "mind": {"step_cost": 0.003, "row_cost": 0.002},
+            "throat": {"broken_if": f"{folder}/puncture", "loading_while": f"{folder}/gate"},
+        },
+    }
+    topology = drone.write_topology(folder, rest=yaml.safe_dump(settings))
     flags = "--trace", folder / "trace.json", "--log-requests", "--max-wait", 0.3
-    with Server(drone.write_topology(folder, rest=rest), *flags, wait=False) as server:
+    (folder / "gate").touch()
+    with Server(topology, *flags, "--drain-seconds", PATIENCE_SECONDS, wait=False) as server:
         server.folder = folder
-        server.early = []
+        server.early = [server.health()]
+        (folder / "gate").unlink()
         assert eventually(
             lambda: server.early.append(server.health()) or server.early[-1].status_code == 200
         )
@@ -47,9 +55,28 @@ def worker(server, name):
 
 
 def speak(server, text, http=httpx):
-    return http.post(
-        f"{server.url}/v1/audio/speech", json={"input": text, "response_format": "pcm"}, timeout=60
-    )
+    body = {"input": text, "response_format": "pcm"}
+    return http.post(f"{server.url}/v1/audio/speech", json=body)
+
+
+def once_admitted(request):
+    """How many streams the server takes at once depends on the machine, so this asks again."""
+    while True:
+        try:
+            return request()
+        except UnavailableError as error:
+            if error.code != BUSY:
+                raise
+
+
+def begin(server, text, **params):
+    """A stream's first audio, and the rest of it."""
+
+    def request():
+        response = Client(server.url).stream("speak", {"text": text}, **params)
+        return next(response).value, response
+
+    return once_admitted(request)
 
 
 def test_health_follows_the_workers_as_they_start(server):
@@ -68,7 +95,14 @@ def test_health_follows_the_workers_as_they_start(server):
 
 def test_metrics_and_logs_tell_of_a_request_by_its_id_and_not_its_text(server):
     label = speak(server, "20 987654").headers["x-request-id"]
-    assert eventually(lambda: server.metrics().get(("batch_size_sum", "head", "one")) == 20)
+
+    def has_settled():
+        """A worker's figures come with its heartbeats."""
+        seen = server.metrics()
+        steps = seen.get(("batch_size_sum", "head", "one"))
+        return steps == 20 and not seen["kv_used_tokens", "head", "one"] and label in server.log
+
+    assert eventually(has_settled)
     seen = server.metrics()
     assert seen["requests_total", "done", "speak"] == seen["first_audio_seconds_count",] == 1
     assert seen["real_time_factor_count",] == 1 and seen["audio_seconds_total",] == pytest.approx(1)
@@ -87,8 +121,9 @@ def test_metrics_and_logs_tell_of_a_request_by_its_id_and_not_its_text(server):
 
 def test_a_request_that_raises_or_yields_nan_fails_alone(server):
     def run(text):
+        task = "compose" if "raise" in text else "speak"
         try:
-            return Client(server.url).run("compose" if "raise" in text else "speak", {"text": text})
+            return once_admitted(lambda: Client(server.url).run(task, {"text": text}))
         except StreamflowError as error:
             return str(error)
 
@@ -97,11 +132,12 @@ def test_a_request_that_raises_or_yields_nan_fails_alone(server):
     assert "mind.think failed: IndexError" in raised and "NaN" in spoilt
     for reply, text in ((first, "40 1"), (last, "40 4")):
         np.testing.assert_array_equal(reply["audio"].samples, drone.expected(text))
-    assert re.search(r"req_\w+: mind.think failed", server.log)
+    assert eventually(lambda: re.search(r"req_\w+: mind.think failed", server.log))
 
 
 def test_streams_beyond_the_capacity_get_a_429_that_says_when_to_come_back(server):
-    with ThreadPoolExecutor(60) as pool, httpx.Client(timeout=60) as http:
+    before = server.metrics().get(("refusals_total", "capacity"), 0)
+    with ThreadPoolExecutor(60) as pool, httpx.Client(timeout=PATIENCE_SECONDS) as http:
         replies = list(pool.map(lambda tune: speak(server, f"60 {tune}", http), range(60)))
     refused = [reply for reply in replies if reply.status_code == 429]
     assert refused and {reply.status_code for reply in replies} == {200, 429}
@@ -109,23 +145,23 @@ def test_streams_beyond_the_capacity_get_a_429_that_says_when_to_come_back(serve
         int(reply.headers["retry-after"]) == reply.json()["error"]["retry_after"] >= 1
         for reply in refused
     )
-    assert eventually(lambda: server.metrics()["refusals_total", "capacity"] == len(refused))
+    assert eventually(
+        lambda: server.metrics()["refusals_total", "capacity"] == before + len(refused)
+    )
 
 
 def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other_fails(server):
     client = Client(server.url)
-    texts = {"seeded": "600 7", "fickle": "600 8 fickle", "unseeded": "600 9"}
-    responses = {}
-    firsts = {}
-    for name, text in texts.items():
-        responses[name] = client.stream(
-            "speak", {"text": text}, seed=None if name == "unseeded" else 1
-        )
-        firsts[name] = next(responses[name]).value
+    (gate := server.folder / "gate").touch()
+    # None can end before the kill: two are longer than any buffer, and one is held.
+    _, unseeded = begin(server, "4000 9")
+    _, fickle = begin(server, "4000 8 fickle", seed=1)
+    first, seeded = begin(server, f"60 7 hold:{gate}", seed=1)
     (puncture := server.folder / "puncture").touch()
     os.kill(worker(server, "two")["pid"], signal.SIGKILL)
     with pytest.raises(UnavailableError, match=r"^Worker 'two' \(neck\) was killed by signal 9\.$"):
-        responses["unseeded"].collect()
+        unseeded.collect()
+    gate.unlink()
 
     health = server.health()
     assert (health.status_code, health.json()["status"]) == (503, "restarting")
@@ -137,9 +173,9 @@ def test_after_a_kill_a_seeded_request_resumes_if_it_is_reproduced_and_any_other
     with pytest.raises(
         UnavailableError, match=r"\(neck\) was killed .* did not give what had already been sent"
     ):
-        responses["fickle"].collect()
-    audio = Audio.join([firsts["seeded"], responses["seeded"].collect()["audio"]])
-    np.testing.assert_array_equal(audio.samples, drone.expected(texts["seeded"]))
+        fickle.collect()
+    audio = Audio.join([first, seeded.collect()["audio"]])
+    np.testing.assert_array_equal(audio.samples, drone.expected("60 7"))
     assert worker(server, "two")["restarts"] >= 2
     assert (server.metrics()["replays_total",], server.metrics()["worker_losses_total", "two"]) == (
         2,
@@ -156,13 +192,14 @@ def test_a_worker_that_spins_is_restarted_and_a_cut_body_is_not_taken_for_whole(
 
 
 def test_sigterm_drains_and_the_trace_has_every_step_and_edge(server):
-    response = Client(server.url).stream("speak", {"text": "300 5"})
-    first = next(response).value
+    (gate := server.folder / "gate").touch()
+    first, response = begin(server, f"60 5 hold:{gate}")
     server.process.send_signal(signal.SIGTERM)
     assert eventually(lambda: server.health().json()["status"] == "draining")
     assert speak(server, "4 1").status_code == 503
+    gate.unlink()
     np.testing.assert_array_equal(
-        Audio.join([first, response.collect()["audio"]]).samples, drone.expected("300 5")
+        Audio.join([first, response.collect()["audio"]]).samples, drone.expected("60 5")
     )
     assert server.process.wait(30) == 0
 
@@ -172,7 +209,7 @@ def test_sigterm_drains_and_the_trace_has_every_step_and_edge(server):
     }
     label = re.findall(r"(req_\w+): speak done", server.log)[-1]
     steps = [event for event in events if event["ph"] == "X" and label in event["args"]["requests"]]
-    assert sum(tracks[step["tid"]] == "head" and step["dur"] >= 5000 for step in steps) == 300
+    assert sum(tracks[step["tid"]] == "head" and step["dur"] >= 5000 for step in steps) == 60
     assert {tracks[step["tid"]] for step in steps} == {"head", "neck"}
     edges = {
         event["name"]

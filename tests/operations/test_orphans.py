@@ -25,7 +25,7 @@ def test_stopped_workers_do_not_outlive_a_killed_server(tmp_path_factory):
                 lambda: all(worker.status() == psutil.STATUS_STOPPED for worker in workers)
             )
             server.process.kill()
-            assert eventually(lambda: not any(running(worker.pid) for worker in workers), 30)
+            assert eventually(lambda: not any(running(worker.pid) for worker in workers))
         finally:
             for worker in workers:
                 if worker.is_running():

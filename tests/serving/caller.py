@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import json
 import queue
 import threading
@@ -50,6 +51,10 @@ def of_type(events, kind):
     return [event for event in events if event["type"] == kind]
 
 
+def kinds(events):
+    return [kind for kind, _ in itertools.groupby(event["type"] for event in events)]
+
+
 def audio_of(events):
     return b"".join(
         base64.b64decode(event["delta"]) for event in of_type(events, "response.output_audio.delta")
@@ -60,6 +65,11 @@ def text_of(done):
     """What a response.done, or an event with an item, says."""
     (content,) = (done["response"]["output"][0] if "response" in done else done["item"])["content"]
     return content.get("transcript", content.get("text"))
+
+
+def recital(caller):
+    """The conversation so far, as the clerk has been given it."""
+    return text_of(caller.ask("recite", output_modalities=["text"])[-1]).split(" | ")
 
 
 class Caller:

@@ -24,6 +24,14 @@ CONTEXT_WORDS = 200
 KEY = "sesame"
 FRIEND = "https://friend.test"
 MAX_CONNECTIONS = 3
+TOOLS = [
+    {
+        "type": "function",
+        "name": "look_up",
+        "description": "The weather.",
+        "parameters": {"type": "object"},
+    }
+]
 CALLS = [{"name": "look_up", "arguments": json.dumps({"city": city})} for city in ("Paris", "Rome")]
 
 
@@ -99,7 +107,7 @@ class Horn(Counted):
     @op(outputs=2)
     def sound(self, call, text):
         """A tone for each word: 440 Hz, or 220 in the low voice."""
-        self.log.append("step")
+        self.log.append(text)
         if text == "fail":
             raise ValueError("a sore throat")
         if text == "die":
@@ -170,10 +178,11 @@ MODEL = Model(
 )
 
 
-def write_topology(folder):
-    partitions = "{front: {nodes: desk, worker: one}, back: {nodes: horn, worker: two}}"
+def write_topology(folder, second_worker="two"):
+    front = "front: {nodes: desk, worker: one}"
+    back = f"back: {{nodes: horn, worker: {second_worker}}}"
     (path := folder / "clerk.yaml").write_text(
-        f"model: tests.serving.clerk:MODEL\npartitions: {partitions}"
+        f"model: tests.serving.clerk:MODEL\npartitions: {{{front}, {back}}}"
     )
     return path
 

@@ -2,16 +2,14 @@ import asyncio
 import contextlib
 import threading
 
-import httpx
-
 from streamflow.partitions.supervisor import Supervisor
 from streamflow.server.access import Access
 from streamflow.server.serve import listen, serving
 from streamflow.topology import load_topology
-from tests.helpers import eventually
+from tests.helpers import Endpoint, eventually
 
 
-class EmbeddedServer:
+class EmbeddedServer(Endpoint):
     """A server with its front in this process, so that what the workers hold can be audited."""
 
     def __init__(self, topology, **options):
@@ -25,13 +23,21 @@ class EmbeddedServer:
             self._cleanup.enter_async_context(serving(self.supervisor, listener, Access()))
         )
 
-    def health(self):
-        return httpx.get(f"{self.url}/health", timeout=30)
-
     def assert_nothing_held(self):
+        def audit():
+            return self._wait_for(self.supervisor.audit())
+
         assert eventually(lambda: self.supervisor.ready)
-        eventually(lambda: not self._wait_for(self.supervisor.audit()))
-        assert self._wait_for(self.supervisor.audit()) == {}
+        assert eventually(lambda: not audit()), audit()
+
+    def wait_for_clients_to_go(self):
+        """Until it has noticed that, it may still start a request for one of them."""
+
+        async def is_serving():
+            coroutines = (task.get_coro() for task in asyncio.all_tasks())
+            return any(each.__name__ == "run_asgi" for each in coroutines)  # uvicorn's handler
+
+        assert eventually(lambda: not self._wait_for(is_serving()))
 
     def close(self):
         self._wait_for(self._cleanup.aclose())

@@ -32,7 +32,8 @@ class Parrot(Component):
     @op()
     def tone(self, call, text):
         next(self.tones)
-        if call.index == 2 and text == "fail":
+        # By then backpressure has made sure that the first tones have left the server.
+        if call.index == 200 and text == "fail":
             raise ValueError("a sore throat")
         if text == "die":
             os._exit(3)

@@ -151,7 +151,16 @@ def test_connections_over_the_limit_get_a_hint_to_retry_and_cost_the_others_noth
 
     with contextlib.ExitStack() as stack:
         callers = [stack.enter_context(Caller(guarded, KEY)) for _ in range(MAX_CONNECTIONS)]
-        assert (models().status_code, models().headers["retry-after"]) == (429, "1")
+
+        def hear_from_all():
+            """A full server would drop a caller that a busy machine had kept silent."""
+            for caller in callers:
+                caller.sync()
+
+        hear_from_all()
+        refusal = models()
+        assert (refusal.status_code, refusal.headers["retry-after"]) == (429, "1")
+        hear_from_all()
         assert handshake(guarded, "realtime", additional_headers=KEYED) == 429
         assert guarded.health().status_code == 200
         assert callers[0].ask("Hi")[-1]["response"]["status"] == "completed"

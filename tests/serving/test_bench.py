@@ -22,7 +22,7 @@ from streamflow.loadgen.load import Level, Target
 from streamflow.loadgen.meter import PlaybackMeter
 from streamflow.loadgen.report import summarise
 from streamflow.media.audio import wav_header
-from tests.helpers import run_command
+from tests.helpers import PATIENCE_SECONDS, run_command
 
 from .clerk import KEY, SECONDS_PER_WORD
 
@@ -40,6 +40,7 @@ def delta(content, **fields):
     return {"choices": [{"delta": {"content": content}}], **fields}
 
 
+FIRST_PIECE_METERED = threading.Event()
 SPOKEN = delta(base64.b64encode(SECOND.to_wav()).decode(), modality="audio")
 REPLIES = {
     "wav": (
@@ -47,7 +48,7 @@ REPLIES = {
         "audio/wav",
         [wav_header(16000)[:20], 0.05, wav_header(16000)[20:] + SECOND.to_pcm16()],
     ),
-    "stall": (200, "audio/pcm", [bytes(480), 1.0, bytes(480)]),
+    "stall": (200, "audio/pcm", [bytes(480), FIRST_PIECE_METERED, 0.05, bytes(480)]),
     "omni": (
         200,
         "text/event-stream",
@@ -73,7 +74,13 @@ class Peer(BaseHTTPRequestHandler):
         self.send_header("content-type", media_type)
         self.end_headers()
         for piece in pieces:
-            time.sleep(piece) if isinstance(piece, float) else self.wfile.write(piece)
+            match piece:
+                case threading.Event():
+                    piece.wait(PATIENCE_SECONDS)
+                case float():
+                    time.sleep(piece)
+                case _:
+                    self.wfile.write(piece)
 
     def log_message(self, *_):
         pass
@@ -134,8 +141,16 @@ def test_chat_in_text_and_aloud(office):
         assert each.meter.seconds == pytest.approx(20 * SECONDS_PER_WORD, rel=0.01)
 
 
-def test_other_servers_ways_of_sending_audio(peer):
-    (wav, stalled) = ask(peer, Route.SPEECH, "wav", "stall")
+def test_other_servers_ways_of_sending_audio(peer, monkeypatch):
+    add = PlaybackMeter.add
+
+    def add_and_tell(meter, seconds):
+        add(meter, seconds)
+        if meter.pieces:
+            FIRST_PIECE_METERED.set()
+
+    monkeypatch.setattr(PlaybackMeter, "add", add_and_tell)
+    (stalled, wav) = ask(peer, Route.SPEECH, "stall", "wav")
     (omni,) = ask(peer, Route.CONVERSE, "omni")
     assert (wav.meter.seconds, omni.meter.seconds, omni.tokens) == (1, 2, 2)
     assert len(stalled.meter.stalls) == 1

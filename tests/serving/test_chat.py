@@ -7,80 +7,11 @@ import httpx
 import numpy as np
 import openai
 import pytest
-import torch
 
 from streamflow import Audio
-from streamflow.chunk_policies import Gather
-from streamflow.graph import Items, Node, Walk, op
-from streamflow.model import AudioKind, Component, Kind, MessagesKind, Model, TextKind
-from streamflow_models.common.params import ChatParams
-from tests.helpers import Server
 
 from .caller import sdk_for
 from .clerk import CALLS
-from .parrot import SpeakParams, task
-
-
-class Reciter(Component):
-    @op()
-    def recite(self, call, message):
-        if message["content"] == ["fail"]:
-            raise ValueError("a lapse of memory")
-        return Items([f"{message['role']}: {part}. " for part in message["content"]])
-
-    @op()
-    def hum(self, call, text):
-        """A quarter of a second at 440 Hz."""
-        return (
-            Items()
-            if "hush" in text
-            else torch.sin(torch.arange(6000) * 2 * torch.pi * 440 / 24000) / 2
-        )
-
-    @op()
-    def count(self, call, pieces):
-        counts = {"prompt_tokens": 7, "cached_tokens": 3, "completion_tokens": len(pieces)}
-        return counts | {
-            "finish_reason": "length" if call.params.max_tokens == len(pieces) else "stop"
-        }
-
-
-class ConverseParams(ChatParams, SpeakParams):
-    pass
-
-
-reciter = Node("reciter", Reciter)
-
-
-def recite(messages):
-    text = reciter.recite(messages)
-    return {"text": text, "usage": reciter.count(text.chunked(Gather()))}
-
-
-@Walk
-def converse(messages):
-    outputs = recite(messages)
-    return outputs | {"audio": reciter.hum(outputs["text"])}
-
-
-INPUTS = {"messages": MessagesKind(lambda facts: lambda part: f"{part.kind} {part.data.hex()}")}
-OUTPUTS = {"text": TextKind(), "usage": Kind()}
-MODEL = Model(
-    {
-        "chat": task(Walk(recite), INPUTS, OUTPUTS, ChatParams),
-        "converse": task(converse, INPUTS, OUTPUTS | {"audio": AudioKind(24000)}, ConverseParams),
-    }
-)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    topology = tmp_path_factory.mktemp("topology") / "reciter.yaml"
-    topology.write_text(
-        "model: tests.serving.test_chat:MODEL\npartitions: {all: {nodes: [reciter]}}"
-    )
-    with Server(topology) as server:
-        yield server
 
 
 @pytest.fixture
@@ -234,6 +165,10 @@ def test_tools_are_called_whole_and_streamed_and_their_results_go_back(office):
             )
 
 
+def called(function):
+    return {"messages": [{"role": "assistant", "tool_calls": [{"id": "a", "function": function}]}]}
+
+
 def image(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -269,6 +204,11 @@ def image(url):
             "tools",
             "cannot call tools",
         ),
+        ({"messages": said([])}, "messages[0].content", "Expected text"),
+        ({"messages": [{"role": "cat", "content": "Hi"}]}, "messages[0].role", "no role 'cat'"),
+        ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].tool_call_id", "text"),
+        (called({"name": "f"}), "messages[0].tool_calls", "A call needs an `id`"),
+        (called({"name": "f", "arguments": "{"}), "messages[0].tool_calls", "not valid JSON"),
         ({"top_logprobs": 2}, "top_logprobs", "needs `logprobs`"),
         ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
         (

@@ -9,16 +9,17 @@ import signal
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 from websockets.sync.client import connect
 
-from streamflow.server import connections
+from streamflow.server import connections, media_urls
 from streamflow.server import http as routes_http
 from streamflow.server.serve import listen
-from tests.helpers import Server, eventually
+from tests.helpers import PATIENCE_SECONDS, Clock, Server, eventually
 
 from .caller import Caller, of_type, text_of, user_text
 from .clerk import ANSWER, KEY, MAX_CONNECTIONS, write_topology
@@ -29,23 +30,43 @@ UPGRADE = (
     + "=="
 )
 SPEECH = "POST /v1/audio/speech HTTP/1.1\r\nHost: a\r\n"
+BEFORE_A_DOWNLOAD_TIMES_OUT = 0.9 * media_urls._TIMEOUT_SECONDS
 
 
 @pytest.fixture
-def impatient(monkeypatch):
-    for name, seconds in {
-        "CHECK": 0.05,
-        "HEADER": 0.5,
-        "PING_AFTER": 0.1,
-        "SILENT": 1,
-        "STUCK": 1.5,
-    }.items():
-        monkeypatch.setattr(connections, f"_{name}_SECONDS", seconds)
-    monkeypatch.setattr(routes_http, "_STALL_SECONDS", 0.5)
+def clock(monkeypatch):
+    """By this the office times its peers. A body's timeout is asyncio's, so it is made short."""
+    clock = Clock()
+    monkeypatch.setattr(connections, "time", clock)
+    monkeypatch.setattr(connections, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(routes_http, "_STALL_SECONDS", 0.2)
+    return clock
+
+
+@pytest.fixture
+def accepted(monkeypatch):
+    """The office's ends of the WebSockets that a test opens, in order."""
+    accepted = []
+    connection_made = connections.WebSocketConnection.connection_made
+
+    def record(connection, transport):
+        connection_made(connection, transport)
+        accepted.append(connection)
+
+    monkeypatch.setattr(connections.WebSocketConnection, "connection_made", record)
+    return accepted
+
+
+def wait_for_a_sign_of_life(connection, clock):
+    assert eventually(
+        lambda: connection._last_seen_at == clock.now or connection.transport.is_closing()
+    )
+    assert not connection.transport.is_closing()
 
 
 def opened(server, text):
-    peer = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=30)
+    address = "127.0.0.1", urlsplit(server.url).port
+    peer = socket.create_connection(address, timeout=PATIENCE_SECONDS)
     peer.sendall(text.encode())
     return peer
 
@@ -56,7 +77,7 @@ def read_until_closed(peer):
             pass
 
 
-def test_peers_that_have_gone_quiet_are_dropped_and_an_idle_call_is_not(office, impatient):
+def test_peers_that_have_gone_quiet_are_dropped_and_an_idle_call_is_not(office, clock, accepted):
     openings = [
         "",
         SPEECH,
@@ -67,22 +88,30 @@ def test_peers_that_have_gone_quiet_are_dropped_and_an_idle_call_is_not(office, 
             for route in ("realtime", "stream")
         ),
     ]
-    with Caller(office) as caller:
-        for peer in [opened(office, text) for text in openings]:
-            read_until_closed(peer)
-        time.sleep(1)
+    until = clock.now + 2 * connections._SILENT_SECONDS
+    with Caller(office) as caller, ThreadPoolExecutor(len(openings)) as pool:
+        caller.sync()  # so its answer to the first ping has come
+        readers = [pool.submit(read_until_closed, opened(office, text)) for text in openings]
+        while clock.now < until or not all(reader.done() for reader in readers):
+            clock.now += connections._PING_AFTER_SECONDS + 1
+            wait_for_a_sign_of_life(accepted[0], clock)
+        for reader in readers:
+            reader.result()
         assert text_of(caller.ask("Hi")[-1]) == ANSWER
 
 
 @pytest.mark.parametrize("opening", [f"{SPEECH}X-Slow: ", f"{SPEECH}Content-Length: 9999\r\n\r\n"])
-def test_a_trickle_does_not_keep_a_connection(office, impatient, opening):
+def test_a_trickle_does_not_keep_a_connection(office, clock, opening):
     with opened(office, opening) as peer, pytest.raises(ConnectionError):
-        for _ in range(600):
+        for _ in range(3000):
             peer.sendall(b" ")
-            time.sleep(0.05)
+            clock.now += 2
+            time.sleep(0.02)
 
 
-def test_a_peer_that_dies_under_a_reply_is_dropped_and_a_slow_reader_is_not(office, impatient):
+def test_a_peer_that_dies_under_a_reply_is_dropped_and_a_slow_reader_is_not(
+    office, clock, accepted
+):
     start = json.dumps(
         {"type": "start", "task": "speak", "inputs": {"text": "Two words. " * 9000}}
     ).encode()
@@ -94,10 +123,14 @@ def test_a_peer_that_dies_under_a_reply_is_dropped_and_a_slow_reader_is_not(offi
             f"ws{office.url[4:]}/v1/stream", close_timeout=0.1, ping_interval=None
         ) as slow:
             slow.send(start)
+            dead_end, slow_end = accepted
             # Twice the longest wait, with megabytes queued ahead of a new ping.
-            for _ in range(150):
-                assert json.loads(slow.recv(30))["type"] == "output"
-                time.sleep(0.02)
+            until = clock.now + 2 * connections._STUCK_SECONDS
+            while clock.now < until or not dead_end.transport.is_closing():
+                clock.now += 30
+                for _ in range(24):  # more than the client has read ahead
+                    assert json.loads(slow.recv(30))["type"] == "output"
+                wait_for_a_sign_of_life(slow_end, clock)
             slow.send(json.dumps({"type": "cancel"}))
             while (kind := json.loads(slow.recv(30))["type"]) == "output":
                 pass
@@ -105,24 +138,38 @@ def test_a_peer_that_dies_under_a_reply_is_dropped_and_a_slow_reader_is_not(offi
         office.assert_nothing_held()
 
 
-def test_the_kernel_ends_a_reply_that_is_not_read_and_no_slow_one(impatient):
+def test_the_kernel_ends_a_reply_that_is_not_read_and_no_slow_one(monkeypatch):
+    """The kernel's clock cannot be held, and rightly ends a reader that the machine has stalled.
+
+    So the slow reader has several tries. With a wrong timeout it would survive none.
+    """
+    monkeypatch.setattr(connections, "_STUCK_SECONDS", 1)
+
     def send(connection, ended):
         with connection, contextlib.suppress(OSError):
             while True:
                 connection.sendall(bytes(1 << 16))
         ended.set()
 
-    with listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as peers:
-        endings = [threading.Event(), threading.Event()]
-        for ended in endings:
-            slow = peers.enter_context(socket.create_connection(listener.getsockname()))
-            threading.Thread(target=send, args=(listener.accept()[0], ended), daemon=True).start()
+    def new_peer():
+        peer = peers.enter_context(socket.create_connection(listener.getsockname()))
+        ended = threading.Event()
+        threading.Thread(target=send, args=(listener.accept()[0], ended), daemon=True).start()
+        return peer, ended
+
+    def slow_reader_survives():
+        slow, ended = new_peer()
         # MP3 at playback speed, on a clock that is as much faster as the timeout is shorter.
-        for _ in range(150):
-            slow.recv(12_800)
-            time.sleep(0.02)
-        assert not endings[1].is_set()
-        assert endings[0].wait(30)
+        with contextlib.suppress(ConnectionError):
+            for _ in range(100):
+                slow.recv(19_200)
+                time.sleep(0.02)
+        return not ended.is_set()
+
+    with listen("127.0.0.1", 0) as listener, contextlib.ExitStack() as peers:
+        _, unread_ended = new_peer()
+        assert eventually(slow_reader_survives)
+        assert unread_ended.wait(PATIENCE_SECONDS)
 
 
 class SlowHost(http.server.BaseHTTPRequestHandler):
@@ -163,7 +210,7 @@ def test_a_download_holds_up_neither_its_cancel_nor_another_request(guarded, slo
             "id": 2,
         }
         assert exchange(type="cancel", id=1) == {"type": "cancelled", "id": 1}
-        assert slow_host.abandoned.wait(10)
+        assert slow_host.abandoned.wait(BEFORE_A_DOWNLOAD_TIMES_OUT)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +233,7 @@ def test_a_realtime_cancel_overtakes_a_download(guarded, slow_host, waiting):
         events = caller.until("response.done")
         assert len(of_type(events, "response.created")) == 1
         assert events[-1]["response"]["status"] == "cancelled"
-    assert slow_host.abandoned.wait(10)
+    assert slow_host.abandoned.wait(BEFORE_A_DOWNLOAD_TIMES_OUT)
 
 
 @pytest.mark.slow

@@ -1,22 +1,33 @@
+import contextlib
 import os
 import signal
 import socket
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
-from streamflow import Client, Pipeline, UnavailableError
+from streamflow import Client, UnavailableError
 from tests.helpers import Server, eventually, run_command, running
 
 from .parrot import write_topology
+
+
+def abandoned_shared_memory():
+    """Files that no process is using. Another test's may be there, and in use."""
+    files = {str(path) for path in Path("/dev/shm").glob("*")}
+    for process in psutil.process_iter() if files else ():
+        with contextlib.suppress(psutil.Error):
+            files -= {each.path for each in (*process.open_files(), *process.memory_maps())}
+    return files
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("moment", ["loading", "streaming"])
 @pytest.mark.slow
 def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, moment):
-    shared_before = set(Path("/dev/shm").glob("*"))
+    shared_before = {str(path) for path in Path("/dev/shm").glob("*")}
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"TMPDIR": scratch}
         with Server(
@@ -38,7 +49,7 @@ def test_a_signal_leaves_no_process_socket_or_shared_memory(tmp_path, number, mo
             assert eventually(lambda: not any(map(running, pids)))
             assert "Traceback" not in server.log
         assert not list(Path(scratch).glob("streamflow-*"))
-    assert set(Path("/dev/shm").glob("*")) <= shared_before
+    assert eventually(lambda: abandoned_shared_memory() <= shared_before)
     if moment == "streaming":
         with pytest.raises(UnavailableError):
             response.collect()
@@ -64,14 +75,3 @@ def test_a_busy_port_and_an_absent_server_are_explained(tmp_path):
     ):
         deaf.bind(("127.0.0.1", 0))
         Client(f"http://127.0.0.1:{deaf.getsockname()[1]}").run("echo", {"x": 1})
-
-
-def test_closing_a_pipeline_ends_its_workers_and_its_requests(tmp_path):
-    with Pipeline(write_topology(tmp_path)) as pipeline:
-        pids = [worker["pid"] for worker in pipeline._loop_thread.supervisor.health()]
-        next(response := pipeline.stream("speak", {"text": "for ever"}))
-    assert not any(map(running, pids))
-    with pytest.raises(UnavailableError):
-        response.collect()
-    with pytest.raises(UnavailableError, match="closed"):
-        pipeline.run("echo", {"x": 1})

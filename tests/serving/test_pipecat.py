@@ -8,8 +8,9 @@ import types
 import pytest
 
 from streamflow import Audio, Client
+from tests.helpers import PATIENCE_SECONDS
 
-from .caller import RATE, silence
+from .caller import RATE, sdk_for, silence
 from .clerk import ANSWER
 
 # Not every package index has this compiled dependency. Pipecat imports it, but calls it only
@@ -25,7 +26,7 @@ from pipecat.pipeline.worker import PipelineParams
 from pipecat.processors.aggregators.llm_context import LLMContext
 from pipecat.processors.aggregators.llm_response_universal import LLMContextAggregatorPair
 from pipecat.processors.frame_processor import FrameProcessor
-from pipecat.services.openai.realtime import events
+from pipecat.services.openai.realtime import events, llm
 from pipecat.services.openai.realtime.llm import OpenAIRealtimeLLMService
 from pipecat.services.openai.stt import OpenAIRealtimeSTTService
 from pipecat.services.openai.tts import OpenAIRealtimeTTSService
@@ -56,7 +57,8 @@ class Call:
 
     def until(self, kind, count=1):
         return WaitUntilFrame(
-            lambda: len(self.of(kind)) >= count or self.of(frames.ErrorFrame), timeout=90
+            lambda: len(self.of(kind)) >= count or self.of(frames.ErrorFrame),
+            timeout=PATIENCE_SECONDS,
         )
 
     def audio(self):
@@ -74,12 +76,17 @@ class Call:
 
 
 @pytest.fixture
-def call():
+def call(monkeypatch, playback_clock):
+    """Pipecat, like the server, tells from the time how much of an answer was played."""
+    monkeypatch.setattr(llm, "time", playback_clock)
     return Call()
 
 
 def pointed_at(server):
-    return {"api_key": "none", "base_url": f"ws{server.url[4:]}/v1/realtime"}
+    """Pipecat cannot ask for speech with no random noise in it, so its key does."""
+    with sdk_for(server) as sdk:
+        secret = sdk.realtime.client_secrets.create(session={"temperature": 0})
+    return {"api_key": secret.value, "base_url": f"ws{server.url[4:]}/v1/realtime"}
 
 
 def said(pcm):
@@ -115,11 +122,20 @@ def test_the_conversation_client_greets_hears_and_answers(call, voice, speech):
     assert call.audio().seconds > 2
 
 
-def test_the_conversation_client_interrupts(call, office, speech):
+def test_the_conversation_client_interrupts(call, office, speech, playback_clock):
+    def play_a_second():
+        playback_clock.now += 1
+        return True
+
     context = LLMContext([{"role": "user", "content": "ramble"}])
-    ended = frames.LLMFullResponseEndFrame
-    script = [frames.LLMContextFrame(context), call.until(frames.TTSAudioRawFrame, 20)]
-    call.run(conversation(office), [*script, *said(speech(QUESTION)), call.until(ended, 2)])
+    script = [
+        frames.LLMContextFrame(context),
+        call.until(frames.TTSAudioRawFrame, 20),
+        WaitUntilFrame(play_a_second),
+        *said(speech(QUESTION)),
+        call.until(frames.LLMFullResponseEndFrame, 2),
+    ]
+    call.run(conversation(office), script)
     assert "".join(frame.text for frame in call.of(frames.TTSTextFrame)).endswith(ANSWER)
     *_, answered = (lines for lines in office.prompts() if "sound" in lines[-1])
     assert " ".join(answered).count(" on") < len(call.of(frames.TTSAudioRawFrame)) - len(

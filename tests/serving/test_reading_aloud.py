@@ -20,7 +20,9 @@ def speak(voice):
             "response_format": "pcm",
             "extra_body": {"seed": 1},
         }
-        yield lambda text: sdk.audio.speech.create(input=text, **options).read()
+        yield lambda text, **changes: sdk.audio.speech.create(
+            input=text, **options | changes
+        ).read()
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,5 @@ def test_fifty_thousand_full_stops_are_a_short_pause(speak):
 
 
 def test_speech_comes_near_full_scale(speak):
-    assert (
-        np.abs(np.frombuffer(speak("What is the capital of France?"), np.int16)).max() > 0.7 * 32767
-    )
+    without_noise = speak("What is the capital of France?", extra_body={"temperature": 0})
+    assert np.abs(np.frombuffer(without_noise, np.int16)).max() > 0.7 * 32767

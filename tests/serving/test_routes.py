@@ -1,3 +1,4 @@
+import itertools
 import json
 import time
 
@@ -6,24 +7,17 @@ import numpy as np
 import pytest
 from websockets.sync.client import connect
 
-from streamflow import Audio, Client, Pipeline, RequestError, StreamflowError
-from tests.helpers import Server, assert_nothing_held, eventually
+from streamflow import Audio, Client, Pipeline, RequestError, StreamflowError, UnavailableError
+from tests.helpers import assert_nothing_held, eventually, running
 
 from .parrot import write_topology
 from .recordings import encoded
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with Server(write_topology(tmp_path_factory.mktemp("topology"))) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def pipeline(tmp_path_factory):
     with Pipeline(write_topology(tmp_path_factory.mktemp("topology"))) as pipeline:
         yield pipeline
-        assert_nothing_held(pipeline)
 
 
 @pytest.fixture(params=["client", "embedded"])
@@ -37,12 +31,17 @@ def socket(server):
         yield socket
 
 
-def falls_silent(requester):
-    def tones():
-        time.sleep(0.2)
-        return requester.run("tally", {"x": 0})["y"]
+def tones_until_silence(requester):
+    """How many are made from the last count until no more are."""
+    counts = []
 
-    return eventually(lambda: tones() == 0)
+    def is_silent():
+        time.sleep(0.1)
+        counts.append(requester.run("tally", {"x": 0})["y"])
+        return counts[-1] == 0
+
+    assert eventually(is_silent)
+    return sum(counts)
 
 
 def test_values_come_back_as_they_went(requester):
@@ -145,12 +144,14 @@ def test_a_stage_that_fails_in_mid_stream_is_named(requester):
 
 
 def test_an_unread_response_stalls_only_itself_and_closing_it_ends_it(requester):
+    requester.run("tally", {"x": 0})
     with requester.stream("speak", {"text": "for ever"}) as response:
         assert next(response).value.samples[0] == 0.25
-        assert falls_silent(requester)
-        assert sum(1 for _ in zip(range(3000), response, strict=False)) == 3000
+        # It goes on past all that the buffers held when it stalled.
+        wanted = tones_until_silence(requester) + 100
+        assert len(list(itertools.islice(response, wanted))) == wanted
     assert next(response, None) is None
-    assert falls_silent(requester)
+    tones_until_silence(requester)
 
 
 def test_requests_share_a_socket_and_survive_bad_messages(socket):
@@ -219,3 +220,16 @@ def test_a_bad_speech_request_gets_openais_error_body(server, body, param, cause
         param,
     )
     assert cause in error["message"]
+
+
+def test_closing_a_pipeline_ends_its_workers_and_its_requests(pipeline):
+    """It comes last, since the other tests share the pipeline."""
+    assert_nothing_held(pipeline)
+    with pipeline:
+        pids = [worker["pid"] for worker in pipeline._loop_thread.supervisor.health()]
+        next(response := pipeline.stream("speak", {"text": "for ever"}))
+    assert not any(map(running, pids))
+    with pytest.raises(UnavailableError):
+        response.collect()
+    with pytest.raises(UnavailableError, match="closed"):
+        pipeline.run("echo", {"x": 1})

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import json
 import sys
-import time
+import threading
 import types
 
 import numpy as np
@@ -11,12 +12,11 @@ import pytest
 from typer.testing import CliRunner
 
 from streamflow import Audio
-from streamflow.cli import commands
-from streamflow.cli.dialogue import Dialogue
+from streamflow.cli import commands, dialogue
 from streamflow.cli.echo import EchoCanceller
 from streamflow.loadgen.meter import PlaybackMeter
 from streamflow.media import vad
-from tests.helpers import eventually, run_command
+from tests.helpers import PATIENCE_SECONDS, Clock, eventually, run_command
 
 from .caller import RATE, pitch
 from .clerk import ANSWER
@@ -55,18 +55,23 @@ class Room:
 
 
 class Devices:
-    """Speakers that play in real time, and a microphone at 48 kHz that picks up both them and what
-    `say` is given.
+    """Speakers, and a microphone at 48 kHz that picks up both them and what `say` is given.
+
+    They move only in `run`, one block at a time, and wait for `took_block` after each.
     """
 
     PortAudioError = OSError
 
     def __init__(self):
         self.played = 0
-        self.clock = 0
+        self.clock = Clock()
+        self.took_block = threading.Semaphore(0)
         self._room = Room(gain=0.5, delay=0.1)
         self._said = []
         self._callback = None
+        self._may_play = threading.Semaphore(0)
+        self._has_played = threading.Semaphore(0)
+        self._closed = False
 
     def InputStream(self, callback, **options):
         self._callback = callback
@@ -79,16 +84,31 @@ class Devices:
         assert eventually(lambda: self._callback)
         self._said = list(samples_of(pcm))
 
+    def run(self, seconds):
+        until = self.clock.now + seconds
+        while self.clock.now < until:
+            self._may_play.release()
+            assert self._has_played.acquire(timeout=PATIENCE_SECONDS)
+
+    def close(self):
+        self._closed = True
+        self._may_play.release()
+        self.took_block.release()
+
     def _play(self, block):
-        time.sleep(len(block) / RATE)
-        self.clock += len(block) / RATE
+        if not self._closed:
+            self._may_play.acquire()
+        if self._closed:
+            return
+        self.clock.now += len(block) / RATE
         self.played += len(block) / RATE if block.any() else 0
         heard = self._room.hear(block)
         said = self._said[: len(block)]
         del self._said[: len(said)]
         heard[: len(said)] += np.array(said, np.float32)
-        if self._callback:
-            self._callback(heard.repeat(2)[:, None], 2 * len(heard), None, None)
+        self._callback(heard.repeat(2)[:, None], 2 * len(heard), None, None)
+        self.took_block.acquire()
+        self._has_played.release()
 
 
 @pytest.mark.parametrize(("barge_in", "objects"), [(True, True), (True, False), (False, True)])
@@ -97,38 +117,68 @@ def test_talk_on_speakers_is_interrupted_by_a_person_only(
     monkeypatch, office, speech, capsys, barge_in, objects
 ):
     monkeypatch.setitem(sys.modules, "sounddevice", devices := Devices())
+    monkeypatch.setattr(dialogue, "time", devices.clock)
     interrupted = barge_in and objects
-    question = speech("What is the capital of France?")
-    objection = speech(OBJECTION)
     words = iter(np.tile(samples_of(speech(PARIS)), 3) + 1e-6)
+    streams = {"out": "", "err": ""}
 
-    class Speaking(Dialogue):
+    class Speaking(dialogue.Dialogue):
+        async def _send_microphone(self, socket):
+            self.socket = socket
+            await super()._send_microphone(socket)
+
+        def _without_echo(self, block):
+            cleaned = super()._without_echo(block)
+            devices.took_block.release()
+            return cleaned
+
         def _play(self, item_id, tones):  # the clerk's tones would never be taken for speech
             super()._play(item_id, Audio(np.fromiter(words, np.float32, len(tones.samples)), RATE))
 
+    talk = Speaking(None, None, None, True, barge_in)
+
+    def times_printed(text):
+        for name, more in zip(streams, capsys.readouterr(), strict=True):
+            streams[name] += more
+        return sum(stream.count(text) for stream in streams.values())
+
+    def catch_up():
+        """Waits until the server has heard all so far. `talk` prints a line for each update."""
+        before = times_printed("Listening")
+        update = talk.socket.send(json.dumps({"type": "session.update", "session": {}}))
+        asyncio.run_coroutine_threadsafe(update, talk.socket.loop).result()
+        assert eventually(lambda: times_printed("Listening") > before)
+
+    def let_pass(seconds):
+        for _ in range(2 * seconds):
+            devices.run(0.5)
+            catch_up()
+
     def caller():
-        devices.say(question)
-        assert eventually(lambda: devices.played > 1, seconds=60)
+        devices.say(speech("What is the capital of France?"))
+        assert eventually(lambda: times_printed("Listening"))
+        devices.run(3)
+        assert eventually(lambda: times_printed("Reply"))
+        let_pass(1)
         if objects:
-            devices.say(objection)
-        printed = []
+            devices.say(speech(OBJECTION))
         if interrupted:
-            assert eventually(
-                lambda: (
-                    printed.append(capsys.readouterr().out) or "".join(printed).count("Reply") == 2
-                )
-            )
+            let_pass(2)
+            devices.run(1)
+            assert eventually(lambda: times_printed("Reply") == 2)
         else:
-            assert eventually(lambda: devices.played > 4.99, seconds=60)
-            ended = devices.clock
-            assert eventually(lambda: devices.clock > ended + 1)
-        return "".join(printed) + capsys.readouterr().out
+            let_pass(5)
+            assert devices.played > 4.99
+            office.assert_nothing_held()
+        catch_up()
+        return streams["out"]
 
     async def converse():
-        holding = asyncio.create_task(
-            Speaking(None, None, None, True, barge_in).hold(office.url, None)
-        )
-        printed = await asyncio.to_thread(caller)
+        holding = asyncio.create_task(talk.hold(office.url, None))
+        try:
+            printed = await asyncio.to_thread(caller)
+        finally:
+            devices.close()
         assert holding.cancel()
         return printed
 

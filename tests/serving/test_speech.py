@@ -59,7 +59,7 @@ def test_each_format_streams_and_a_disconnect_frees_every_stage(office, speech_a
     ) as response:
         assert len(next(response.iter_bytes(4000))) == 4000
     office.assert_nothing_held()
-    assert 0 < office.report()["horn"].count("step") < 2000
+    assert 0 < len(office.report()["horn"]) < 2000
 
 
 def test_a_wav_that_nobody_streams_gives_its_true_length(office, speech_api):

@@ -5,7 +5,6 @@ import functools
 import io
 import re
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import av
@@ -206,35 +205,37 @@ def test_a_cue_has_at_most_two_lines_of_42_characters(digest, speech, text):
 
 def test_long_uploads_give_text_early_and_stop_decoding_when_abandoned(office, monkeypatch):
     pieces = AudioDecoder.pieces
+    real = transcriptions.transcribe
     decoded = []
-    abandoned = threading.Event()
+    begun = set()
 
     def watched(decoder):
-        """After two minutes of sound it crawls, so that a server which read all of it first would
-        never answer.
-        """
         seconds = 0
         try:
             for piece in pieces(decoder):
                 seconds += len(piece) / decoder.rate
-                if seconds > 120 and not abandoned.is_set():
-                    time.sleep(0.2)
                 yield piece
         finally:
             decoded.append(seconds)
 
+    async def hold_later_passages(served, audio, params, hurried):
+        if params["prompt"] in begun:
+            await asyncio.Event().wait()
+        begun.add(params["prompt"])
+        return await real(served, audio, params, hurried)
+
     monkeypatch.setattr(AudioDecoder, "pieces", watched)
+    monkeypatch.setattr(transcriptions, "transcribe", hold_later_passages)
     ten_seconds = np.pad(READER, (0, 10 * RATE - len(READER)))
     file = recording([(0, ten_seconds[None])], RATE, "mp3", "libmp3lame") * 300
     with sdk_for(office) as sdk:
         create = functools.partial(
             sdk.audio.transcriptions.create, model="whisper-1", file=file, stream=True
         )
-        streams = [create(prompt="Hi.", timeout=60) for _ in range(4)]
-        assert [next(stream).delta for stream in streams] == ["Hi."] * 4
+        streams = [create(prompt=name) for name in "ABCD"]
+        assert [next(stream).delta for stream in streams] == list("ABCD")
         for stream in streams:
             stream.close()
-    abandoned.set()
     assert eventually(lambda: len(decoded) == 4)
     assert max(decoded) < 1000
 

@@ -1,7 +1,5 @@
 """Who has the floor, on the clerk, which hears whatever the transcription's prompt says."""
 
-import time
-
 import pytest
 
 from tests.helpers import eventually
@@ -10,6 +8,8 @@ from .caller import RATE, Caller, audio_of, cough, of_type, silence, text_of, us
 from .clerk import ANSWER, SECONDS_PER_WORD
 
 LONG = "Wait, I have another question."
+UNBROKEN = "What is the capital of France?"
+"""It has no pause in which a draft would begin."""
 BRIEF = "No."
 
 
@@ -23,21 +23,29 @@ def start_rambling(caller):
     return caller.expect("response.output_audio.delta")["item_id"]
 
 
-def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(office, speech):
+def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(
+    office, speech, playback_clock
+):
+    elapsed = 1.1
+    sounded_later = []
+
+    def is_quiet():
+        report = office.report()
+        sounded_later.extend(report["horn"])
+        return report == {"desk": [], "horn": []}
+
     with Caller(office, audio=hearing("recite")) as caller:
-        began = time.monotonic()
         item_id = start_rambling(caller)
-        time.sleep(1)
+        # Far more is sent than can have been played.
+        while len(audio_of(caller.events)) < 2 * RATE * 3 * elapsed:
+            caller.until("response.output_audio.delta")
+        playback_clock.now += elapsed
         caller.append(speech(LONG))
         caller.until("input_audio_buffer.speech_started")
-        elapsed = time.monotonic() - began
         ending = caller.until("response.done")
         assert office.report()["horn"]
-        time.sleep(0.3)
-        assert all(
-            log.count("step") <= 1 for node, log in office.report().items() if node == "horn"
-        )
-        assert office.report() == {"desk": [], "horn": []}
+        assert eventually(is_quiet)
+        assert sounded_later.count("on ") <= 1
         assert ending[-1]["response"]["status_details"] == {
             "type": "cancelled",
             "reason": "turn_detected",
@@ -46,8 +54,6 @@ def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(office, s
 
         heard = text_of(caller.retrieve(item_id))
         assert 3 <= len(heard.split()) <= elapsed / SECONDS_PER_WORD
-        # Far more was sent than can have been played.
-        assert len(audio_of(caller.events)) > 2 * RATE * 2 * elapsed
         caller.append(silence(0.8))
         assert text_of(caller.expect("response.done")) == f"user: ramble | assistant: {heard}"
 
@@ -139,10 +145,10 @@ def test_interruption_can_be_turned_off_and_the_turn_is_answered_afterwards(offi
 
 def test_work_starts_in_the_silence_and_is_discarded_if_the_caller_goes_on(office, speech):
     with Caller(office, audio=hearing("First", silence_duration_ms=1000)) as caller:
-        caller.append(speech(LONG) + silence(0.4))
+        caller.append(speech(UNBROKEN) + silence(0.4))
         assert eventually(lambda: ["user: First"] in office.prompts())
         caller.update(audio=hearing("Second"))
-        caller.append(speech(LONG) + silence(0.4))
+        caller.append(speech(UNBROKEN) + silence(0.4))
         assert eventually(lambda: ["user: Second"] in office.prompts())
         assert not [
             each for each in caller.events + caller.sync() if each["type"].startswith("response")

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -30,8 +31,8 @@ def client(voice):
 
 
 @pytest.fixture(scope="module")
-def question(client):
-    return client.run("speak", {"text": QUESTION}, seed=1)["audio"].to_wav()
+def question(speech):
+    return Audio.from_pcm16(speech(QUESTION), RATE).to_wav()
 
 
 def test_a_spoken_question_gets_a_spoken_answer(client, question):
@@ -44,10 +45,11 @@ def test_a_spoken_question_gets_a_spoken_answer(client, question):
 
 
 def test_audio_leaves_while_the_thinker_is_still_writing(client):
-    names = [
-        name for name, _ in client.stream("converse", STORY, max_tokens=60, ignore_eos=True, seed=1)
-    ]
-    assert names[names.index("audio") :].count("text") > 20
+    with client.stream("converse", STORY, max_tokens=4000, ignore_eos=True) as response:
+        names = (output.name for output in response)
+        assert "audio" in names  # which reads no further than the first
+        later_text = (name for name in names if name == "text")
+        assert len(list(itertools.islice(later_text, 21))) == 21
 
 
 def test_audio_leaves_before_the_text_has_all_come(client):
@@ -247,11 +249,15 @@ def test_chat_has_stop_strings_and_logprobs(voice):
         assert all(len(each.top_logprobs) == 2 for each in choice.logprobs.content)
 
 
-def test_say_and_talk_use_a_server(voice, tmp_path):
+def test_say_and_talk_use_a_server(voice, client, question, tmp_path):
     said = run_command(
         "say", "-", "--url", voice.url, "--seed", 1, "--out", tmp_path / "q.wav", input=QUESTION
     )
     assert all(figure in said.stderr for figure in ("first audio", "buffer", "real-time factor"))
+    expected = client.run("speak", {"text": QUESTION}, seed=1)["audio"]
+    assert Audio.read(tmp_path / "q.wav").to_pcm16() == expected.to_pcm16()
+
+    (tmp_path / "q.wav").write_bytes(question)
     talked = run_command(
         "talk", "--in", tmp_path / "q.wav", "--url", voice.url, "--out", tmp_path / "a.wav"
     )
