@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from streamflow import CheckpointError
 from streamflow.checkpoints import TransformersFolder, Weights, read_json
@@ -17,6 +17,9 @@ from streamflow.model import Setup
 
 from ..common.chat_template import load_tokenizer
 from ..common.decoders import decoder_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 CHECKPOINT = "bagel"
 FORMAT = TransformersFolder(
@@ -47,7 +50,7 @@ def folder_of(setup: Setup) -> Path:
     return setup.checkpoints[CHECKPOINT]
 
 
-def read_settings(setup: Setup, name: str) -> Any:
+def read_settings(setup: Setup, name: str) -> SimpleNamespace:
     keys = read_json(folder_of(setup) / name)
     if not keys:
         raise CheckpointError(f"{folder_of(setup)} has no {name}.")
@@ -85,13 +88,14 @@ def table_side(weights: Weights, name: str, default: int) -> int:
     return math.isqrt(shape[0]) if shape else default
 
 
-def tokenizer_and_markers(setup: Setup) -> tuple[Any, list[int]]:
+def tokenizer_and_markers(setup: Setup) -> tuple["PreTrainedTokenizerFast", list[int]]:
     """Returns the tokenizer, and the ids that start and end a text and then an image."""
     words = {word: token for token, word in enumerate(_MARKERS, 256)}
     tokenizer = setup.shared(
         "tokenizer", lambda: load_tokenizer(setup, CHECKPOINT, 260, words, family="qwen2")
     )
-    missing = [word for word in _MARKERS if word not in tokenizer.get_added_vocab()]
+    added = tokenizer.get_added_vocab()
+    missing = [word for word in _MARKERS if word not in added]
     if missing:
         raise CheckpointError(f"The tokenizer in {folder_of(setup)} lacks {', '.join(missing)}.")
-    return tokenizer, tokenizer.convert_tokens_to_ids(_MARKERS)
+    return tokenizer, [added[word] for word in _MARKERS]

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import tokenizers
@@ -16,6 +16,9 @@ from .conversation import Message
 from .text_encoder import TextEncoder
 from .tool_calls import learn_syntax, one_call_per_turn, takes_parallel_calls
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
 
 class ChatTemplate:
     """Renders messages with a checkpoint's template, and tokenizes the result.
@@ -23,11 +26,13 @@ class ChatTemplate:
     Its methods are thread-safe, and take time in proportion to their text.
     """
 
-    def __init__(self, tokenizer: Any, fallback: str, **variables: Any) -> None:
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", fallback: str, **variables: Any
+    ) -> None:
         """`fallback` is for a checkpoint with no template. The template sees `variables`."""
         self.tokenizer = tokenizer
         self.encoder = TextEncoder(tokenizer)
-        self._options = {
+        self._options: dict[str, Any] = {
             "chat_template": None if tokenizer.chat_template else fallback,
             **variables,
         }
@@ -103,7 +108,7 @@ class ChatTemplate:
         return value
 
     def _render(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> str:
-        options = {
+        options: dict[str, Any] = {
             "tools": tools,
             "add_generation_prompt": True,
             "tokenize": False,
@@ -123,7 +128,7 @@ def load_tokenizer(
     size: int,
     words: Mapping[str, int] | None = None,
     family: str | None = None,
-) -> Any:
+) -> "PreTrainedTokenizerFast":
     """Loads the checkpoint's tokenizer.
 
     Random weights may come without one. They get a tokenizer of `size` tokens, which has the bytes
@@ -140,7 +145,7 @@ def load_tokenizer(
     return tokenizer
 
 
-def _byte_tokenizer(size: int, words: Mapping[str, int]) -> Any:
+def _byte_tokenizer(size: int, words: Mapping[str, int]) -> "PreTrainedTokenizerFast":
     from transformers import PreTrainedTokenizerFast
 
     byte_level = tokenizers.pre_tokenizers.ByteLevel

@@ -1,12 +1,16 @@
 """Converts a transformers config to the shared decoder's."""
 
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from streamflow import CheckpointError
 from streamflow.layers import DecoderConfig
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def decoder_config(config: Any, **family: Any) -> DecoderConfig:
+
+def decoder_config(config: "PreTrainedConfig | SimpleNamespace", **family: Any) -> DecoderConfig:
     """`family` gives what the model's class implies and its config does not say."""
     if config.hidden_act != "silu":
         raise CheckpointError(

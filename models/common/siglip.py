@@ -1,6 +1,6 @@
 """SigLIP's layers."""
 
-from typing import Any
+from types import SimpleNamespace
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ _NAMES = EncoderNames(
 )
 
 
-def _block(weights: Weights, config: Any) -> EncoderBlock:
+def _block(weights: Weights, config: SimpleNamespace) -> EncoderBlock:
     width = config.hidden_size
     heads = config.num_attention_heads
     inner = config.intermediate_size
@@ -28,7 +28,7 @@ def _block(weights: Weights, config: Any) -> EncoderBlock:
 class SiglipLayers:
     """The transformer that takes embedded patches to their final, normed states."""
 
-    def __init__(self, weights: Weights, config: Any, layers: int) -> None:
+    def __init__(self, weights: Weights, config: SimpleNamespace, layers: int) -> None:
         self._blocks = [
             _block(weights.under(f"encoder.layers.{layer}"), config) for layer in range(layers)
         ]

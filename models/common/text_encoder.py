@@ -3,9 +3,12 @@
 import re
 from collections.abc import Collection, Iterable
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING
 
 import tokenizers
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 _SLICE_CHARACTERS = 8192
 
@@ -17,7 +20,7 @@ class TextEncoder:
     share it.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
         added = [token for _, token in sorted(tokenizer.added_tokens_decoder.items())]
         # Tags such as <tool_call> steer the model too, though the tokenizer does not call them
         # special.

@@ -3,13 +3,17 @@
 A bad guess would move an arm, so none is made.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from streamflow import CheckpointError
 
 from .checkpoint import Config
 from .statistics import Statistics, lerobot_steps
+
+if TYPE_CHECKING:
+    from .robot import RobotSettings
 
 _JOINTS = {
     "droid": [0, 1, 2, 3, 4, 5, 6],
@@ -51,7 +55,9 @@ class ActionSpace(NamedTuple):
     adapt_aloha: bool
 
 
-def read_action_space(config: Config, statistics: Statistics, settings: Any) -> ActionSpace:
+def read_action_space(
+    config: Config, statistics: Statistics, settings: "RobotSettings"
+) -> ActionSpace:
     """Takes the action space from the topology's settings, or else from the checkpoint.
 
     Raises CheckpointError if neither gives it.
@@ -62,7 +68,7 @@ def read_action_space(config: Config, statistics: Statistics, settings: Any) -> 
     if statistics.source is None:
         return ActionSpace(robot, list(settings.relative_actions or ()), bool(settings.adapt_aloha))
 
-    relative = settings.relative_actions
+    relative: Sequence[int] | None = settings.relative_actions
     if relative is None:
         relative = _recorded_relative(config, statistics, trained_for, settings.adapt_aloha)
     if relative is None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from .checkpoint import load_part
 from .encoder import Encoder, EncoderSettings
 from .media import INPUT_AUDIO
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _FRAMES_PER_ROW = 8
 
 
@@ -27,7 +30,7 @@ class AudioTower:
     Each piece of mel frames is convolved alone, and attention stays within a window of pieces.
     """
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         weights = weights.under("thinker.audio_tower")
         config = config.thinker_config.audio_config
         width = config.d_model

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from streamflow import CheckpointError
 from streamflow.checkpoints import Weights, read_config
@@ -11,6 +11,9 @@ from streamflow.model import Setup
 
 from ..common.chat_template import ChatTemplate, load_tokenizer
 from ..common.decoders import decoder_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 CHECKPOINT = "omni"
 
@@ -35,7 +38,7 @@ def folder_of(setup: Setup) -> Path:
     return setup.checkpoints[CHECKPOINT]
 
 
-def omni_config(setup: Setup, *, speech: bool = False) -> Any:
+def omni_config(setup: Setup, *, speech: bool = False) -> "PreTrainedConfig":
     config = read_config(folder_of(setup), ("qwen3_omni_moe",))
     if speech and not config.enable_audio_output:
         raise CheckpointError(
@@ -44,7 +47,9 @@ def omni_config(setup: Setup, *, speech: bool = False) -> Any:
     return config
 
 
-def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network]) -> Network:
+def load_part(
+    setup: Setup, part: str, build: Callable[[Weights, "PreTrainedConfig"], Network]
+) -> Network:
     """Builds one part's network. A tensor that belongs to no part is an error in all of them."""
     weights = setup.weights(CHECKPOINT)
     network = build(weights, omni_config(setup, speech=part in ("talker", "code2wav")))
@@ -53,14 +58,14 @@ def load_part(setup: Setup, part: str, build: Callable[[Weights, Any], Network])
     return network
 
 
-def load_template(setup: Setup, config: Any) -> ChatTemplate:
+def load_template(setup: Setup, config: "PreTrainedConfig") -> ChatTemplate:
     words = {f"<|{name}|>": getattr(config, f"{name}_token_id") for name in ("im_start", "im_end")}
     words |= {role: getattr(config, f"{role}_token_id") for role in ("system", "user", "assistant")}
     size = config.thinker_config.text_config.vocab_size
     return ChatTemplate(load_tokenizer(setup, CHECKPOINT, size, words), _CHATML)
 
 
-def sparse_decoder(config: Any, shared_inner: int = 0) -> DecoderConfig:
+def sparse_decoder(config: "PreTrainedConfig", shared_inner: int = 0) -> DecoderConfig:
     if config.mlp_only_layers or config.decoder_sparse_step != 1:
         raise CheckpointError(
             "The checkpoint mixes dense layers among its experts, which is not supported."

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from streamflow import RequestError
+from streamflow import Audio, RequestError
 from streamflow.model import CONTEXT_FULL, AudioKind, MediaPart, Video, read_image
 
 INPUT_AUDIO = AudioKind(16000)
@@ -55,7 +55,7 @@ class MediaReader:
         size = self._fit(image, min_pixels, max_pixels, groups=1)
         return _keyed(kind="image", frames=_pixels(image, size)[None], seconds=0.0)
 
-    def _samples(self, data: Any) -> Tensor:
+    def _samples(self, data: bytes | Audio) -> Tensor:
         samples = INPUT_AUDIO.read(data)
         self._count_rows(len(samples) * _AUDIO_ROWS_PER_SECOND // INPUT_AUDIO.rate)
         return samples

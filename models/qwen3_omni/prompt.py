@@ -3,13 +3,16 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .media import Media
 from .positions import grid, next_position, sequential_positions
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def media_rows(is_media: Tensor, planes: Tensor) -> dict[str, Tensor]:
@@ -38,7 +41,7 @@ class Prompt:
 
     def __init__(
         self,
-        config: Any,
+        config: "PreTrainedConfig",
         encoded: list[Any],
         heard: Mapping[bytes, Tensor],
         seen: Mapping[bytes, Tensor],

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import Field
@@ -26,6 +26,9 @@ from streamflow.model import Memory, Setup
 from .checkpoint import folder_of, load_part
 from .encoder import Encoder, EncoderSettings
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _NORM_EPS = 1e-6
 _ROPE_THETA = 10000.0
 _PIXELS_PER_JOB = 1 << 21  # a video is encoded in short steps, between which speech goes on
@@ -34,7 +37,7 @@ _PIXELS_PER_JOB = 1 << 21  # a video is encoded in short steps, between which sp
 class _Merger:
     """Joins each square of neighbouring patches into a row."""
 
-    def __init__(self, weights: Weights, config: Any, norm_joined: bool) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig", norm_joined: bool) -> None:
         self._joined = config.hidden_size * config.spatial_merge_size**2
         self._normed = self._joined if norm_joined else config.hidden_size
         self._norm = LayerNorm.load(weights.under("ln_q"), self._normed, _NORM_EPS)
@@ -45,7 +48,7 @@ class _Merger:
         return self._mlp(self._norm(x.view(-1, self._normed)).view(-1, self._joined))
 
 
-def _load_block(weights: Weights, config: Any) -> EncoderBlock:
+def _load_block(weights: Weights, config: "PreTrainedConfig") -> EncoderBlock:
     names = EncoderNames(
         ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.linear_fc1", "mlp.linear_fc2")
     )
@@ -63,7 +66,7 @@ def _load_block(weights: Weights, config: Any) -> EncoderBlock:
 class VisionTower:
     """The vision encoder's network. Attention stays within a group of frames."""
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         weights = weights.under("thinker.visual")
         config = config.thinker_config.vision_config
         self.patch = config.patch_size

@@ -1,7 +1,7 @@
 """The clip encoder and the masked-token predictor, for a checkpoint in transformers' layout."""
 
 from collections.abc import Generator, Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -17,8 +17,11 @@ from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 from .frames import MAX_FRAMES
 from .transformer import PATCH, TUBELET, Encoder, Sizes, Stack
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def _stack(weights: Weights, config: Any, prefix: str) -> Stack:
+
+def _stack(weights: Weights, config: "PreTrainedConfig", prefix: str) -> Stack:
     width = getattr(config, f"{prefix}hidden_size")
     sizes = Sizes(
         width=width,
@@ -30,7 +33,7 @@ def _stack(weights: Weights, config: Any, prefix: str) -> Stack:
     return Stack(weights.under("layer"), weights.under("layernorm"), sizes, side, fused=False)
 
 
-def _encoder(weights: Weights, config: Any) -> Encoder:
+def _encoder(weights: Weights, config: "PreTrainedConfig") -> Encoder:
     return Encoder(
         weights.under("embeddings.patch_embeddings.proj"),
         _stack(weights, config, ""),
@@ -39,7 +42,7 @@ def _encoder(weights: Weights, config: Any) -> Encoder:
 
 
 class _Predictor:
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         outer = config.hidden_size
         width = config.pred_hidden_size
         self._dtype = weights.dtype
@@ -74,15 +77,15 @@ class _Part(Component):
         return setup.memory()
 
     @classmethod
-    def _load(cls, setup: Setup) -> tuple[Any, Any]:
+    def _load(cls, setup: Setup) -> tuple[Encoder | _Predictor, "PreTrainedConfig"]:
         config = read_config(setup.checkpoints["vjepa2"], ("vjepa2",))
         weights = setup.weights("vjepa2")
         if (config.patch_size, config.tubelet_size, config.hidden_act) != (PATCH, TUBELET, "gelu"):
             raise CheckpointError(
                 f"Only patches of {TUBELET}x{PATCH}x{PATCH} and the activation gelu are supported."
             )
-        build = _encoder if cls.part == "encoder" else _Predictor
-        network = build(weights.under(cls.part), config)
+        own = weights.under(cls.part)
+        network = _encoder(own, config) if cls.part == "encoder" else _Predictor(own, config)
         weights.finish(ignore=["predictor.*" if cls.part == "encoder" else "encoder.*"])
         return network, config
 

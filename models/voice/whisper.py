@@ -1,6 +1,6 @@
 """Whisper's encoder and decoder."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from streamflow.engines import KVShape, TokenStep
 from streamflow.layers import Conv1d, Embedding, LayerNorm, Linear
 
 from ..common.whisper_block import load_whisper_block
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 class _DecoderBlock:
@@ -39,7 +42,7 @@ class _DecoderBlock:
 class Whisper:
     """Holds the weights of the encoder and the decoder."""
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         heads = config.decoder_attention_heads
         self.kv_shape = KVShape(config.decoder_layers, heads, config.d_model // heads)
         self._dtype = weights.dtype
@@ -47,7 +50,7 @@ class Whisper:
         self._load_decoder(weights, config)
         weights.finish()
 
-    def _load_encoder(self, weights: Weights, config: Any) -> None:
+    def _load_encoder(self, weights: Weights, config: "PreTrainedConfig") -> None:
         width = config.d_model
         encoder = weights.under("model.encoder")
         self._stem = [
@@ -73,7 +76,7 @@ class Whisper:
         ]
         self._encoder_norm = LayerNorm.load(encoder.under("layer_norm"), width)
 
-    def _load_decoder(self, weights: Weights, config: Any) -> None:
+    def _load_decoder(self, weights: Weights, config: "PreTrainedConfig") -> None:
         width = config.d_model
         heads = config.decoder_attention_heads
         layers = config.decoder_layers

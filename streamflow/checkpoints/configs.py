@@ -6,11 +6,14 @@ import logging
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..errors import CheckpointError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,7 +39,7 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in names)
 
 
-def read_config(folder: Path, model_types: Collection[str]) -> Any:
+def read_config(folder: Path, model_types: Collection[str]) -> "PreTrainedConfig":
     from transformers import AutoConfig, PreTrainedConfig
 
     # It warns of RoPE keys that published configs have and that its own models read.

@@ -177,7 +177,7 @@ def _flattened(value: object, *path: str) -> Iterator[tuple[str, Tensor]]:
             yield from _flattened(inner, *path, str(key))
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path) -> "safe_open | _PickledFile":
     try:
         if path.suffix == ".safetensors":
             return safe_open(path, "pt")

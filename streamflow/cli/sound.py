@@ -5,7 +5,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import soxr
@@ -136,7 +136,7 @@ async def microphone(rate: int) -> AsyncGenerator[Audio, None]:
     blocks: asyncio.Queue[Samples] = asyncio.Queue()
     loop = asyncio.get_running_loop()
 
-    def keep(block: Any, *status: Any) -> None:
+    def keep(block: Samples, *status: object) -> None:
         loop.call_soon_threadsafe(blocks.put_nowait, block[:, 0].copy())
 
     try:

@@ -1,16 +1,18 @@
 """From exchanges to figures, and from those to a table and a plot."""
 
-import importlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rich.table import Table
 
 from ..errors import StreamflowError
 from .exchange import Exchange
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Figures = dict[str, Any]
 
@@ -93,13 +95,14 @@ def _cell(value: float | None) -> str:
     return f"{value:.3g}"
 
 
-def new_figure() -> Any:
+def new_figure() -> "Figure":
     try:
-        return importlib.import_module("matplotlib.figure").Figure((11, 3.2), layout="constrained")
+        from matplotlib.figure import Figure
     except ImportError:
         raise StreamflowError(
             "A plot needs matplotlib. Install streamflow with its extra `plot`."
         ) from None
+    return Figure((11, 3.2), layout="constrained")
 
 
 def plot(runs: Sequence[Figures], path: Path) -> None:

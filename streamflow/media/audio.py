@@ -65,7 +65,7 @@ class Audio:
         return cls(samples, decoder.rate)
 
     @classmethod
-    def from_pcm16(cls, data: bytes, rate: int) -> "Audio":
+    def from_pcm16(cls, data: bytes | bytearray, rate: int) -> "Audio":
         if len(data) % 2:
             raise RequestError(f"16-bit PCM has an even number of bytes, not {len(data)}.")
         return cls(np.frombuffer(data, "<i2") / np.float32(32768), rate)

@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 from collections.abc import Generator, Iterator
-from typing import IO, Any
+from typing import IO
 
 import av
 import numpy as np
@@ -173,7 +173,7 @@ class AudioDecoder:
                 if count % _PACKETS_AT_ONCE == 0:
                     yield _silence(0)
 
-    def _packets(self, container: InputContainer) -> Iterator[Any]:
+    def _packets(self, container: InputContainer) -> Iterator["av.Packet[av.AudioStream] | None"]:
         """Yields packets, reading on past damage. The last is None or empty, to drain a decoder."""
         for _ in range(_MAX_READ_ERRORS):
             try:

@@ -3,7 +3,7 @@
 import asyncio
 import fractions
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import cast
 
 import av
 import numpy as np
@@ -49,7 +49,7 @@ def to_pcm16(audio_format: str, data: bytes) -> bytes:
     """Decodes audio in one of the formats that have no container."""
     if audio_format not in _G711 or not data:
         return data
-    decoder: Any = av.CodecContext.create(_G711[audio_format], "r")
+    decoder = cast(av.AudioCodecContext, av.CodecContext.create(_G711[audio_format], "r"))
     decoder.sample_rate = rate_of(audio_format)
     decoder.layout = "mono"
     return b"".join(frame.to_ndarray().tobytes() for frame in decoder.decode(av.Packet(data)))
@@ -76,7 +76,7 @@ class AudioWriter:
         self._filters = FilterChain(source_rate, rate, at_speed(speed))
         self._pipe = _Pipe()
         self._samples = 0
-        self._container: Any = None
+        self._container: av.container.OutputContainer | None = None
         if audio_format == "wav":
             self._pipe.write(wav_header(rate))
         elif audio_format in _COMPRESSED:
@@ -84,9 +84,10 @@ class AudioWriter:
             self._container = av.open(
                 self._pipe, "w", muxer, container_options=options | {"flush_packets": "1"}
             )
-            self._stream = self._container.add_stream(
+            stream = self._container.add_stream(
                 codec, rate, layout="mono", bit_rate=_BITS_PER_SECOND
             )
+            self._stream = cast(av.AudioStream, stream)
 
     @property
     def seconds(self) -> float:

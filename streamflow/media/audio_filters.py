@@ -4,7 +4,6 @@ import contextlib
 import fractions
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import av
 import av.filter
@@ -44,7 +43,7 @@ class FilterChain:
         self._rate = rate
         self._output_rate = output_rate
         self._samples = 0
-        self._graph: Any = None
+        self._graph: av.filter.Graph | None = None
         if filters or rate != output_rate:
             graph = av.filter.Graph()
             source = graph.add_abuffer(

@@ -3,7 +3,6 @@
 import io
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import av
 from PIL import Image, ImageOps
@@ -110,19 +109,16 @@ class Video:
         except (av.FFmpegError, OSError, ValueError):
             raise _damaged_video() from None
 
-    def _open(self) -> Any:
+    def _open(self) -> av.container.InputContainer:
         return av.open(io.BytesIO(self._data), "r", options={"format_whitelist": CONTAINERS})
 
-    def _time(self, packet_or_frame: Any, index: int) -> float:
-        stamp = packet_or_frame.pts
-        return (
-            index * self._frame_seconds
-            if stamp is None
-            else float(stamp * packet_or_frame.time_base)
-        )
+    def _time(self, timed: "av.Packet[av.VideoStream] | av.VideoFrame", index: int) -> float:
+        if timed.pts is None or timed.time_base is None:
+            return index * self._frame_seconds
+        return float(timed.pts * timed.time_base)
 
 
-def _upright(frame: Any) -> Image.Image:
+def _upright(frame: av.VideoFrame) -> Image.Image:
     image: Image.Image = frame.to_image()
     return image.rotate(frame.rotation, expand=True)
 

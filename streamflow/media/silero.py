@@ -2,12 +2,15 @@
 
 import functools
 import importlib.metadata
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .audio_decoder import Samples
+
+if TYPE_CHECKING:
+    import onnxruntime
 
 RATE = 16000
 FRAME_MS = 32
@@ -21,7 +24,7 @@ _MAX_GAIN = 30
 
 
 @functools.cache
-def load_model() -> Any:
+def load_model() -> "onnxruntime.InferenceSession":
     import onnxruntime
 
     # The model is found by its path, since importing its package would change torch's thread count.

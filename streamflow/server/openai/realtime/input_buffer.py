@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import Any
 
 from ....encoding import from_base64
 from ....errors import RequestError
@@ -75,7 +74,7 @@ class InputBuffer:
             yield self._meter.measure(Audio.from_pcm16(pcm[:whole], self._rate))
 
     async def between(self, start: int, end: int | None) -> Audio:
-        pcm: Any = bytearray()
+        pcm = bytearray()
         last = self._offset(end)
         for first in range(self._offset(start), last, _MAX_PCM_BYTES_ON_LOOP):
             if pcm:
