@@ -69,6 +69,10 @@ class Simulation(Cluster):
         monkeypatch.setattr(
             drone, "spend", lambda seconds: setattr(self, "now", self.now + seconds)
         )
+        # Nobody listens to the notes, and attention would take a fifth of the tests' time.
+        monkeypatch.setattr(
+            drone, "sum_of_context", lambda step, _: {"sum": torch.zeros(len(step.last_rows))}
+        )
         components = {
             name: build(
                 node.component,
