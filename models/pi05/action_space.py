@@ -5,15 +5,13 @@ A bad guess would move an arm, so none is made.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from streamflow import CheckpointError
 
 from .checkpoint import Config
+from .settings import RobotSettings
 from .statistics import Statistics, lerobot_steps
-
-if TYPE_CHECKING:
-    from .robot import RobotSettings
 
 _JOINTS = {
     "droid": [0, 1, 2, 3, 4, 5, 6],
@@ -56,7 +54,7 @@ class ActionSpace(NamedTuple):
 
 
 def read_action_space(
-    config: Config, statistics: Statistics, settings: "RobotSettings"
+    config: Config, statistics: Statistics, settings: RobotSettings
 ) -> ActionSpace:
     """Takes the action space from the topology's settings, or else from the checkpoint.
 

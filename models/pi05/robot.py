@@ -5,18 +5,17 @@ It has no weights.
 
 import json
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Literal
-
-from pydantic import Field, NonNegativeInt
+from typing import Any
 
 from streamflow import CheckpointError, RequestError
 from streamflow.engines import Later, offload
 from streamflow.graph import op
-from streamflow.model import Call, Component, Memory, NodeSettings, Setup
+from streamflow.model import Call, Component, Memory, Setup
 
 from .action_space import read_action_space
 from .checkpoint import CHECKPOINT, Config
-from .observations import ALOHA_RESET_POSE, MAX_TASK_LENGTH, Conventions
+from .observations import ALOHA_RESET_POSE, Conventions
+from .settings import RobotSettings
 from .statistics import Statistics, lerobot_steps, read_statistics
 from .tokenizer import find_tokenizer, load_encoder
 
@@ -26,17 +25,6 @@ _DEFAULT_CAMERAS = [
     "observation.images.left_wrist_0_rgb",
     "observation.images.right_wrist_0_rgb",
 ]
-
-
-class RobotSettings(NodeSettings):
-    statistics: str | None = None
-    tokenizer: str | None = None
-    robot: Literal["droid", "libero", "aloha", "lerobot"] | None = None
-    state_in_prompt: bool | None = None
-    pad_state: bool = False
-    adapt_aloha: bool | None = None
-    relative_actions: tuple[NonNegativeInt, ...] | None = None
-    default_prompt: str | None = Field(None, max_length=MAX_TASK_LENGTH, pattern=r"\S")
 
 
 def _conventions(

@@ -96,8 +96,8 @@ class _MessagesIntake(Intake):
         key, *inner = problem["loc"]
         has_parts = key == "content" and fields["content"] is message.get("content")
         path += f".content[{inner[0]}]" if has_parts else f".{key}"
-        raised = problem.get("ctx", {}).get("error")
-        refusal = raised.__cause__ if raised else RequestError(_MALFORMED_CALL)
+        raised: Exception = problem.get("ctx", {}).get("error", RequestError(_MALFORMED_CALL))
+        refusal = raised.__cause__ or raised
         if not isinstance(refusal, RequestError):
             raise raised  # a fault in the media reader
         raise RequestError(f"{path}: {refusal}", path, refusal.code)
