@@ -90,6 +90,9 @@ def install_kit(site):
         site,
     ]
     subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT], check=True)
+    # The stages import the checkout, so the C kernels go there, as in an editable install.
+    for library in site.glob("streamflow/kernels/*.so"):
+        shutil.copy(library, ROOT / "streamflow/kernels")
     with tarfile.open(KIT / "site.tar.xz") as archive:
         archive.extractall(site, filter="data")
     return site

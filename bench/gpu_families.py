@@ -14,7 +14,6 @@ from streamflow.checkpoints import read_config
 from streamflow.chunk_policies import Chunk
 from streamflow.engines import Sampling
 from streamflow_models.bagel.trunk import EMPTY
-from streamflow_models.orpheus.speaker import _Passage
 
 from .gpu_check import ROOT
 
@@ -128,7 +127,10 @@ def _omni_reads(name, setup):
 
 def _write_code(llm, context, ids):
     written = context.length - CONTEXT + 1 + ids[0] % 7 if context else 0
-    return llm._extend(_Passage(ids[0], ids, context, written), [0.6, 0, 0.8, 1.3])
+    once = {"slot": written % 7, "may_stop": False}
+    sampling = Sampling(ids[0], 0.6, 0, 0.8, 1.3)
+    rows = {"ids": ids, "offsets": [0] * len(ids)}
+    return llm.engine.extend(context, rows, once=once, sampling=sampling)
 
 
 def _decode_codes(snac):

@@ -2,9 +2,9 @@
 
 import torch
 
-from streamflow.engines import KVShape
+from streamflow.engines import DecodeRule, Decoding, KVShape
 from streamflow.graph import Loop, Node, Turn, Walk, op
-from streamflow.model import Component, EngineSettings, Kind, Model, Task
+from streamflow.model import Component, EngineSettings, Kind, Model, Task, decode_op
 
 
 class Idler(Component):
@@ -26,6 +26,18 @@ class Idler(Component):
         token = extended.sampled.item()
         return [token], extended.context, token.map(bool)
 
+    @op()
+    def begin(self, call, turns):
+        return Decoding({"ids": [0]}, keys=[0])
+
+    @decode_op
+    def decode(self):
+        return DecodeRule(self.engine, end_ids=[1])
+
+    @op()
+    def count(self, call, state):
+        return state.turns
+
 
 near = Node("near", Idler)
 far = Node("far", Idler)
@@ -43,6 +55,15 @@ def hop(turns):
 
 @Walk
 def step(turns):
+    def token(state):
+        state, _, stop = near.decode(state)
+        return Turn(state, stop=stop)
+
+    return {"last": near.count(Loop(token, limit=turns)(near.begin(turns)))}
+
+
+@Walk
+def general_step(turns):
     def token(ids, context):
         ids, context, stop = near.think(ids, context)
         return Turn((ids, context), stop=stop)
@@ -57,4 +78,4 @@ def _task(walk):
     return Task(choose=choose, walks=(walk,), inputs={"turns": Kind()}, outputs={"last": Kind()})
 
 
-MODEL = Model({walk.name: _task(walk) for walk in (turn, hop, step)})
+MODEL = Model({walk.name: _task(walk) for walk in (turn, hop, step, general_step)})

@@ -24,6 +24,7 @@ ROWS = {  # the task, its turns, and how many of the thing a turn has
     "a loop's turn, with no engine": ("turn", 200, 1),
     "a token step, with paged KV and a stop signal": ("step", 200, 1),
     "the same, in streams ten times as long": ("step", 2000, 1),
+    "a token step in a loop that is not lowered": ("general_step", 200, 1),
     "a hop between workers": ("hop", 200, 2),
 }
 

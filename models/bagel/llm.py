@@ -3,7 +3,9 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
@@ -75,8 +77,11 @@ class Llm(Writer):
             rows = {"ids": [0] * count, "positions": [0] * count}
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
-    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
-        return {"ids": [token], "positions": [rows["positions"][-1] + 1]}
+    def last_position(self, prompt: Rows) -> float:
+        return float(prompt["positions"][-1])
+
+    def position_rows(self, positions: NDArray[np.float64]) -> dict[str, NDArray[np.int64]]:
+        return {"positions": positions.astype(np.int64)}
 
     @op()
     def read(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from streamflow import RequestError
-from streamflow.chunk_policies import Fixed, Gather
+from streamflow.chunk_policies import Fixed
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
 from streamflow.model import Kind, Request, TextKind
 
@@ -75,8 +75,8 @@ def read_aloud(request: Request, walk: Walk) -> Choices:
 class Reply(NamedTuple):
     tokens: Stream
     """The reply's tokens, without those of tool calls and stop strings."""
-    contexts: Stream
-    """The writer's context after each step."""
+    states: Stream
+    """The writer's `Decoding` after each step. While it is read, the loop is not resident."""
     outputs: dict[str, Stream]
     """The streams that `REPLY_OUTPUTS` names."""
 
@@ -90,13 +90,12 @@ def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | No
     `prompt` holds the rows for the first step, which follow the context `before`.
     """
 
-    def token(rows: Stream, context: Stream) -> Turn:
-        rows, context, word, stop = writer.think(rows, context)
-        return Turn(carry=(rows, context), emit=(word, context), stop=stop)
+    def token(state: Stream) -> Turn:
+        state, word, stop = writer.think(state)
+        return Turn(carry=state, emit=(word, state), stop=stop)
 
-    rows, context = writer.prefill(prompt, before)
-    last, context, words, contexts = Loop(token, limit=limit)(rows, context)
+    last, words, states = Loop(token, limit=limit)(writer.prefill(prompt, before))
     text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
-    usage = writer.count(words.chunked(Gather()), last, context)
+    usage = writer.count(last)
     outputs = {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage}
-    return Reply(tokens, contexts, outputs)
+    return Reply(tokens, states, outputs)

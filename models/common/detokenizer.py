@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from .sampled_tokens import SampledToken
@@ -23,7 +24,7 @@ class Detokenizer:
     """Detokenizes one reply, holding back text that could begin a stop string or a tool call."""
 
     def __init__(
-        self, tokenizer: Any, stops: Sequence[str], syntax: CallSyntax | None, opening: str
+        self, tokenizer: Tokenizer, stops: Sequence[str], syntax: CallSyntax | None, opening: str
     ) -> None:
         """`opening` is the start of the reply, if the prompt ended with one."""
         self._tokenizer = tokenizer
@@ -49,12 +50,16 @@ class Detokenizer:
 
     def add(self, sampled: SampledToken) -> Detokenized:
         token = sampled[0]
-        self._undecoded.append(token)
         piece = self._markers.get(token) or self._decoder.step(self._tokenizer, token) or ""
-        end = self._length + len(piece)
         if piece:
             self._undecoded.clear()
-        elif self._triggers:
+        else:
+            self._undecoded.append(token)
+        if not self._triggers:
+            return Detokenized(piece, [sampled], [])
+
+        end = self._length + len(piece)
+        if not piece:
             # Part of a character waits for the rest, since it could begin a stop string.
             end += 1
         self._held_tokens.append((sampled, end))

@@ -1,12 +1,11 @@
 """A sampled token before detokenization, with its logprobs if the request asked for them."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from tokenizers import Tokenizer
 
-from streamflow.engines import AutoregressiveEngine, Extended, Later
+from streamflow.engines import WithLogprobs
 
 Logprobs = dict[str, Any]
 """A token's `id`, `token`, `bytes` and `logprob`, and the likeliest tokens as `top_logprobs`."""
@@ -14,45 +13,25 @@ SampledToken = tuple[int, Logprobs | None]
 """A token's id, and its logprobs."""
 
 
-def sampled_token(
-    engine: AutoregressiveEngine,
-    extended: Extended,
-    ends: Callable[[int], bool],
-    tokenizer: Any,
-    top_logprobs: int | None,
-) -> Later[SampledToken | None]:
-    """Returns the step's token, or None for a token that `ends` the text.
+def sampled_token(item: int | WithLogprobs, tokenizer: Tokenizer) -> SampledToken:
+    """Reads what a decode op has emitted."""
+    if isinstance(item, int):
+        return item, None
 
-    The token has logprobs unless `top_logprobs` is None.
-    """
-    token = extended.sampled.item()
-    if top_logprobs is None:
-        return token.map(lambda token: None if ends(token) else (token, None))
-
-    def with_logprobs(logits: Tensor) -> SampledToken | None:
-        if ends(token.value):
-            return None
-        return token.value, _logprobs(logits, token.value, top_logprobs, tokenizer)
-
-    return engine.fetch(extended.outputs["logits"]).map(with_logprobs)
-
-
-def _logprobs(logits: Tensor, token: int, top_logprobs: int, tokenizer: Any) -> Logprobs:
-    logprobs = logits.float().log_softmax(-1).clamp(min=-9999)  # JSON has no infinity
-
-    def entry(token: int) -> Logprobs:
+    def entry(token: int, logprob: float) -> Logprobs:
         encoded = _token_bytes(tokenizer, token)
         return {
             "token": encoded.decode(errors="replace"),
             "bytes": list(encoded),
-            "logprob": logprobs[token].item(),
+            "logprob": logprob,
         }
 
-    likeliest = logprobs.topk(top_logprobs).indices.tolist()
-    return entry(token) | {"id": token, "top_logprobs": list(map(entry, likeliest))}
+    token, logprob, likeliest, their_logprobs = item
+    top_logprobs = list(map(entry, likeliest, their_logprobs))
+    return token, entry(token, logprob) | {"id": token, "top_logprobs": top_logprobs}
 
 
-def _token_bytes(tokenizer: Any, token: int) -> bytes:
+def _token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     piece = tokenizer.id_to_token(token) or ""
     text = tokenizer.decode([token], skip_special_tokens=False)
     if "\ufffd" not in text:

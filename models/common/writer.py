@@ -1,39 +1,41 @@
 """What every node that writes a reply, token by token, has in common."""
 
-import functools
 import json
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
+from tokenizers import Tokenizer
 
 from streamflow import RequestError
 from streamflow.chunk_policies import Chunk
 from streamflow.engines import (
     AutoregressiveEngine,
+    DecodeRule,
+    Decoding,
     Extended,
     Job,
     KVContext,
     Later,
     Sampling,
+    Turns,
     offload,
-    remember,
 )
 from streamflow.graph import Items, op
-from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings
+from streamflow.model import CONTEXT_FULL, Call, Component, EngineSettings, decode_op
 
 from .chat_template import ChatTemplate
 from .conversation import Message
 from .detokenizer import Detokenizer
-from .sampled_tokens import SampledToken, sampled_token
+from .params import ChatParams
+from .sampled_tokens import sampled_token
 
 Rows = Mapping[str, Any]
-"""A step's row inputs, `ids` among them. `keys`, if present, identify the rows in place of the ids.
+"""A prompt's row inputs, `ids` among them. `keys`, if present, identify the rows in their place."""
 
-`seen`, if present, has the ids so far, for the repetition penalty, and `recent` has the reply's
-last few, for stop strings.
-"""
-
+_NOTHING = Items()
 _MAX_CHARACTERS_PER_TOKEN = 32
 _SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
@@ -44,6 +46,33 @@ class WriterSettings(EngineSettings):
     top_k: int = Field(50, ge=0, lt=2**31)
     top_p: float = Field(1.0, gt=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.1, le=10)
+
+
+class _ReplyRule(DecodeRule):
+    """A reply ends at an end token, unless the request ignores those, or at a stop string."""
+
+    def __init__(self, writer: "Writer") -> None:
+        super().__init__(writer.engine, writer.stop_ids)
+        self._position_rows = writer.position_rows
+        self._tokenizer = writer.tokenizer
+
+    def rows(self, turns: Turns) -> Mapping[str, NDArray[Any]]:
+        return self._position_rows(turns.constants["last_position"] + turns.index)
+
+    def ends(self, tokens: NDArray[np.int64], turns: Turns) -> NDArray[np.bool_]:
+        return super().ends(tokens, turns) & (turns.constants["ignore_eos"] == 0)
+
+    def stop_test(self, params: ChatParams) -> Callable[[list[int]], bool] | None:
+        if not params.stop:
+            return None
+        # A token has at least one byte, so a stop string fits in this many tokens.
+        window = 1 + max(len(stop.encode()) for stop in params.stop)
+
+        def has_stop(tokens: list[int]) -> bool:
+            text = self._tokenizer.decode(tokens[-window:])
+            return any(stop in text for stop in params.stop)
+
+        return has_stop
 
 
 class Writer(Component):
@@ -107,71 +136,57 @@ class Writer(Component):
             )
         return int(min(self._setting(call, "max_tokens"), self.context_size - prompt_length))
 
-    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
-        return {"ids": [token]}
+    def last_position(self, prompt: Rows) -> float:
+        """Returns the position from which a reply's count up, if they are not the KV length."""
+        return 0
+
+    def position_rows(self, positions: NDArray[np.float64]) -> Mapping[str, NDArray[Any]]:
+        """Returns the row inputs, besides `ids`, of a batch of reply tokens at these positions."""
+        return {}
 
     def usual_sampling(self) -> Sampling:
         return Sampling(0, *(getattr(self.settings, name) for name in _SAMPLING_SETTINGS))
 
-    @op(outputs=2)
+    @op()
     def prefill(
-        self, call: Call, rows: Rows, context: KVContext | None
-    ) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """Prefills all but the prompt's last row, if another worker is to decode.
+        self, call: Call, prompt: Rows, context: KVContext | None
+    ) -> Generator[Job, Extended, Decoding]:
+        """Returns the reply's first state.
 
-        Otherwise it does nothing, and the first `think` prefills the whole prompt.
+        If another worker is to decode, this prefills all but the prompt's last row. Otherwise the
+        first `think` prefills the whole prompt.
         """
-        if not call.hands_over or len(rows["ids"]) == 1:
-            return rows, context
-        leading = {name: values[:-1] for name, values in rows.items()}
-        keys = leading.pop("keys", leading["ids"])
-        sampling = self.usual_sampling()
-        extended = yield self.engine.extend(context, leading, keys=keys, sampling=sampling)
+        rows = dict(prompt)
+        keys = rows.pop("keys", prompt["ids"])
+        if call.hands_over and len(keys) > 1:
+            leading = {name: values[:-1] for name, values in rows.items()}
+            sampling = self.usual_sampling()
+            extended = yield self.engine.extend(context, leading, keys=keys[:-1], sampling=sampling)
+            context = extended.context
+            rows = {name: values[-1:] for name, values in rows.items()}
+            keys = keys[-1:]
 
-        last_row = {name: values[-1:] for name, values in rows.items()}
-        last_row["seen"] = list(set(rows["ids"]))
-        return last_row, extended.context
-
-    @op(outputs=4)
-    def think(
-        self, call: Call, rows: Rows, context: KVContext | None
-    ) -> Generator[Job, Extended, tuple[Any, ...]]:
-        """Decodes one token.
-
-        Returns the next rows, the context, the `SampledToken` (None for the end token), and whether
-        the reply ends.
-        """
-        inputs = dict(rows)
-        keys = inputs.pop("keys", rows["ids"])
-        seen = inputs.pop("seen", None) or list(set(rows["ids"]))
-        earlier = inputs.pop("recent", None) or Later(list)
-        sampling = Sampling(
-            seed=call.seed,
-            temperature=self._setting(call, "temperature"),
-            top_k=self._setting(call, "top_k"),
-            top_p=self._setting(call, "top_p"),
-            repetition_penalty=self._setting(call, "repetition_penalty"),
-            penalised=seen,
+        settings = {name: self._setting(call, name) for name in _SAMPLING_SETTINGS}
+        penalised = list(set(prompt["ids"])) if settings["repetition_penalty"] != 1 else []
+        return Decoding(
+            rows,
+            context,
+            keys,
+            sampling=Sampling(call.seed, **settings, penalised=penalised),
+            constants={
+                "last_position": self.last_position(prompt),
+                "ignore_eos": call.params.ignore_eos,
+            },
+            logprobs=call.params.logprobs,
         )
-        extended = yield self.engine.extend(context, inputs, keys=keys, sampling=sampling)
 
-        token = extended.sampled.item()
-        is_end = functools.partial(self._is_end, call)
-        following = dict(self.next_rows(rows, token))
-        following["seen"] = sampling.repetition_penalty != 1 and remember(seen, token)
-        sampled = sampled_token(self.engine, extended, is_end, self._backend, call.params.logprobs)
-        if not call.params.stop:
-            return following, extended.context, sampled, token.map(is_end)
-
-        # A token has at least one byte, so a stop string fits in this many tokens.
-        window = 1 + max(len(stop.encode()) for stop in call.params.stop)
-        recent = token.map(lambda token: [*earlier.value, token][-window:])
-        following["recent"] = recent
-        ends = recent.map(lambda ids: is_end(ids[-1]) or self._has_stop(call, ids))
-        return following, extended.context, sampled, ends
+    @decode_op
+    def think(self) -> DecodeRule:
+        """Decodes one token."""
+        return _ReplyRule(self)
 
     @op(outputs=4)
-    def spell(self, call: Call, chunk: Chunk) -> tuple[Items, ...]:
+    def spell(self, call: Call, chunk: Chunk) -> tuple[str | Items, ...]:
         """Detokenizes a token. An empty chunk flushes what has been held back.
 
         Returns text, an item of logprobs for each item of text, tool calls, and the text's tokens.
@@ -180,47 +195,46 @@ class Writer(Component):
         if not call.index:
             syntax = self.template.call_syntax if call.params.tools else None
             opening = self._opening(call)
-            state["detokenizer"] = Detokenizer(self._backend, call.params.stop, syntax, opening)
+            state["detokenizer"] = Detokenizer(self.tokenizer, call.params.stop, syntax, opening)
             state["logprobs"] = []
 
         detokenizer: Detokenizer = state["detokenizer"]
-        if chunk.new:
-            text, released, calls = detokenizer.add(chunk.new[0])
+        if chunk.items:
+            text, released, calls = detokenizer.add(sampled_token(chunk.items[0], self.tokenizer))
         else:
             call.finish()
             text, released, calls = detokenizer.finish()
 
-        # Logprobs wait until there is text to go with them.
-        logprobs = state["logprobs"] + [each for _, each in released if each]
-        state["logprobs"] = [] if text else logprobs
-        tokens = [token for token, _ in released]
-        sends_logprobs = text and call.params.logprobs is not None
+        logprobs = _NOTHING
+        if call.params.logprobs is not None:
+            # Logprobs wait until there is text to go with them.
+            state["logprobs"] += [each for _, each in released if each]
+            if text:
+                logprobs = Items([state["logprobs"]])
+                state["logprobs"] = []
         return (
-            Items([text] if text else []),
-            Items([logprobs] if sends_logprobs else []),
-            Items(calls),
-            Items(tokens),
+            text or _NOTHING,
+            logprobs,
+            Items(calls) if calls else _NOTHING,
+            Items([token for token, _ in released]),
         )
 
     @op()
-    def count(
-        self, call: Call, reply: list[SampledToken], last: Rows, context: KVContext
-    ) -> dict[str, Any]:
+    def count(self, call: Call, last: Decoding) -> dict[str, Any]:
         """Returns the reply's usage."""
-        ended = self._is_end(call, last["ids"][0].value)
-        stopped = ended or ("recent" in last and self._has_stop(call, last["recent"].value))
-        # The last token sampled is not in the context. It is in `reply` unless it is the end token.
-        reply_in_context = len(reply) if ended else len(reply) - 1
+        assert last.context
+        reply = last.tokens[:-1] if last.ended else last.tokens
         return {
-            "prompt_tokens": context.length - reply_in_context,
-            "cached_tokens": context.reused,
+            # The last token sampled is not in the context.
+            "prompt_tokens": last.context.length - (last.turns - 1),
+            "cached_tokens": last.context.reused,
             "completion_tokens": len(reply),
-            "token_ids": [token for token, _ in reply],
-            "finish_reason": "stop" if stopped else "length",
+            "token_ids": reply,
+            "finish_reason": "stop" if last.stopped else "length",
         }
 
     @property
-    def _backend(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         return self.template.tokenizer.backend_tokenizer
 
     def _opening(self, call: Call) -> str:
@@ -229,13 +243,6 @@ class Writer(Component):
         if not syntax or call.params.tool_choice == "auto":
             return ""
         return syntax.opening(call.params.chosen_tool)
-
-    def _is_end(self, call: Call, token: int) -> bool:
-        return token in self.stop_ids and not call.params.ignore_eos
-
-    def _has_stop(self, call: Call, ids: list[int]) -> bool:
-        text = self._backend.decode(ids)
-        return any(stop in text for stop in call.params.stop)
 
     def _setting(self, call: Call, name: str) -> Any:
         value = getattr(call.params, name)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
@@ -12,18 +13,27 @@ from streamflow import CheckpointError
 from streamflow.checkpoints import Weights
 from streamflow.chunk_policies import Chunk
 from streamflow.engines import (
+    DecodeRule,
+    Decoding,
     Extended,
     Job,
     KVContext,
-    Later,
     Sampling,
     TokenStep,
+    Turns,
     derive_seed,
-    remember,
 )
 from streamflow.graph import Items, op
 from streamflow.layers import Linear, SwitchedLinear
-from streamflow.model import OPENAI_VOICES, Call, Component, EngineSettings, Memory, Setup
+from streamflow.model import (
+    OPENAI_VOICES,
+    Call,
+    Component,
+    EngineSettings,
+    Memory,
+    Setup,
+    decode_op,
+)
 
 from ..common.causal_lm import UNUSED, Backbone, read_lm_config
 from ..common.chat_template import load_tokenizer
@@ -90,16 +100,18 @@ class SpeakerSettings(EngineSettings):
     max_frames: int = Field(2048, ge=1)
 
 
-class _Passage(NamedTuple):
-    """The state that the token loop carries for one passage."""
+class _CodeRule(DecodeRule):
+    """The turns go round a frame's slots. A code is penalised only in the slot that it had."""
 
-    seed: int
-    ids: list[Any]
-    """The next step's input: the prompt, and then the last code."""
-    context: KVContext | None = None
-    written: int = 0
-    seen: tuple[list[Any], ...] = ([],) * SLOTS
-    """Each slot's codes so far."""
+    penalty_period = SLOTS
+
+    def rows(self, turns: Turns) -> dict[str, NDArray[Any]]:
+        # The last code becomes a token id by the offset of its slot.
+        return {"offsets": _FIRST_AUDIO_ID + CODES * ((turns.index - 1) % SLOTS)}
+
+    def once(self, turns: Turns) -> dict[str, NDArray[Any]]:
+        slot = turns.index % SLOTS
+        return {"slot": slot, "may_stop": (turns.index > 0) & (slot == 0)}
 
 
 class Speaker(Component):
@@ -128,7 +140,7 @@ class Speaker(Component):
 
     def warm_up(self) -> Iterator[Job]:
         for rows in (24, 1):
-            yield self._extend(_Passage(0, [0] * rows), self._default_sampling())
+            yield self._read_text([0] * rows)
 
     def passages(self) -> Passages:
         return Passages(shortest=200, uncut=self.settings.passage_characters)
@@ -162,53 +174,29 @@ class Speaker(Component):
         """Prefills all but the last token if decoding runs elsewhere, as `Writer.prefill` does."""
         if not call.hands_over:
             return prompt, None
-        extended = yield self._extend(_Passage(0, prompt[:-1]), self._default_sampling())
+        extended = yield self._read_text(prompt[:-1])
         return prompt[-1:], extended.context
 
     @op()
-    def begin(self, call: Call, ids: list[int], context: KVContext | None) -> _Passage:
-        return _Passage(derive_seed(call.seed, call.index), ids, context)
-
-    @op(outputs=3)
-    def write(
-        self, call: Call, state: _Passage
-    ) -> Generator[Job, Extended, tuple[_Passage, Later[Any], Later[bool]]]:
-        """Decodes one token.
-
-        Returns the next state, the code (None if speech has ended), and whether speech has ended.
-        """
-        extended = yield self._extend(state, self._request_sampling(call))
-        code = extended.sampled.item()
-
-        slot = state.written % SLOTS
-        seen = (*state.seen[:slot], remember(state.seen[slot], code), *state.seen[slot + 1 :])
-        next_state = _Passage(state.seed, [code], extended.context, state.written + 1, seen)
-        audio_code = code.map(lambda code: None if code == _STOP else code)
-        return next_state, audio_code, code.map(_STOP.__eq__)
-
-    def _request_sampling(self, call: Call) -> list[Any]:
-        values = []
+    def begin(self, call: Call, ids: list[int], context: KVContext | None) -> Decoding:
+        settings = {}
         for name in _SAMPLING_PARAMS:
             value = getattr(call.params, name)
-            values.append(getattr(self.settings, name) if value is None else value)
-        return values
+            settings[name] = getattr(self.settings, name) if value is None else value
+        sampling = Sampling(derive_seed(call.seed, call.index), **settings)
+        return Decoding(_text_rows(ids), context, sampling=sampling)
 
-    def _default_sampling(self) -> list[Any]:
-        return [getattr(self.settings, name) for name in _SAMPLING_PARAMS]
+    @decode_op
+    def write(self) -> DecodeRule:
+        """Decodes one code."""
+        return _CodeRule(self.engine, [_STOP])
 
-    def _extend(self, state: _Passage, sampling_params: list[Any]) -> Job:
-        slot = state.written % SLOTS
-        if state.written:
-            # The last code becomes a token id by the offset of its slot.
-            last_slot = (state.written - 1) % SLOTS
-            offsets = [_FIRST_AUDIO_ID + CODES * last_slot]
-        else:
-            offsets = [0] * len(state.ids)
+    def _read_text(self, ids: list[int], context: KVContext | None = None) -> Job:
+        """Returns a job with a first turn's inputs and the usual sampling."""
+        sampling = Sampling(0, *(getattr(self.settings, name) for name in _SAMPLING_PARAMS))
+        once = {"slot": 0, "may_stop": False}
+        return self.engine.extend(context, _text_rows(ids), once=once, sampling=sampling)
 
-        temperature, top_k, top_p, penalty = sampling_params
-        return self.engine.extend(
-            state.context,
-            {"ids": state.ids, "offsets": offsets},
-            once={"slot": slot, "may_stop": state.written > 0 and slot == 0},
-            sampling=Sampling(state.seed, temperature, top_k, top_p, penalty, state.seen[slot]),
-        )
+
+def _text_rows(ids: list[int]) -> dict[str, list[int]]:
+    return {"ids": ids, "offsets": [0] * len(ids)}

@@ -47,7 +47,7 @@ def _speech(briefs: Stream, tokens: Stream | None) -> tuple[Stream, Stream]:
         state, codes, ended = talker.frame(state, tokens)
         return Turn(carry=state, emit=codes, stop=ended)
 
-    last, frames = Loop(frame)(talker.begin(briefs).buffered(1))
+    last, frames = Loop(frame)(talker.begin(briefs, tokens).buffered(1))
     return last, code2wav.decode(frames.chunked(Code2Wav.chunks))
 
 
@@ -81,7 +81,7 @@ def converse(messages: Stream, heard: Stream, seen: Stream) -> dict[str, Stream]
     prompt, limit, user_turns = thinker.prompt(messages, heard, seen)
     reply = write_reply(thinker, prompt, limit)
     tokens = thinker.dictate(reply.tokens, limit.repeated()).buffered(_TEXT_LEAD)
-    brief = thinker.brief(user_turns, reply.contexts)
+    brief = thinker.brief(user_turns, reply.states)
     last, audio = _speech(brief, tokens.chunked(Fixed(1, endless=True)))
     usage = talker.account(reply.outputs["usage"], last)
     return reply.outputs | {"audio": audio, "usage": usage}

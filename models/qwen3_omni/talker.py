@@ -1,18 +1,38 @@
 """The node that turns a reply's tokens into frames of codes, one token a frame."""
 
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from streamflow import RequestError
 from streamflow.checkpoints import read_json
 from streamflow.chunk_policies import Chunk
-from streamflow.engines import Extended, Job, KVContext, Later, Sampling, remember
+from streamflow.engines import (
+    NOT_FED,
+    AutoregressiveEngine,
+    DecodeRule,
+    Decoding,
+    Job,
+    Sampling,
+    Turns,
+    fed_id,
+)
 from streamflow.graph import Items, op
-from streamflow.model import OPENAI_VOICES, Call, Component, Dtype, EngineSettings, Memory, Setup
+from streamflow.model import (
+    OPENAI_VOICES,
+    Call,
+    Component,
+    Dtype,
+    EngineSettings,
+    Memory,
+    Setup,
+    decode_op,
+)
 
 from ..common.reading import strip_markup
 from .checkpoint import CHECKPOINT, folder_of, load_part, load_template, omni_config
@@ -48,24 +68,33 @@ class TalkerSettings(EngineSettings):
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
 
 
-class _Utterance(NamedTuple):
-    """The state that the frame loop carries.
+def _max_steps(turns_allowed: Any, text_tokens: Any) -> Any:
+    """As in the reference, the step that reaches this limit makes no frame."""
+    return np.minimum(turns_allowed, _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * text_tokens)
 
-    `words`, `keys`, `sound` and `positions` are the next step's rows. The last row's text token is
-    missing, because it may not have arrived yet.
-    """
 
-    words: list[int]
-    keys: list[Any] | None
-    sound: Tensor
-    positions: Tensor | list[list[float]]
-    unspoken: list[int]
-    max_steps: int
-    context: KVContext | None = None
-    tokens: int = 0
-    steps: int = 0
-    first_codes: Sequence[Any] = ()
-    """Each frame's first code so far. The last is the latest step's, as a `Later`."""
+class _FrameRule(DecodeRule):
+    """Each step is fed a text token, and takes the sound of the frame before it."""
+
+    feedback = {"sound": "sound"}  # noqa: RUF012
+
+    def __init__(self, engine: AutoregressiveEngine, config: Any) -> None:
+        super().__init__(engine, [config.talker_config.codec_eos_token_id])
+        self._text_end = config.tts_eos_token_id
+        self._text_padding = config.tts_pad_token_id
+
+    def rows(self, turns: Turns) -> dict[str, NDArray[Any]]:
+        after_text = np.where(turns.index == turns.fed_count, self._text_end, self._text_padding)
+        positions = turns.constants["last_position"] + turns.index
+        return {
+            "words": np.where(turns.fed == NOT_FED, after_text, turns.fed),
+            "positions": positions[:, None].repeat(3, 1),
+        }
+
+    def ends(self, tokens: NDArray[np.int64], turns: Turns) -> NDArray[np.bool_]:
+        at_limit = turns.index + 1 >= _max_steps(turns.constants["max_steps"], turns.fed_count)
+        has_no_text = turns.fed_count == 0
+        return super().ends(tokens, turns) | at_limit | has_no_text
 
 
 class Talker(Component):
@@ -113,7 +142,7 @@ class Talker(Component):
                 "sound": self._silence(count),
                 "positions": sequential_positions(count).float(),
             }
-            sampling = self._sampling(0, greedy=False, penalised=())
+            sampling = self._sampling(0, greedy=False)
             yield self.engine.extend(None, rows, sampling=sampling)
 
     @op()
@@ -134,7 +163,7 @@ class Talker(Component):
         return turns | {"text": self._template.plain(text)}
 
     @op()
-    def begin(self, call: Call, brief: dict[str, Any]) -> _Utterance:
+    def begin(self, call: Call, brief: dict[str, Any], arrived: Chunk | None) -> Decoding:
         """Builds the first step's rows: the user's turns, then a header that names the voice."""
         config = self._config
         talker = self._config.talker_config
@@ -169,87 +198,47 @@ class Talker(Component):
         user_ids = torch.tensor(brief["ids"], dtype=torch.int64).masked_fill(is_media, NO_TEXT)
         header_start = next_position(brief["positions"]) if user_rows else 0
         header_positions = sequential_positions(count - user_rows) + header_start
-        return _Utterance(
-            words=user_ids.tolist() + header,
-            keys=brief["keys"] + [f"{voice} {word}" for word in header],
-            sound=sound,
-            positions=torch.cat((brief["positions"], header_positions.float())),
-            unspoken=list(brief.get("text", ())),
-            max_steps=min(
-                self._generation["max_new_tokens"], self.settings.kv_cache_tokens - count
-            ),
+        positions = torch.cat((brief["positions"], header_positions.float()))
+
+        # The last row has the text's first token.
+        script = list(brief.get("text", ()))
+        first = fed_id(arrived) if arrived else next(iter(script), NOT_FED)
+        if first == NOT_FED:
+            first = config.tts_eos_token_id
+        room = self.settings.kv_cache_tokens - count
+        return Decoding(
+            {"words": [*user_ids.tolist(), *header, first], "sound": sound, "positions": positions},
+            keys=[*brief["keys"], *(f"{voice} {word}" for word in header), first],
+            sampling=self._sampling(call.seed, greedy=call.params.temperature == 0),
+            constants={
+                "last_position": next_position(positions) - 1,
+                "max_steps": min(self._generation["max_new_tokens"], room),
+            },
+            script=script,
         )
 
-    @op(outputs=3)
-    def frame(
-        self, call: Call, state: _Utterance, arrived: Chunk | None
-    ) -> Generator[
-        Job, Extended, tuple[_Utterance, Later[list[int] | None] | None, Later[bool] | bool]
-    ]:
-        """Decodes one frame, once the Thinker's next token or the text's end has `arrived`.
-
-        Returns the next state, the frame (None if speech has ended), and whether speech has ended.
-        """
-        unspoken = state.unspoken + (arrived.new if arrived else [])
-        if not (unspoken or state.tokens):
-            return state, None, True
-
-        text_tokens = state.tokens
-        if unspoken:
-            word = unspoken[0]
-            text_tokens += 1
-        elif state.steps == state.tokens:
-            word = self._config.tts_eos_token_id
-        else:
-            word = self._config.tts_pad_token_id
-        rows = {"words": [*state.words, word], "sound": state.sound, "positions": state.positions}
-        keys = None if state.keys is None else [*state.keys, word]
-        sampling = self._sampling(call.seed, call.params.temperature == 0, state.first_codes)
-        extended = yield self.engine.extend(state.context, rows, keys=keys, sampling=sampling)
-
-        state = _Utterance(
-            words=[],
-            keys=None,
-            sound=extended.outputs["sound"][None],
-            positions=[[next_position(state.positions)] * 3],
-            unspoken=unspoken[1:],
-            max_steps=state.max_steps,
-            context=extended.context,
-            tokens=text_tokens,
-            steps=state.steps + 1,
-            first_codes=remember(state.first_codes, extended.sampled.item()),
-        )
-        at_limit = self._at_limit(state)
-        end = self._config.talker_config.codec_eos_token_id
-        frame: Later[list[int] | None] = extended.sampled.map(
-            lambda codes: None if at_limit or codes[0] == end else codes
-        )
-        if at_limit:
-            return state, frame, True
-        return state, frame, frame.map(lambda codes: codes is None)
+    @decode_op
+    def frame(self) -> DecodeRule:
+        """Decodes one frame, once the Thinker's next token or the text's end has arrived."""
+        return _FrameRule(self.engine, self._config)
 
     @op()
-    def account(self, call: Call, usage: dict[str, Any], state: _Utterance) -> dict[str, Any]:
+    def account(self, call: Call, usage: dict[str, Any], state: Decoding) -> dict[str, Any]:
         """Returns the usage, with the finish reason `length` if the speech was cut short."""
-        end = self._config.talker_config.codec_eos_token_id
-        if self._at_limit(state) and state.first_codes[-1].value != end:
+        at_limit = state.turns >= _max_steps(state.constants["max_steps"], state.fed_count)
+        if at_limit and state.tokens[-1] != self._config.talker_config.codec_eos_token_id:
             return usage | {"finish_reason": "length"}
         return usage
 
     @op()
-    def tally(self, call: Call, state: _Utterance) -> int:
+    def tally(self, call: Call, state: Decoding) -> int:
         """Returns how many text tokens the utterance spoke."""
-        return state.tokens
+        return state.fed_count
 
     def _silence(self, rows: int) -> Tensor:
         return torch.zeros(rows, self._model.width, dtype=self._dtype, device=self._device)
 
-    def _at_limit(self, state: _Utterance) -> bool:
-        """Whether the step limit is reached. As in the reference, that step makes no frame."""
-        limit_for_text = _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * state.tokens
-        return state.steps >= min(state.max_steps, limit_for_text)
-
-    def _sampling(self, seed: int, greedy: bool, penalised: Sequence[Any]) -> list[Sampling]:
+    def _sampling(self, seed: int, greedy: bool, penalised: Sequence[int] = ()) -> list[Sampling]:
         """Returns the sampling for a frame's first code, and that for the code predictor."""
         generation = self._generation
         temperature = 0 if greedy else generation["temperature"]

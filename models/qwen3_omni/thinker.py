@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from streamflow.checkpoints import Weights
-from streamflow.engines import Job, KVContext, Later, TokenStep, offload
+from streamflow.engines import Decoding, Job, Later, TokenStep, offload
 from streamflow.graph import Items, op
 from streamflow.layers import Decoder, Embedding, Linear
 from streamflow.model import Call, Dtype, Memory, Setup
@@ -109,8 +111,11 @@ class Thinker(Writer):
                 rows |= media_rows(torch.ones(count, dtype=torch.bool), blank)
             yield self.engine.extend(None, rows, sampling=self.usual_sampling())
 
-    def next_rows(self, rows: Rows, token: Later[int]) -> Rows:
-        return {"ids": [token], "positions": [[next_position(rows["positions"])] * 3]}
+    def last_position(self, prompt: Rows) -> float:
+        return next_position(prompt["positions"]) - 1
+
+    def position_rows(self, positions: NDArray[np.float64]) -> dict[str, NDArray[np.float64]]:
+        return {"positions": positions[:, None].repeat(3, 1)}
 
     @op(outputs=3)
     def prompt(
@@ -132,13 +137,14 @@ class Thinker(Writer):
         return min(limit, other)
 
     @op()
-    def brief(self, call: Call, turns: dict[str, Any], context: KVContext) -> dict[str, Any]:
+    def brief(self, call: Call, turns: dict[str, Any], state: Decoding) -> dict[str, Any]:
         """Returns the user's turns with the hidden states of their media, for the Talker."""
         call.finish()
         if not len(turns["media_rows"]):
             return turns
+        assert state.context
         # The records are on the CPU if the context was preempted.
-        records = self.engine.upload(context.records(self.engine.cache.shape))
+        records = self.engine.upload(state.context.records(self.engine.cache.shape))
         return turns | {"hidden": records[self.engine.upload(turns["media_rows"])]}
 
     @op()

@@ -6,12 +6,24 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
 from streamflow import RequestError
 from streamflow.checkpoints import read_config, read_tokenizer
-from streamflow.engines import Buckets, Job, KVContext, Later, Sampling, TokenStep, offload
+from streamflow.engines import (
+    Buckets,
+    DecodeRule,
+    Decoding,
+    Job,
+    KVContext,
+    Sampling,
+    TokenStep,
+    Turns,
+    WithLogprobs,
+    offload,
+)
 from streamflow.graph import Items, op
 from streamflow.model import (
     CONTEXT_FULL,
@@ -22,10 +34,11 @@ from streamflow.model import (
     MediaPart,
     Memory,
     Setup,
+    decode_op,
 )
 
 from ..common.params import language_names
-from ..common.sampled_tokens import Logprobs, SampledToken, sampled_token
+from ..common.sampled_tokens import Logprobs, sampled_token
 from .hallucinations import Fault, find_fault, is_hallucinated, length_before_loop
 from .languages import (
     MIN_DETECTION_SECONDS,
@@ -84,6 +97,11 @@ class _Detection(NamedTuple):
 
     languages: Probabilities
     no_speech: float
+
+
+class _TranscriptRule(DecodeRule):
+    def once(self, turns: Turns) -> dict[str, NDArray[np.int64]]:
+        return {"rule": np.where(turns.index == 0, _FIRST_TEXT_TOKEN, _TEXT_TOKEN)}
 
 
 class AudioParts:
@@ -200,14 +218,14 @@ class Listener(Component):
             runs[index : index + 2] = yield from self._cut_at_change(runs[index], runs[index + 1])
         return Items(runs)
 
-    @op(outputs=4)
+    @op(outputs=3)
     def encode(
         self, call: Call, passage: Passage, attempt: Attempt
-    ) -> Generator[Any, Any, tuple[list[int], KVContext, int, tuple[str, float]]]:
+    ) -> Generator[Any, Any, tuple[Decoding, int, tuple[str, float]]]:
         """Runs the encoder, and detects the language.
 
-        Returns the decoder's prompt, its cross-attention context, its token limit, and the language
-        with the probability of no speech.
+        Returns the decoder's first state, its token limit, and the language with the probability of
+        no speech.
         """
         seconds = math.ceil(passage.seconds)
         window = WINDOW_SECONDS
@@ -222,48 +240,32 @@ class Listener(Component):
         prompt = [*self._previous_text(call), *self._special.prompt(language)]
         rate = _MAX_HURRIED_TOKENS_PER_SECOND if window < WINDOW_SECONDS else _MAX_TOKENS_PER_SECOND
         limit = min(self._max_tokens - len(prompt), (seconds + 1) * rate)
-        return prompt, encoded, limit, (language, detection.no_speech)
-
-    @op(outputs=4)
-    def decode(
-        self,
-        call: Call,
-        ids: list[int] | list[Later[int]],
-        context: KVContext | None,
-        encoded: KVContext,
-        attempt: Attempt,
-    ) -> Generator[
-        Job, Any, tuple[list[Later[int]], KVContext, Later[SampledToken | None], Later[bool]]
-    ]:
-        """Decodes one token.
-
-        Returns the next ids, the context, the `SampledToken` (None for the end token), and whether
-        the passage ends.
-        """
-        once = {"rule": _TEXT_TOKEN if context else _FIRST_TEXT_TOKEN}
-        sampling = Sampling(call.seed, attempt["temperature"])
-        extended = yield self.decoder.extend(
-            context, {"ids": ids}, once=once, cross=encoded, sampling=sampling
-        )
-        token = extended.sampled.item()
-        is_end = self._special.ends.__contains__
         # `judge` needs each token's logprob, whether or not the request asked for it.
-        top_logprobs = _options(call).logprobs or 0
-        backend = self._tokenizer.backend_tokenizer
-        sampled = sampled_token(self.decoder, extended, is_end, backend, top_logprobs)
-        return [token], extended.context, sampled, token.map(is_end)
+        state = Decoding(
+            {"ids": prompt},
+            cross=encoded,
+            sampling=Sampling(call.seed, attempt["temperature"]),
+            logprobs=_options(call).logprobs or 0,
+        )
+        return state, limit, (language, detection.no_speech)
+
+    @decode_op
+    def decode(self) -> DecodeRule:
+        """Decodes one token."""
+        return _TranscriptRule(self.decoder, self._special.ends)
 
     @op()
     def judge(
         self,
         call: Call,
-        sampled: list[SampledToken],
+        items: list[WithLogprobs],
         passage: Passage,
         limit: int,
         detected: tuple[str, float],
     ) -> Generator[Any, Any, Items]:
         """Returns the passage's `Transcript`, or nothing if it was not speech."""
         language, no_speech = detected
+        sampled = [sampled_token(item, self._tokenizer.backend_tokenizer) for item in items]
         tokens = [token for token, _ in sampled]
         logprobs = [entry for _, entry in sampled if entry]
         if is_hallucinated(passage, no_speech, [entry["logprob"] for entry in logprobs]):

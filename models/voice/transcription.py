@@ -28,14 +28,14 @@ listener = Node("listener", Listener)
 
 @Walk
 def transcribe(audio: Stream, attempt: Stream) -> dict[str, Stream]:
-    def token(ids: Stream, context: Stream, encoded: Stream) -> Turn:
-        ids, context, sampled, stop = listener.decode(ids, context, encoded, attempt.repeated())
-        return Turn(carry=(ids, context, encoded), emit=sampled, stop=stop)
+    def token(state: Stream) -> Turn:
+        state, sampled, stop = listener.decode(state)
+        return Turn(carry=state, emit=sampled, stop=stop)
 
     passages = listener.divide(audio.chunked(Gather()), attempt.repeated())
     passages = listener.separate_languages(passages)
-    prompt, encoded, limit, detected = listener.encode(passages, attempt.repeated())
-    *_, tokens = Loop(token, limit=limit)(prompt, None, encoded.buffered(1))
+    first_state, limit, detected = listener.encode(passages, attempt.repeated())
+    _, tokens = Loop(token, limit=limit)(first_state.buffered(1))
     return {"passages": listener.judge(tokens.chunked(Gather()), passages, limit, detected)}
 
 

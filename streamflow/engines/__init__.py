@@ -6,17 +6,22 @@ An op yields a job and is resumed with its result.
 from .autoregressive import AutoregressiveEngine, Extended
 from .base import Engine, Job
 from .batched import BatchedEngine, Buckets
+from .decoding import NOT_FED, DecodeRule, Decoding, Turns, fed_id
 from .device.later import Later
 from .kv.cache import KVCache, KVContext
 from .kv.store import KVShape
+from .logprobs import WithLogprobs
 from .offloading import offload
 from .sampling import Sampling, derive_seed, remember
 from .token_step import TokenStep
 
 __all__ = [
+    "NOT_FED",
     "AutoregressiveEngine",
     "BatchedEngine",
     "Buckets",
+    "DecodeRule",
+    "Decoding",
     "Engine",
     "Extended",
     "Job",
@@ -26,7 +31,10 @@ __all__ = [
     "Later",
     "Sampling",
     "TokenStep",
+    "Turns",
+    "WithLogprobs",
     "derive_seed",
+    "fed_id",
     "offload",
     "remember",
 ]

@@ -1,8 +1,8 @@
 """The engine for steps that read and write a paged KV cache."""
 
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from ..errors import RequestError, StreamflowError
 from ..kernels import attention
 from ..kernels.sampling_constants import NO_TOKEN
 from .base import UNFINISHED, Engine, Job
-from .batch_layout import BatchLayout, BatchMetadata, GraphSize, stage_batch
+from .batch_layout import Batch, BatchLayout, BatchMetadata, GraphSize, stage_batch
 from .batch_scheduler import BatchScheduler, ExtendJob
 from .device.cuda_graphs import GraphRunner, Outputs, Step, batch_buckets
 from .device.later import Later, value_of
@@ -111,13 +111,10 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         cross_length = cross.length if cross else 0
 
         cache = self.cache
-        capacity = cache.page_count * cache.page_size
-        needed = start + count + cross_length
-        cross_padding = -cross_length % cache.page_size
-        if needed + cross_padding > capacity:
+        if start + count > self.max_length(cross_length):
             raise RequestError(
-                f"The request needs {needed} tokens of KV cache, "
-                f"and the whole cache has {capacity}."
+                f"The request needs {start + count + cross_length} tokens of KV cache, "
+                f"and the whole cache has {self.max_length()}."
             )
 
         sequence = cache.claim(context, in_place=keep)
@@ -144,6 +141,11 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             samplers,
         )
 
+    def max_length(self, cross_length: int = 0) -> int:
+        """The longest context that fits in the cache, beside a cross-attention context."""
+        cache = self.cache
+        return (cache.page_count - cache.pages_for(cross_length)) * cache.page_size
+
     def held(self) -> dict[str, int]:
         self.cache.collect()
         return super().held() | {"pages": self.cache.table.held}
@@ -164,7 +166,15 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
         batch = self._scheduler.choose(candidates, max_jobs, seconds)
-        return sorted(batch, key=_attention_shape)
+
+        # Rows of like length are neighbours, since the torch backend pads those that share a call.
+        ordered = []
+        for owner in dict.fromkeys(map(attrgetter("owner"), batch)):
+            if owner:
+                slots = [job for job in batch if job.owner is owner]
+                ordered += sorted(slots, key=attrgetter("start"))
+        others = [job for job in batch if job.owner is None]
+        return ordered + sorted(others, key=_attention_shape)
 
     def _shrink(self, job: ExtendJob) -> bool:
         if not job.causal or job.next_rows <= 1:
@@ -172,26 +182,46 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         job.next_rows //= 2
         return True
 
-    def _run(self, batch: list[ExtendJob]) -> list[Any]:
+    def _run(self, jobs: list[ExtendJob]) -> list[Any]:
+        batch = Batch.of(jobs)
+
         def launch(size: GraphSize | None) -> Outputs:
             staging = Staging(self.runner.stream)
             metadata = stage_batch(batch, size, self.cache, staging)
             return self._launch(metadata, staging)
 
-        started = time.monotonic()
+        started = self.clock()
         sizes: Sequence[GraphSize | None] = self._sizes_that_fit(batch, self._backends()[0])
         outputs = self._run_best_size(sizes or [None], launch)
+        self._record_cost(batch.others, self.clock() - started)
 
+        tokens = outputs.get("token")
+        if tokens is not None:
+            tokens = tokens.reshape(len(tokens), -1)
+        on_host = self.fetch(tokens) if tokens is not None else None
+
+        # Whatever may fail comes before the first commit.
+        slot_count = len(jobs) - len(batch.others)
+        job_outputs = self._split_outputs(batch.others, outputs, slot_count)
+        sampled = _sampled_ids(tokens, on_host, range(slot_count, len(jobs)))
+
+        first = 0
+        for owner, slots in batch.slots.items():
+            assert on_host, "a decode rule needs an output named token"
+            own = slice(first, first + len(slots))
+            own_outputs = {name: output[own] for name, output in outputs.items()}
+            owner.commit(slots, own_outputs, on_host.map(itemgetter(own)))
+            first = own.stop
+        return [*[UNFINISHED] * slot_count, *map(self._commit, batch.others, job_outputs, sampled)]
+
+    def _record_cost(self, jobs: list[ExtendJob], seconds: float) -> None:
         # A step that returns once it is queued cannot be timed, so there only the rows are limited.
-        if not self.runner.stream.asynchronous:
-            cost = 0.0
-            if not self.runner.warming_up:
-                cost = sum(job.next_rows * job.as_prompt.row_cost for job in batch if job.count > 1)
-            self._scheduler.prefill.record_step(cost, time.monotonic() - started)
-
-        job_outputs = self._split_outputs(batch, outputs)
-        sampled = self._fetch_tokens(outputs.get("token"), len(batch))
-        return [self._commit(*each) for each in zip(batch, job_outputs, sampled, strict=True)]
+        if self.runner.stream.asynchronous:
+            return
+        cost = 0.0
+        if not self.runner.warming_up:
+            cost = sum(job.next_rows * job.as_prompt.row_cost for job in jobs if job.count > 1)
+        self._scheduler.prefill.record_step(cost, seconds)
 
     def _prepare(self, metadata: BatchMetadata, staging: Staging) -> Step:
         layout = BatchLayout(metadata, self.cache, self._backends(), staging)
@@ -209,37 +239,39 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             self._backends_by_name[name] = [attention.backend(name, device) for _ in range(2)]
         return self._backends_by_name[name]
 
-    def _sizes_that_fit(
-        self, batch: list[ExtendJob], backend: attention.Backend
-    ) -> list[GraphSize]:
+    def _sizes_that_fit(self, batch: Batch, backend: attention.Backend) -> list[GraphSize]:
         """The sizes of the graphs that can take the batch, smallest first."""
         if not self.runner.captures:
             return []
         max_batch = self._scheduler.max_batch
-        rows = sum(job.next_rows for job in batch)
-        if rows == len(batch):
-            return [GraphSize(count, count) for count in batch_buckets(max_batch) if count >= rows]
+        extra_rows = sum(job.next_rows - 1 for job in batch.others)
+        if not extra_rows:
+            counts = [count for count in batch_buckets(max_batch) if count >= len(batch.jobs)]
+            return [GraphSize(count, count) for count in counts]
         if not backend.captures_prompts:
             return []
 
         # Every request has at least one row. There is always a blank one, to take the spare rows.
         requests = max_batch + 1
-        extra_rows = rows - len(batch)
         counts = [count for count in self._prompt_rows() if count >= extra_rows]
         return [GraphSize(requests, requests + count) for count in counts]
 
     def _prompt_rows(self) -> list[int]:
         return sorted({min(count, self._scheduler.prefill.tokens) for count in _PROMPT_ROWS})
 
-    def _split_outputs(self, batch: list[ExtendJob], outputs: Outputs) -> list[dict[str, Tensor]]:
-        """Gives each job its own part of the step's outputs."""
+    def _split_outputs(
+        self, batch: list[ExtendJob], outputs: Outputs, first: int
+    ) -> list[dict[str, Tensor]]:
+        """Gives each job its own part of the step's outputs, in which `first` slots come before."""
+        if not batch:
+            return []
         counts = [job.next_rows for job in batch]
         parts = {}
         for name, output in outputs.items():
             if name in self._row_outputs:
-                parts[name] = output[: sum(counts)].split(counts)
+                parts[name] = output[first : first + sum(counts)].split(counts)
             else:
-                parts[name] = output.unbind()
+                parts[name] = output[first : first + len(batch)].unbind()
 
         job_outputs = []
         for index, job in enumerate(batch):
@@ -250,27 +282,6 @@ class AutoregressiveEngine(Engine[ExtendJob]):
                     own[name] = torch.cat([chunk[name] for chunk in (*job.row_outputs, own)])
             job_outputs.append(own)
         return job_outputs
-
-    def _fetch_tokens(self, tokens: Tensor | None, requests: int) -> list[Later[list[int]]]:
-        """Starts to copy the sampled ids to the host, and returns a `Later` for each request."""
-        if tokens is None:
-            return [Later(list)] * requests
-        tokens = tokens.reshape(len(tokens), -1)
-        rows = self.fetch(tokens).map(Tensor.tolist)
-        # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take
-        # down the device.
-        safe_ids = tokens.flatten().clamp(min=0) if not rows.ready else None
-
-        def read_ids(index: int) -> list[int]:
-            ids = rows.value[index]
-            if NO_TOKEN in ids:
-                raise StreamflowError("The model's logits are not finite.")
-            return ids
-
-        return [
-            Later(partial(read_ids, index), rows._event, safe_ids, index * tokens.shape[1])
-            for index in range(requests)
-        ]
 
     def _commit(self, job: ExtendJob, outputs: dict[str, Tensor], sampled: Later[list[int]]) -> Any:
         done = job.done
@@ -283,6 +294,31 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         if not job.keep:
             self.cache.shorten(job.sequence, job.start)
         return Extended(KVContext(job.sequence, job.sequence.length), outputs, sampled)
+
+
+def _sampled_ids(
+    tokens: Tensor | None, on_host: Later[Tensor] | None, rows: range
+) -> list[Later[list[int]]]:
+    """Returns a `Later` for each of these rows of a step's sampled ids."""
+    if tokens is None or on_host is None or not rows:
+        return [Later(list)] * len(rows)
+    lists = on_host.map(Tensor.tolist)
+    # The next step may read these before anyone has seen NO_TOKEN, and a bad index would take down
+    # the device.
+    safe_ids = tokens.flatten().clamp(min=0) if not lists.ready else None
+
+    def read_ids(row: int) -> list[int]:
+        ids = lists.value[row]
+        if NO_TOKEN in ids:
+            raise not_finite_error()
+        return ids
+
+    width = tokens.shape[1]
+    return [Later(partial(read_ids, row), lists._event, safe_ids, row * width) for row in rows]
+
+
+def not_finite_error() -> StreamflowError:
+    return StreamflowError("The model's logits are not finite.")
 
 
 def _attention_shape(job: ExtendJob) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -75,6 +76,8 @@ class Engine(ABC, Generic[JobT]):
         self.waiting: dict[JobT, None] = {}
         self.runner = runner or GraphRunner.on(torch.device("cpu"))
         self.runner.tp_group.register(self._repeat_launch)
+        self.clock: Callable[[], float] = time.monotonic
+        """What it times its steps by."""
         self.last_requests: list[int] = []
         """The requests whose jobs were in the latest step."""
         self._last_steps = deque([PASSED, PASSED], maxlen=2)
@@ -119,6 +122,10 @@ class Engine(ABC, Generic[JobT]):
 
         Work that can be divided is cut so that the step takes about `seconds`.
         """
+        return [pair for pair in self.run_batch(due_by, seconds) if pair[1] is not UNFINISHED]
+
+    def run_batch(self, due_by: float, seconds: float) -> list[tuple[JobT, Any]]:
+        """Does what `step` does, but also returns the jobs that are UNFINISHED."""
         stream = self.runner.stream
         self._steps_left_shrunk -= 1
         if not self._steps_left_shrunk:
@@ -139,10 +146,10 @@ class Engine(ABC, Generic[JobT]):
             stream.drain()
 
         self.last_requests = [job.request for job, _ in results]
-        finished = [pair for pair in results if pair[1] is not UNFINISHED]
-        for job, _ in finished:
-            self.withdraw(job)
-        return finished
+        for job, result in results:
+            if result is not UNFINISHED:
+                self.withdraw(job)
+        return results
 
     def held(self) -> dict[str, int]:
         """What requests hold here. All zero when none is in flight."""

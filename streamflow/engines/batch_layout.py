@@ -2,20 +2,23 @@
 
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ..kernels import attention
-from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Span, int64_tensor
-from .batch_scheduler import ExtendJob
+from ..kernels.attention import BLANK_PAGE, Attend, Backend, Plan, Spans
+from .batch_scheduler import ExtendJob, SlotInputs, SlotOwner
 from .device.staging import Piece, Staging
 from .kv.cache import KVCache
 from .sampling import Sampler, SamplerVariant, stage_sampling
 
-_Span = tuple[int, int, Sequence[int], bool]
-"""The fields of a `Span`: a request's rows, its length with them, its pages, and whether causal."""
+_ONE_BLANK_PAGE = array("q", [BLANK_PAGE])
 
 
 class GraphSize(NamedTuple):
@@ -28,93 +31,145 @@ class GraphSize(NamedTuple):
 class BatchMetadata(TypedDict):
     """Plain data which, with the staged tensors, is all that a rank needs to launch a step."""
 
-    spans: list[_Span]
-    cross_spans: list[_Span]
+    spans: list[tuple[Any, ...]]
+    """The fields of the `Spans` for self-attention, and of any for cross-attention."""
     fixed: bool
     """Whether the batch is padded to a `GraphSize`."""
     samplers: list[SamplerVariant]
     inputs: list[str]
 
 
+class Batch(NamedTuple):
+    """A step's jobs in the order of its rows: each owner's slots, and then the other jobs."""
+
+    slots: dict[SlotOwner, list[ExtendJob]]
+    others: list[ExtendJob]
+    jobs: list[ExtendJob]
+
+    @classmethod
+    def of(cls, jobs: list[ExtendJob]) -> "Batch":
+        """`jobs` must be in that order."""
+        groups = {
+            owner: list(members) for owner, members in itertools.groupby(jobs, attrgetter("owner"))
+        }
+        others = groups.pop(None, [])
+        return cls(groups, others, jobs)
+
+
 def stage_batch(
-    batch: Sequence[ExtendJob], size: GraphSize | None, cache: KVCache, staging: Staging
+    batch: Batch, size: GraphSize | None, cache: KVCache, staging: Staging
 ) -> BatchMetadata:
     """Stages a batch's inputs.
 
     To fill a `size`, blank requests are added, which read and write no real request's entries.
     """
     fixed = size is not None
-    counts = [job.next_rows for job in batch]
-    blanks = [1] * (size.requests - len(batch)) if size else []  # the rows of each
+    counts = [job.next_rows for job in batch.jobs]
+    blanks = [1] * (size.requests - len(counts)) if size else []  # the rows of each
     if size and blanks:
         blanks[-1] += size.rows - sum(counts) - len(blanks)
     blank_rows = sum(blanks)
 
-    spans: list[_Span] = []
-    slots: list[int] = []
-    positions: list[int] = []
-    page_size = cache.page_size
-    for job, count in zip(batch, counts, strict=True):
-        start = job.sequence.length
-        pages = job.sequence.pages
-        spans.append((count, start + count, pages, job.causal))
-        for entry in range(start, start + count):
-            slots.append(pages[entry // page_size] * page_size + entry % page_size)
-            positions.append(entry)
+    spans = _own_spans(batch, counts, blanks, cache)
+    _stage_rows_of(spans, blank_rows, cache, staging)
+    all_spans = [tuple(spans)]
+    if cross_spans := _cross_spans(batch.jobs, blanks, cache):
+        all_spans.append(tuple(cross_spans))
 
-    causal = all(job.causal for job in batch if job.next_rows > 1)
-    spans += [(rows, rows, [BLANK_PAGE] * cache.pages_for(rows), causal) for rows in blanks]
-    slots += [cache.store.spare_slot] * blank_rows
-    positions += [0] * blank_rows
-    last_rows = [end - 1 for end in itertools.accumulate(counts + blanks)]
-    staging.add(int64_tensor(slots + positions).view(2, -1))
-    staging.add(int64_tensor(last_rows))
+    gathered = [owner.gather(slots) for owner, slots in batch.slots.items()]
+    first = gathered[0] if gathered else batch.others[0]
+    samplers = []
+    for index in range(len(first.sampling)):
+        leading = [inputs.sampling[index] for inputs in gathered]
+        settings = [job.sampling[index] for job in batch.others]
+        samplers.append(stage_sampling(settings, spans.lengths, staging, fixed, leading))
 
-    # A blank request has the settings of the last real one.
-    padded_batch = [*batch, *[batch[-1]] * len(blanks)]
-    lengths = [span[1] for span in spans]
-    by_sampler = zip(*(job.sampling for job in padded_batch), strict=True)
-    samplers = [stage_sampling(settings, lengths, staging, fixed) for settings in by_sampler]
-    row_names = _stage_row_inputs(batch, blank_rows, staging)
-    for name in batch[0].once:
-        values = [job.once[name] for job in padded_batch]
-        staging.add_joined([each[None] if isinstance(each, Tensor) else [each] for each in values])
+    row_names = _stage_row_inputs(batch, gathered, blank_rows, staging)
+    for name in first.once:
+        pieces: list[Piece] = [inputs.once[name] for inputs in gathered]
+        for job in batch.others:
+            value = job.once[name]
+            pieces.append(value[None] if isinstance(value, Tensor) else [value])
+        _stage_padded(pieces, len(blanks), staging)
 
-    return BatchMetadata(
-        spans=spans,
-        cross_spans=_cross_spans(batch, blanks),
-        fixed=fixed,
-        samplers=samplers,
-        inputs=[*row_names, *batch[0].once],
-    )
+    inputs = [*row_names, *first.once]
+    return BatchMetadata(spans=all_spans, fixed=fixed, samplers=samplers, inputs=inputs)
 
 
-def _cross_spans(batch: Sequence[ExtendJob], blanks: list[int]) -> list[_Span]:
-    spans: list[_Span] = [
-        (job.next_rows, job.cross_length, job.cross.pages, False) for job in batch if job.cross
-    ]
-    if spans:
-        spans += [(rows, 1, [BLANK_PAGE], False) for rows in blanks]
-    return spans
+def _own_spans(batch: Batch, counts: list[int], blanks: list[int], cache: KVCache) -> Spans:
+    lengths = [job.sequence.length + job.next_rows for job in batch.jobs]
+    causal = [job.causal for job in batch.jobs]
+    pages = [job.sequence.pages for job in batch.jobs]
+    if blanks:
+        causal += [all(job.causal for job in batch.others if job.next_rows > 1)] * len(blanks)
+        pages += [_ONE_BLANK_PAGE] * (len(blanks) - 1)
+        pages.append(_ONE_BLANK_PAGE * cache.pages_for(blanks[-1]))
+    return Spans.join(counts + blanks, lengths + blanks, causal, pages, cache.page_size)
+
+
+def _cross_spans(jobs: list[ExtendJob], blanks: list[int], cache: KVCache) -> Spans | None:
+    pages = [job.cross.pages for job in jobs if job.cross]
+    if not pages:
+        return None
+    queries = [job.next_rows for job in jobs if job.cross] + blanks
+    lengths = [job.cross_length for job in jobs if job.cross] + [1] * len(blanks)
+    pages += [_ONE_BLANK_PAGE] * len(blanks)
+    return Spans.join(queries, lengths, [False] * len(queries), pages, cache.page_size)
+
+
+def _stage_rows_of(spans: Spans, blank_rows: int, cache: KVCache, staging: Staging) -> None:
+    """Stages each row's KV slot and position, and then each request's last row."""
+    ends = spans.queries.cumsum()
+    rows = int(ends[-1])
+    table = np.empty((2, rows), np.int64)
+    slots, positions = table
+    np.add(np.arange(rows), (spans.lengths - ends).repeat(spans.queries), out=positions)
+    page, offset = np.divmod(positions, cache.page_size)
+    page += spans.page_starts[:-1].repeat(spans.queries)
+    np.add(spans.pages[page] * cache.page_size, offset, out=slots)
+    if blank_rows:
+        slots[-blank_rows:] = cache.store.spare_slot
+        positions[-blank_rows:] = 0
+    staging.add(torch.from_numpy(table))
+    staging.add(torch.from_numpy(ends - 1))
 
 
 def _stage_row_inputs(
-    batch: Sequence[ExtendJob], blank_rows: int, staging: Staging
-) -> Iterable[str]:
+    batch: Batch, gathered: list[SlotInputs], blank_rows: int, staging: Staging
+) -> list[str]:
     """Stages each row input that any job has, and returns their names."""
-    examples = {name: values for job in batch for name, values in job.rows.items()}
-    for name, example in examples.items():
-        pieces = [_next_rows_of(job, name, example) for job in batch]
-        if blank_rows:
-            pieces.append(_repeat_last_row(pieces[-1], blank_rows))
-        staging.add_joined(pieces)
-    return examples.keys()
+    examples: dict[str, Any] = {}
+    for inputs in gathered:
+        examples |= inputs.rows
+    for job in batch.others:
+        examples |= job.rows
+
+    # Sorted, so that the order in which an op names its inputs makes no new graph.
+    names = sorted(examples)
+    for name in names:
+        example = examples[name]
+        pieces: list[Piece] = []
+        for inputs, slots in zip(gathered, batch.slots.values(), strict=True):
+            pieces.append(inputs.rows[name] if name in inputs.rows else _zeros(len(slots), example))
+        pieces += [_next_rows_of(job, name, example) for job in batch.others]
+        _stage_padded(pieces, blank_rows, staging)
+    return names
+
+
+def _stage_padded(pieces: list[Piece], blank_rows: int, staging: Staging) -> None:
+    if blank_rows:
+        pieces.append(_repeat_last_row(pieces[-1], blank_rows))
+    staging.add_joined(pieces)
+
+
+def _zeros(rows: int, example: Tensor) -> Tensor:
+    return example.new_zeros(rows, *example.shape[1:])
 
 
 def _next_rows_of(job: ExtendJob, name: str, example: Any) -> Piece:
     """The rows of an input that this step takes. If the job lacks the input, they are zeros."""
     if name not in job.rows:
-        return example.new_zeros(job.next_rows, *example.shape[1:])
+        return _zeros(job.next_rows, example)
     if job.next_rows == job.count:
         return job.rows[name]
     return job.rows[name][job.done : job.done + job.next_rows]
@@ -141,13 +196,11 @@ class BatchLayout:
         self.inputs = dict(zip(metadata["inputs"], staged, strict=True))
 
         # A plan for self-attention, then one for cross-attention if the batch has any.
-        self.plans: list[tuple[Plan, list[Span]]] = []
-        span_lists = (metadata["spans"], metadata["cross_spans"])
-        for backend, plain_spans in zip(backends, span_lists, strict=True):
-            if plain_spans:
-                spans = list(map(Span._make, plain_spans))
-                plan = backend.plan(spans, cache.page_size, staging.add, metadata["fixed"])
-                self.plans.append((plan, spans))
+        self.plans: list[tuple[Plan, Spans]] = []
+        for backend, fields in zip(backends, metadata["spans"], strict=False):
+            spans = Spans(*fields)
+            plan = backend.plan(spans, cache.page_size, staging.add, metadata["fixed"])
+            self.plans.append((plan, spans))
 
         self.variant: Hashable | None = None
         if metadata["fixed"]:

@@ -2,14 +2,36 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from .base import Engine, Job, SchedulingError
+from .device.later import Later
 from .kv.cache import KVCache, KVSequence
 from .prefill_budget import PrefillBudget, Prompt
-from .sampling import Sampling
+from .sampling import Sampling, SamplingRows
+
+
+class SlotInputs(NamedTuple):
+    """The inputs of several jobs of one row each, already batched."""
+
+    rows: Mapping[str, Tensor]
+    once: Mapping[str, Tensor]
+    sampling: Sequence[SamplingRows]
+
+
+class SlotOwner(Protocol):
+    """Holds the inputs of jobs that stay in the engine from step to step. See `ResidentBatch`."""
+
+    def gather(self, slots: list[Any]) -> SlotInputs:
+        """Must change nothing, since the step may fail."""
+
+    def commit(
+        self, slots: list[Any], outputs: Mapping[str, Tensor], tokens: Later[Tensor]
+    ) -> None:
+        """Takes these slots' rows of a step's outputs, and of its ids' copy on the host."""
 
 
 @dataclass(eq=False)
@@ -35,6 +57,8 @@ class ExtendJob(Job):
     """What the earlier chunks of a prompt gave."""
     next_rows: int = 0
     """How many of the rows the coming step takes."""
+    owner: SlotOwner | None = None
+    """If set, the job is a slot: it takes one row in every step, until it is withdrawn."""
 
     @property
     def done(self) -> int:
@@ -70,8 +94,10 @@ class BatchScheduler:
         max_jobs = min(self.max_batch, max_jobs)
         urgent = [job for job in waiting if job.urgent]
         if len(urgent) > max_jobs:
-            waiting = sorted(urgent, key=lambda job: (job.due, job.request))[:max_jobs]
-        in_order = sorted(waiting, key=lambda job: (not job.urgent, job.request))
+            waiting = sorted(urgent, key=attrgetter("due", "request"))[:max_jobs]
+        in_order = sorted(waiting, key=attrgetter("request"))
+        if urgent:
+            in_order.sort(key=attrgetter("urgent"), reverse=True)
 
         # Single rows are outside the budget, so decoding goes on beside any prompt.
         prompts = [job for job in in_order[:max_jobs] if job.count > 1]
@@ -86,20 +112,20 @@ class BatchScheduler:
 
             for job in in_order:
                 job.next_rows = prompt_rows.get(job, 0) if job.count > 1 else 1
-                if job.next_rows and self._make_room(job, batch):
+                has_room = job.start + job.count <= job.sequence.writable and (
+                    job.cross is None or job.cross.gathered is None
+                )
+                if job.next_rows and (has_room or self._make_room(job, batch)):
+                    job.sequence.request = job.request
                     batch.append(job)
-                if len(batch) == max_jobs:
-                    break
+                    if len(batch) == max_jobs:
+                        break
         except Exception as error:  # such as no memory to move a context to or from the host
             raise SchedulingError(job) from error
         return batch
 
     def _make_room(self, job: ExtendJob, batch: list[ExtendJob]) -> bool:
         """Reserves the job's pages. Returns False if it has to wait for them."""
-        job.sequence.request = job.request
-        if job.cross is None and self.cache.has_room(job.sequence, job.start + job.count):
-            return True
-
         for sequence, _ in job.needs:
             sequence.request = job.request
         if self._pages_short(job) > 0 and not self._preempt_for(job, batch):

@@ -1,14 +1,15 @@
 """Token sampling. A draw depends on the request's seed and position, not its batch or device."""
 
 import hashlib
-from array import array
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..kernels.sampling import LOW_32, draw_tokens
 from ..kernels.sampling_constants import MIN_TEMPERATURE
@@ -17,6 +18,7 @@ from .device.staging import Staging
 
 _FIXED_CANDIDATES = 64
 _FIXED_PENALISED = 1024
+_NO_TOP_P = 2  # no sum of probabilities reaches it
 
 
 def derive_seed(*parts: object) -> int:
@@ -59,61 +61,134 @@ def _split_off_laters(ids: Collection[Any]) -> tuple[list[Any], list[Later[int]]
     return known, laters
 
 
+SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("top_k", np.int64),
+        ("seed", np.uint64),
+        ("penalty", np.float32),
+    ]
+)
+"""A row of a table of `Sampling`s, in the form that the kernel takes."""
+
+
+def settings_table(settings: Iterable[Sampling]) -> NDArray[np.void]:
+    rows = []
+    for row in settings:
+        top_p = row.top_p if row.top_p < 1 else _NO_TOP_P
+        seed = row.seed % 2**64
+        rows.append((row.temperature, top_p, row.top_k or LOW_32, seed, row.repetition_penalty))
+    return np.array(rows, SETTINGS)
+
+
+class SamplingRows(NamedTuple):
+    """The sampling of several requests, already batched."""
+
+    settings: NDArray[np.void]
+    penalised: Tensor | None = None
+    """[requests, width] on the device, padded as in `_stage_penalties`."""
+
+
 SamplerVariant = tuple[int | None, bool]
 """How many candidates a batch's sampling takes (None for all), and whether it penalises."""
 
 
 def stage_sampling(
-    settings: Sequence[Sampling], positions: Sequence[int], staging: Staging, fixed: bool
+    settings: Sequence[Sampling],
+    positions: ArrayLike,
+    staging: Staging,
+    fixed: bool,
+    leading: Sequence[SamplingRows] = (),
 ) -> SamplerVariant:
-    """Stages a batch's sampling settings.
+    """Stages the sampling of a batch: the `leading` requests, and then those of `settings`.
 
-    If `fixed`, sizes are rounded up, so that most batches have one variant and share its graph.
+    Any further `positions` are padding. If `fixed`, sizes are rounded up, so that most batches have
+    one variant and share its graph.
     """
-    random_rows = [row for row in settings if row.temperature >= MIN_TEMPERATURE]
-    candidates = None
-    if not random_rows or any(row.top_k or row.top_p < 1 for row in random_rows):
-        max_top_k = max((row.top_k or LOW_32 for row in random_rows), default=1)
-        candidates = _round_up(max_top_k, _FIXED_CANDIDATES) if fixed else max_top_k
+    positions = np.asarray(positions)
+    tables = [rows.settings for rows in leading]
+    if settings:
+        tables.append(settings_table(settings))
+    table = tables[0] if len(tables) == 1 else np.concatenate(tables, dtype=SETTINGS)
+    real_rows = len(table)
 
-    floats = array("f")
-    integers = array("q")
-    for row, position in zip(settings, positions, strict=True):
-        top_p = row.top_p if row.top_p < 1 else 2  # no sum of probabilities reaches 2
-        seed = derive_seed(row.seed, position) & LOW_32 if random_rows else 0
-        floats.extend((row.temperature, top_p))
-        integers.extend((row.top_k or LOW_32, seed))
-    staging.add(torch.frombuffer(floats, dtype=torch.float32).view(-1, 2))
-    staging.add(torch.frombuffer(integers, dtype=torch.int64).view(-1, 2))
+    # Padding is greedy, whatever its other settings.
+    floats = np.zeros((len(positions), 2), np.float32)
+    integers = np.zeros((len(positions), 2), np.int64)
+    is_random = table["temperature"] >= MIN_TEMPERATURE
+    candidates: int | None = 1
+    if is_random.any():
+        floats[:real_rows, 0] = table["temperature"]
+        floats[:real_rows, 1] = table["top_p"]
+        integers[:real_rows, 0] = table["top_k"]
+        integers[:real_rows, 1] = _noise_keys(table["seed"], positions[:real_rows])
+        candidates = _candidates(table["top_k"][is_random], table["top_p"][is_random])
+    if fixed and candidates:
+        candidates = _round_up(candidates, _FIXED_CANDIDATES)
+    staging.add(torch.from_numpy(floats))
+    staging.add(torch.from_numpy(integers))
 
-    penalises = any(row.repetition_penalty != 1 for row in settings)
+    penalises = bool((table["penalty"] != 1).any()) or any(
+        rows.penalised is not None for rows in leading
+    )
     if penalises:
-        _stage_penalties(settings, staging, fixed)
+        penalties = np.ones((len(positions), 1), np.float32)
+        penalties[:real_rows, 0] = table["penalty"]
+        _stage_penalties(leading, settings, penalties, staging, fixed)
     return candidates, penalises
 
 
-def _stage_penalties(settings: Sequence[Sampling], staging: Staging, fixed: bool) -> None:
+def _candidates(top_k: NDArray[np.int64], top_p: NDArray[np.float32]) -> int | None:
+    if top_k.min() == LOW_32 and top_p.min() == _NO_TOP_P:
+        return None
+    return int(top_k.max())
+
+
+def _noise_keys(seeds: NDArray[np.uint64], positions: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Hashes each seed and position to 32 bits, as SplitMix64 does."""
+    bits = seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits >> np.uint64(32)
+
+
+def _stage_penalties(
+    leading: Sequence[SamplingRows],
+    settings: Sequence[Sampling],
+    penalties: NDArray[np.float32],
+    staging: Staging,
+    fixed: bool,
+) -> None:
     """Stages a row of ids and a penalty for each request.
 
     A short row is padded with -1, which stands for its first id. An empty row has id 0, at no
     penalty.
     """
     rows = [row.penalised if row.repetition_penalty != 1 else () for row in settings]
-    width = max(1, *map(len, rows))
+    widths = [each.penalised.shape[1] for each in leading if each.penalised is not None]
+    width = max([1, *widths, *map(len, rows)])
     if fixed:
         width = _round_up(width, _FIXED_PENALISED)
 
-    ids = np.full((len(rows), width), -1)
-    ids[:, 0] = 0
+    on_device = []
+    for table, ids in leading:
+        if ids is None:
+            ids = torch.zeros(len(table), 1, dtype=torch.int64, device=staging.device)
+        on_device.append(F.pad(ids, (0, width - ids.shape[1]), value=-1))
+
+    first_row = sum(map(len, on_device))
+    on_host = np.full((len(penalties) - first_row, width), -1)
+    on_host[:, 0] = 0
     pending: dict[int, Later[int]] = {}
     for index, row_ids in enumerate(rows):
         known, laters = _split_off_laters(row_ids)
-        ids[index, : len(known)] = known
+        on_host[index, : len(known)] = known
         pending |= enumerate(laters, index * width + len(known))
-    staging.add_ids(torch.from_numpy(ids), pending)
-
-    penalties = [[row.repetition_penalty if len(row.penalised) else 1] for row in settings]
-    staging.add(torch.tensor(penalties, dtype=torch.float32))
+        if not len(row_ids):
+            penalties[first_row + index] = 1
+    staging.add_ids(torch.from_numpy(on_host), pending, on_device)
+    staging.add(torch.from_numpy(penalties))
 
 
 class Sampler:

@@ -6,6 +6,7 @@ from .component import Call, Component, Dtype, EngineSettings, Memory, NodeSetti
 from .kinds import OPENAI_VOICES, AudioKind, Kind, ParsedKind, TextKind
 from .messages import MediaPart, MessagesKind
 from .task import Model, Params, Request, Task
+from .token_loop import decode_op
 
 __all__ = [
     "CONTEXT_FULL",
@@ -28,6 +29,7 @@ __all__ = [
     "Task",
     "TextKind",
     "Video",
+    "decode_op",
     "read_image",
     "suggest",
 ]

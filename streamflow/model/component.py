@@ -51,6 +51,7 @@ class EngineSettings(NodeSettings):
 
     kv_cache_tokens: int = Field(8192, ge=32)
     prefill_tokens: int = Field(256, ge=1)
+    lower_loops: bool = True
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,11 @@ from typing import Any, Self
 from ..engines import Engine
 from ..engines.device.cuda_graphs import FastPaths
 from ..engines.device.streams import DeviceStream
-from .component import Component, Setup
+from .component import Component, EngineSettings, NodeSettings, Setup
+
+
+def lowers_loops(settings: NodeSettings) -> bool:
+    return not isinstance(settings, EngineSettings) or settings.lower_loops
 
 
 @dataclass(frozen=True)

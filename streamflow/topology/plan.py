@@ -6,10 +6,12 @@ from typing import Any
 
 from ..errors import CheckpointError
 from ..graph import Walk
+from ..graph.lowering import LoweredLoop, analyse
 from ..graph.render import as_text
-from ..graph.streams import Source, Stage
+from ..graph.streams import Gate, Source, Stage
 from ..graph.walk import Edge
 from ..model import EngineSettings, Memory
+from ..model.loaded import lowers_loops
 from ..transport.device_arena import DEVICE_ARENA_BYTES
 from .graph_memory import estimate_graphs
 from .memory import PROCESS_BYTES, Needs, estimate, format_bytes, known_needs, totals
@@ -22,7 +24,8 @@ def describe(topology: Topology) -> str:
         "Placement": _placement(topology),
     }
     for name, walk in topology.model.walks(topology.tasks).items():
-        sections[f"Walk {name}"] = as_text(walk, functools.partial(_transports, topology, walk))
+        edges = as_text(walk, functools.partial(_transports, topology, walk))
+        sections[f"Walk {name}"] = edges + _loops(topology, walk)
     sections["Memory estimate"] = _memory(topology)
 
     lines = [f"Model {topology.model_name}, serving {', '.join(topology.tasks)}"]
@@ -48,6 +51,18 @@ def _placement(topology: Topology) -> list[str]:
 
 def _device(topology: Topology, host: str, device: str) -> str:
     return f"{device} of host {host}" if len(topology.hosts) > 1 else device
+
+
+def _loops(topology: Topology, walk: Walk) -> list[str]:
+    lines = []
+    for gate in walk.stages:
+        if isinstance(gate, Gate):
+            loop = analyse(walk, gate, lambda node: lowers_loops(topology.settings[node.name]))
+            if isinstance(loop, LoweredLoop):
+                lines.append(f"{gate.name} is lowered into the engine of {loop.op.name}")
+            else:
+                lines.append(f"{gate.name} is not lowered: {loop}")
+    return lines
 
 
 def _transports(topology: Topology, walk: Walk, edge: Edge) -> str:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..chunk_policies.chunker import Marker
-from ..engines import KVContext, Later
+from ..engines import Decoding, KVContext, Later, Sampling
 
 Bytes = NDArray[np.uint8]
 Location = bytes | int | list[int]
@@ -26,6 +26,8 @@ class _Tag(enum.IntEnum):
     CONTEXT = 4
     DEVICE_TENSOR = 5
     LATER = 6
+    DECODING = 7
+    SAMPLING = 8
 
 
 class Storage(Protocol):
@@ -84,6 +86,11 @@ def _describe(value: object, storage: Storage) -> tuple[_Tag, object]:
         return _Tag.CONTEXT, [value.to_tensor(), value.keys, value.reused]
     if isinstance(value, Later):
         return _Tag.LATER, value.value
+    if isinstance(value, Decoding):
+        return _Tag.DECODING, vars(value)
+    if isinstance(value, Sampling):
+        fields = {name: getattr(value, name) for name in Sampling.__slots__}
+        return _Tag.SAMPLING, fields | {"penalised": list(value.penalised)}
     if type(value) is tuple:
         return _Tag.TUPLE, list(value)
     raise TypeError(
@@ -103,6 +110,10 @@ def _unpack_other(source: Source, tag: int, packed: bytes) -> object:
             return KVContext.from_tensor(*fields)
         case _Tag.LATER:
             return Later(lambda: fields)
+        case _Tag.DECODING:
+            return Decoding(**fields)
+        case _Tag.SAMPLING:
+            return Sampling(**fields)
 
     dtype, shape, location = fields
     if tag == _Tag.DEVICE_TENSOR:

@@ -197,6 +197,7 @@ def test_it_is_the_default_on_a_gpu_only_and_each_backend_falls_to_the_next(monk
     assert Kernels.best(cuda, "torch", "triton") == Kernels("torch", "triton")
     assert Kernels.best(cpu) == Kernels("c", "torch")
     monkeypatch.setattr("importlib.util.find_spec", lambda name: name == "triton")
+    caplog.clear()
     assert (
         Kernels.best(cuda)
         == Kernels.best(cuda, "auto", "flashinfer")

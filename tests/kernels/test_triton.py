@@ -7,7 +7,7 @@ import torch
 
 from streamflow.engines import Sampling
 from streamflow.kernels import attention, rowwise
-from streamflow.kernels.attention import Span
+from streamflow.kernels.attention import Span, Spans
 from streamflow.kernels.choice import PLAIN, Kernels, using
 from streamflow.kernels.experts import chosen_product, mix_experts
 from streamflow.kernels.gpu import launching
@@ -221,7 +221,7 @@ def paged_case(shapes, heads, kv_heads, size, dtype):
 
 
 def attend_with(backend, query, stored, spans, window=None, scale=None, fixed=False):
-    plan = backend.plan(spans, 16, lambda host: lambda: host.to(DEVICE), fixed)
+    plan = backend.plan(Spans.of(spans, 16), 16, lambda host: lambda: host.to(DEVICE), fixed)
     return plan.begin()(query, stored, window, scale)
 
 

@@ -57,7 +57,9 @@ def test_batched_at_different_slots_and_preempted(orpheus, guarded):
     slots = []
     engine = choir.components["llm"].engine
     run = engine._run
-    engine._run = lambda batch: slots.append({job.once["slot"] for job in batch}) or run(batch)
+    engine._run = lambda batch: (
+        slots.append({len(job.tokens) % 7 for job in batch if job.owner}) or run(batch)
+    )
     if guarded:
         guard_all(choir.components)
     for said, text in zip(choir.say(*TEXTS), TEXTS, strict=True):

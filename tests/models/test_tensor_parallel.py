@@ -165,9 +165,11 @@ def test_a_fault_on_every_rank_fails_only_its_request(follower, omni, tmp_path, 
     talker = stage.components["talker"]
     begin = stage.components["talker"].begin
 
-    def spoil(call, brief):
-        state = begin(call, brief)
-        return state._replace(words=[10**9, *state.words[1:]]) if call.params.seed == 13 else state
+    def spoil(call, brief, arrived):
+        state = begin(call, brief, arrived)
+        if call.params.seed == 13:
+            state.rows["words"][0] = 10**9
+        return state
 
     talker.begin = spoil
     doomed = stage.start("speak", {"text": "Hello"}, {"seed": 13})

@@ -212,7 +212,7 @@ def test_a_decoder_that_never_stops_is_retried_and_then_cut_at_its_loop(clips):
     extend = listener.decoder.extend
 
     def spy(*arguments, **options):
-        temperatures.add(getattr(options.get("sampling"), "temperature", 0))
+        temperatures.update(each.temperature for each in options.get("sampling", ()))
         return extend(*arguments, **options)
 
     listener.decoder.extend = spy

@@ -3,7 +3,6 @@ sockets.
 """
 
 import random
-import time
 from collections import defaultdict, deque
 
 import numpy as np
@@ -20,6 +19,9 @@ from streamflow.partitions.protocol import FRONT, Message
 from streamflow.partitions.worker.executor import Executor
 from streamflow.transport.serializer import Serializer
 from tests.building import build, nodes_of
+
+TICK_SECONDS = 1e-4
+"""The clock counts ticks, so that the machine's speed decides nothing."""
 
 
 class Cluster:
@@ -41,6 +43,8 @@ class Cluster:
         nodes = model.nodes(model.tasks)
         placement = placement or dict.fromkeys(nodes, "worker")
         self.rng = random.Random(seed)
+        self.ticks = 0
+        clock = options.setdefault("clock", lambda: self.ticks * TICK_SECONDS)
         self.components = components or {
             name: build(
                 node.component,
@@ -66,7 +70,6 @@ class Cluster:
             k: v for component in self.components.values() for k, v in component.facts().items()
         }
         device = next(iter(self.components.values())).loaded.setup.device
-        clock = options.get("clock", time.monotonic)
         self.executors = {
             place: Executor(
                 place,
@@ -104,6 +107,7 @@ class Cluster:
 
     def tick(self):
         """One random thing that could happen next. False if nothing can."""
+        self.ticks += 1
         for reference in list(offloading._unfinished):  # so that the seed alone decides the order
             if completion := reference():
                 completion.wait()

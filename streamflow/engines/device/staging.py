@@ -24,6 +24,7 @@ class Staging:
     def __init__(self, stream: DeviceStream) -> None:
         self.tensors: list[Tensor] = []
         """Set by `upload`. Whoever captures the step puts its own buffers here."""
+        self.device = stream.device
         self._stream = stream
         self._host_tensors: list[Tensor] = []
         # The pieces of each input: tensors on the device, or indices into `_host_tensors`.
@@ -61,8 +62,13 @@ class Staging:
         ]
         return self._add_input(parts)
 
-    def add_ids(self, host: Tensor, pending: dict[int, Later[int]]) -> Callable[[], Tensor]:
-        """Adds `host`, with each id of `pending` written at its flat index."""
+    def add_ids(
+        self, host: Tensor, pending: dict[int, Later[int]], leading: Sequence[Tensor] = ()
+    ) -> Callable[[], Tensor]:
+        """Adds `host`, with each id of `pending` written at its flat index.
+
+        The rows of `leading`, which are on the device, go before it.
+        """
         known = {
             index: later.value
             for index, later in pending.items()
@@ -70,8 +76,11 @@ class Staging:
         }
         if known:
             host.view(-1).numpy()[list(known)] = list(known.values())
-        self._add_patches({index: later for index, later in pending.items() if index not in known})
-        return self.add(host)
+        offset = sum(map(Tensor.numel, leading))
+        self._add_patches(
+            {offset + index: later for index, later in pending.items() if index not in known}
+        )
+        return self._add_input([*leading, self._queue_upload(host)])
 
     def upload(self) -> list[Tensor]:
         uploaded = self._stream.upload(self._host_tensors)

@@ -32,6 +32,8 @@ class KVSequence:
     length: int = 0
     claimed: int = 0
     """How far jobs have undertaken to extend it. A context that ends earlier must fork."""
+    writable: int = 0
+    """Up to this length it is known to have pages that only it can read, as for most tokens."""
     keys: list[Any] = field(default_factory=list)
     """What identifies each of the leading entries, for prefix reuse.
 
@@ -178,6 +180,7 @@ class KVCache:
             fork.digests = source.digests[: length // self.page_size]
             fork.pages = source.pages[: self.pages_for(length)]
             self.table.share(fork.pages)
+            source.writable = 0
             self.resident.add(fork)
         else:
             fork.gathered = context.to_tensor()
@@ -210,11 +213,6 @@ class KVCache:
         sequence.reused += gained
         return gained
 
-    def has_room(self, sequence: KVSequence, length: int) -> bool:
-        """Whether `reserve` has nothing to do, as for most tokens."""
-        fits = length <= len(sequence.pages) * self.page_size
-        return fits and not self._must_copy_tail(sequence, length)
-
     def pages_needed(self, sequence: KVSequence, length: int) -> int:
         """How many more pages `reserve` would take."""
         needed = max(self.pages_for(length) - len(sequence.pages), 0)
@@ -241,6 +239,8 @@ class KVCache:
         if sequence.gathered is not None:
             self.store.write(self.slots(sequence, 0, sequence.length), sequence.gathered)
             sequence.gathered = None
+        if length > sequence.length:
+            sequence.writable = len(sequence.pages) * self.page_size
 
     def preempt(self, sequence: KVSequence) -> None:
         """Move a sequence to host memory.
@@ -255,6 +255,7 @@ class KVCache:
             sequence.gathered = torch.cat(on_host)
         self.table.release(sequence.pages)
         sequence.pages = array("q")
+        sequence.writable = 0
         self.resident.discard(sequence)
         self.preemptions += 1
 
@@ -272,7 +273,7 @@ class KVCache:
         if keys is not None and pending_stop is not None:
             self._unconfirmed.append((pending_stop, sequence, sequence.length, keys))
         elif keys is not None:
-            self._publish(sequence, sequence.length, keys)
+            self.publish(sequence, sequence.length, keys)
         sequence.length += count
 
     def shorten(self, sequence: KVSequence, length: int) -> None:
@@ -282,6 +283,7 @@ class KVCache:
         del sequence.pages[kept:]
         sequence.length = length
         sequence.claimed = length
+        sequence.writable = 0
 
     def slots(self, sequence: KVSequence, start: int, stop: int) -> list[int]:
         size = self.page_size
@@ -313,10 +315,11 @@ class KVCache:
     ) -> bool:
         """Returns whether the stop signal has arrived, whichever way it went."""
         if stop.ready and not ends_loop(stop):
-            self._publish(sequence, start, keys)
+            self.publish(sequence, start, keys)
         return stop.ready
 
-    def _publish(self, sequence: KVSequence, start: int, keys: Sequence[Any]) -> None:
+    def publish(self, sequence: KVSequence, start: int, keys: Sequence[Any]) -> None:
+        """Gives keys to the entries from `start` on, and offers the pages that they fill."""
         try:
             if len(sequence.keys) == start:
                 sequence.keys += list(map(value_of, keys))

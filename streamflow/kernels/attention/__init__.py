@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import choice
-from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Stage, int64_tensor
+from .base import BLANK_PAGE, Attend, Backend, Plan, Span, Spans, Stage
 from .dense import attend_to_all
 from .flashinfer import FlashInferBackend
 from .portable import TorchBackend, attend_within_pages, shape_class
@@ -19,10 +19,10 @@ __all__ = [
     "Backend",
     "Plan",
     "Span",
+    "Spans",
     "Stage",
     "attend_to_all",
     "backend",
-    "int64_tensor",
     "reference_attend",
     "shape_class",
     "with_comparison",
@@ -53,12 +53,14 @@ def within_pages(
     return with_comparison(fast, begin_plain)
 
 
-def reference_attend(spans: Sequence[Span], page_size: int, device: torch.device) -> Attend:
+def reference_attend(spans: Spans | Sequence[Span], page_size: int, device: torch.device) -> Attend:
     """Returns the torch backend's attention, planned with no regard for speed."""
 
     def stage(host: Tensor) -> Callable[[], Tensor]:
         return lambda: host.to(device)
 
+    if not isinstance(spans, Spans):
+        spans = Spans.of(spans, page_size)
     return TorchBackend().plan(spans, page_size, stage, fixed=False).begin()
 
 

@@ -5,7 +5,8 @@ from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 BLANK_PAGE = 0
@@ -36,20 +37,51 @@ class Span(NamedTuple):
     causal: bool
 
 
-def int64_tensor(values: Sequence[int]) -> Tensor:
-    """Does what `torch.tensor` does, five times as fast. `values` must not be empty."""
-    return torch.frombuffer(array("q", values), dtype=torch.int64)
+Integers = NDArray[np.int64]
 
 
-def used_pages(spans: Sequence[Span], page_size: int, pad_to: int = 0) -> "array[int]":
-    """Lists the pages that hold the spans' entries, with each span's padded to `pad_to` pages."""
-    joined = array("q")
-    padding = array("q", [BLANK_PAGE]) * pad_to
-    for span in spans:
-        count = -(-span.length // page_size)
-        joined.extend(span.pages[:count])
-        joined.extend(padding[count:])
-    return joined
+class Spans(NamedTuple):
+    """A step's spans as arrays, so that planning makes no Python call for each."""
+
+    queries: Integers
+    lengths: Integers
+    causal: NDArray[np.bool_]
+    pages: Integers
+    """The pages that hold each span's entries, end to end."""
+    page_starts: Integers
+    """Where each span's pages start in `pages`, and then where the last one's end."""
+
+    @classmethod
+    def join(
+        cls,
+        queries: ArrayLike,
+        lengths: ArrayLike,
+        causal: ArrayLike,
+        pages: Sequence["array[int]"],
+        page_size: int,
+    ) -> "Spans":
+        """Each span's `pages` may go on past its length."""
+        lengths = np.asarray(lengths, np.int64)
+        page_counts = (lengths + (page_size - 1)) // page_size
+        page_starts = np.zeros(len(lengths) + 1, np.int64)
+        page_counts.cumsum(out=page_starts[1:])
+
+        joined = bytearray().join(pages)
+        if len(joined) > page_starts[-1] * page_starts.itemsize:
+            counts = page_counts.tolist()
+            joined = bytearray().join(own[:n] for own, n in zip(pages, counts, strict=True))
+        return cls(
+            np.asarray(queries, np.int64),
+            lengths,
+            np.asarray(causal, np.bool_),
+            np.frombuffer(joined, np.int64),
+            page_starts,
+        )
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], page_size: int) -> "Spans":
+        queries, lengths, pages, causal = zip(*spans, strict=True)
+        return cls.join(queries, lengths, causal, [array("q", each) for each in pages], page_size)
 
 
 class Plan(ABC):
@@ -76,7 +108,7 @@ class Backend(ABC):
     """Whether spans of unequal queries can have a fixed plan."""
 
     @abstractmethod
-    def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
+    def plan(self, spans: Spans, page_size: int, stage: Stage, fixed: bool) -> Plan:
         """Plans a step.
 
         A `fixed` plan pads its tensors, so that their shapes seldom change while the numbers of

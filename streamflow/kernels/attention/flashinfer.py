@@ -7,7 +7,7 @@ kernel.
 import importlib.util
 import os
 import shutil
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..choice import warn_once
 from ..compilation import note_compilation
-from .base import Attend, Backend, Plan, Span, Stage
+from .base import Attend, Backend, Plan, Spans, Stage
 from .triton import TritonPlan
 
 _WORKSPACE_BYTES = 128 << 20
@@ -71,7 +71,7 @@ class FlashInferBackend(Backend):
         """
         self._workspace: Tensor | None = None
 
-    def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
+    def plan(self, spans: Spans, page_size: int, stage: Stage, fixed: bool) -> Plan:
         return _FlashInferPlan(self, spans, page_size, stage, fixed)
 
     def new_wrapper(self, shape: _GraphShape | None) -> Any:
@@ -105,20 +105,20 @@ class _FlashInferPlan(TritonPlan):
     def __init__(
         self,
         backend: FlashInferBackend,
-        spans: Sequence[Span],
+        spans: Spans,
         page_size: int,
         stage: Stage,
         fixed: bool,
     ) -> None:
-        super().__init__(spans, page_size, stage, fixed)
+        super().__init__(spans, stage, fixed)
         self._backend = backend
         self._page_size = page_size
         self._shape: _GraphShape | None = None
         if fixed:
-            rows = sum(span.queries for span in spans)
-            self._shape = _GraphShape(rows, len(spans), self.capacity)
+            rows = int(spans.queries.sum())
+            self._shape = _GraphShape(rows, len(spans.lengths), self.capacity)
         # A single row sees everything either way.
-        masks = {span.causal for span in spans if span.queries > 1}
+        masks = set(spans.causal[spans.queries > 1].tolist())
         self._causal = True in masks
         self._mixes_masks = len(masks) > 1
         self.variant = frozenset(masks)

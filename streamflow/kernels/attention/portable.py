@@ -4,15 +4,15 @@ Without the C kernel, it is the reference for the other backends.
 """
 
 import itertools
-from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from .. import native
 from . import dense, paged
-from .base import Attend, Backend, Plan, Span, Stage, int64_tensor, used_pages
+from .base import BLANK_PAGE, Attend, Backend, Plan, Spans, Stage
 
 _SHORT_CONTEXT = 256
 
@@ -88,25 +88,42 @@ class _Group:
         return torch.stack((start, stop), -1)
 
 
+def _class_boundaries(spans: Spans) -> list[int]:
+    """Returns where each run of spans of one `shape_class` starts, and then where the last ends."""
+    _, bit_lengths = np.frexp(np.maximum(spans.lengths, _SHORT_CONTEXT))
+    classes = spans.queries * 64 + bit_lengths
+    (changes,) = (classes[1:] != classes[:-1]).nonzero()
+    return [0, *(changes + 1).tolist(), len(classes)]
+
+
+def _page_table(spans: Spans, start: int, stop: int, min_width: int | None) -> Tensor:
+    """Returns a row of pages for each of these spans, padded with the blank page.
+
+    With `min_width`, the width is a power of two.
+    """
+    page_starts = spans.page_starts[start : stop + 1]
+    counts = page_starts[1:] - page_starts[:-1]
+    width = int(counts.max())
+    if min_width:
+        width = max(1 << (width - 1).bit_length(), min_width)
+    table = np.full((len(counts), width), BLANK_PAGE)
+    table[np.arange(width) < counts[:, None]] = spans.pages[page_starts[0] : page_starts[-1]]
+    return torch.from_numpy(table)
+
+
 class _TorchPlan(Plan):
     """Holds the staged tables of each run of spans of one class. A fixed plan has a single run."""
 
-    def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
-        def group_key(span: Span) -> tuple[int, int] | None:
-            return None if fixed else shape_class(span.queries, span.length)
-
+    def __init__(self, spans: Spans, page_size: int, stage: Stage, fixed: bool) -> None:
+        count = len(spans.lengths)
+        boundaries = [0, count] if fixed or count == 1 else _class_boundaries(spans)
+        min_width = max(_SHORT_CONTEXT // page_size, 1) if fixed else None
         self._groups = []
-        for _, members in itertools.groupby(spans, group_key):
-            group = list(members)
-            max_length = max(span.length for span in group)
-            max_pages = -(-max_length // page_size)
-            if fixed:
-                power_of_two = 1 << (max_pages - 1).bit_length()
-                max_pages = max(power_of_two, _SHORT_CONTEXT // page_size)
-            pages = int64_tensor(used_pages(group, page_size, max_pages)).view(-1, max_pages)
-            lengths = int64_tensor([span.length for span in group])
-            causal = int64_tensor([span.causal for span in group]).bool()
-            self._groups.append((group[0].queries, stage(pages), stage(lengths), stage(causal)))
+        for start, stop in itertools.pairwise(boundaries):
+            pages = stage(_page_table(spans, start, stop, min_width))
+            lengths = stage(torch.from_numpy(spans.lengths[start:stop]))
+            causal = stage(torch.from_numpy(spans.causal[start:stop]))
+            self._groups.append((int(spans.queries[start]), pages, lengths, causal))
 
     def begin(self) -> Attend:
         groups = [
@@ -127,7 +144,7 @@ class _TorchPlan(Plan):
 class TorchBackend(Backend):
     captures_prompts = False
 
-    def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
+    def plan(self, spans: Spans, page_size: int, stage: Stage, fixed: bool) -> Plan:
         return _TorchPlan(spans, page_size, stage, fixed)
 
 

@@ -1,13 +1,12 @@
 """Plans for our own GPU kernel, which takes any mask, head size and dtype."""
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from ..choice import triton_kernels
-from .base import Attend, Backend, Plan, Span, Stage, used_pages
+from .base import Attend, Backend, Plan, Spans, Stage
 
 _MIN_FIXED_PAGES = 1 << 15
 
@@ -19,20 +18,19 @@ class TritonPlan(Plan):
     length and causal flag. One more row says where a further span would start.
     """
 
-    def __init__(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> None:
-        table = np.zeros((len(spans) + 1, 4), np.int32)
-        table[:-1, 2] = [span.length for span in spans]
-        table[:-1, 3] = [span.causal for span in spans]
-        page_counts = -(-table[:-1, 2] // page_size)
-        table[1:, 0] = np.cumsum([span.queries for span in spans])
-        table[1:, 1] = np.cumsum(page_counts)
+    def __init__(self, spans: Spans, stage: Stage, fixed: bool) -> None:
+        table = np.zeros((len(spans.lengths) + 1, 4), np.int32)
+        table[1:, 0] = spans.queries.cumsum()
+        table[:, 1] = spans.page_starts
+        table[:-1, 2] = spans.lengths
+        table[:-1, 3] = spans.causal
 
-        used = used_pages(spans, page_size)
-        self.capacity = len(used)
+        used = len(spans.pages)
+        self.capacity = used
         if fixed:
-            self.capacity = max(_MIN_FIXED_PAGES, 1 << len(used).bit_length())
+            self.capacity = max(_MIN_FIXED_PAGES, 1 << used.bit_length())
         pages = np.zeros(self.capacity, np.int32)
-        pages[: len(used)] = used
+        pages[:used] = spans.pages
 
         self.host_table = torch.from_numpy(table)
         self.table = stage(self.host_table)
@@ -43,5 +41,5 @@ class TritonPlan(Plan):
 
 
 class TritonBackend(Backend):
-    def plan(self, spans: Sequence[Span], page_size: int, stage: Stage, fixed: bool) -> Plan:
-        return TritonPlan(spans, page_size, stage, fixed)
+    def plan(self, spans: Spans, page_size: int, stage: Stage, fixed: bool) -> Plan:
+        return TritonPlan(spans, stage, fixed)

@@ -37,6 +37,8 @@ class Actor:
         schedule: Callable[["Actor"], None],
     ) -> None:
         self.stage = stage
+        self.name = stage.name
+        """What an error is blamed on."""
         self.depth = depth
         """The stage's index in its Walk, in which upstream stages come first."""
         self.run = run

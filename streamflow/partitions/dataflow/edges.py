@@ -6,7 +6,7 @@ the other, which turns those calls into messages.
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ...chunk_policies.chunker import STARVED, Chunker
@@ -25,8 +25,22 @@ class _RemoteEnd:
     edge: int
 
 
+@dataclass(slots=True)
 class RemoteReceiver(_RemoteEnd):
+    """Gathers all that its writer writes before it next waits, to send as one message."""
+
+    unsent: list["RemoteReceiver"]
+    """The process's list of those that have items."""
+    items: list[Any] = field(default_factory=list)
+
     def deliver(self, items: list[Any]) -> None:
+        if not self.items:
+            self.unsent.append(self)
+        self.items += items
+
+    def flush(self) -> None:
+        items = self.items
+        self.items = []
         self.send(self.place, Deliver(self.run, self.edge, Payload(items)))
 
     def probe(self, probe: Probe) -> None:
@@ -73,22 +87,22 @@ class Sender:
         self.hands_over = False
         """Whether the reader is a node in another worker."""
         self.on_write: Callable[[], None] | None = None
-        self._credit = credit
+        self.credit = credit
         self._writer = writer
 
     def write(self, items: list[Any]) -> None:
         if not (self.open and items):
             return
-        self._credit -= len(items)
-        if self._credit <= 0:
+        self.credit -= len(items)
+        if self.credit <= 0:
             self._writer.blocked_senders.add(self)
         if self.on_write:
             self.on_write()
         self.receiver.deliver(items)
 
     def grant(self, credit: int) -> None:
-        self._credit += credit
-        if self._credit > 0 and self in self._writer.blocked_senders:
+        self.credit += credit
+        if self.credit > 0 and self in self._writer.blocked_senders:
             self._unblock()
 
     def hang_up(self) -> None:

@@ -3,7 +3,9 @@
 `graph.streams.Gate` gives the order of its arguments and ports.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from ...chunk_policies.chunker import BREAK, END
@@ -18,26 +20,31 @@ _PendingOutputs = list[tuple[int, Later[Any]]]
 """Emitted items that the device has yet to compute, each with its port."""
 
 
-def run_gate(actor: Actor, gate: Gate) -> Routine:
-    while (yield from _run_loop(actor, gate)):
+RunTurns = Callable[[list[Any], int | None], Routine]
+"""Does what `_run_turns` does, given its last two arguments."""
+
+
+def run_gate(actor: Actor, gate: Gate, run_turns: RunTurns | None = None) -> Routine:
+    run_turns = run_turns or functools.partial(_run_turns, actor, gate)
+    while (yield from _run_loop(actor, gate, run_turns)):
         pass
 
 
-def _run_loop(actor: Actor, gate: Gate) -> Routine:
+def _run_loop(actor: Actor, gate: Gate, run_turns: RunTurns) -> Routine:
     """From one set of initial values to the final ones. False if no further run is possible."""
     carry = yield from actor.read_each(actor.arguments[: 1 + gate.width])
     if carry is None:
         return False
     # The list is updated in place, so that nothing holds on to an earlier turn's KV context.
-    limit = yield from _await(carry.pop(0))
+    limit = yield from await_value(carry.pop(0))
 
     body_alive = True
     if limit is None or limit > 0:
-        body_alive = yield from _run_turns(actor, gate, carry, limit)
+        body_alive = yield from run_turns(carry, limit)
 
     actor.write_marker(range(2 * gate.width, gate.ports), BREAK)
     for index, value in enumerate(carry):
-        carry[index] = yield from _await(value)
+        carry[index] = yield from await_value(value)
     yield from _write_each(actor, gate.width, carry)
     return body_alive
 
@@ -70,7 +77,7 @@ def _run_turns(actor: Actor, gate: Gate, carry: list[Any], limit: int | None) ->
 
         if pending:
             yield from _emit_pending(actor, pending)
-        if stop and (yield from _await(stop)):
+        if stop and (yield from await_value(stop)):
             break
         if speculating:
             actor.write_confirmed([[value] for value in carry])
@@ -90,12 +97,12 @@ def _forward_emitted(actor: Actor, gate: Gate, pending: _PendingOutputs) -> Rout
             if is_pending(item) and not emits_segment:
                 pending.append((port, item))
             elif item is not BREAK:
-                yield from _emit(actor, port, (yield from _await(item)))
+                yield from _emit(actor, port, (yield from await_value(item)))
             turn_is_over = item is BREAK if emits_segment else item is not BREAK
     return True
 
 
-def _await(item: Any) -> Routine:
+def await_value(item: Any) -> Routine:
     return (yield item) if is_pending(item) else value_of(item)
 
 

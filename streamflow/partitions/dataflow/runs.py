@@ -1,7 +1,7 @@
 """A run is one Walk of one request. This builds its share in one process: actors and edges."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ...chunk_policies.chunker import Chunker
@@ -34,15 +34,17 @@ def connect(
     run: Run,
     start: StartWalk,
     walk: Walk,
+    edges: Mapping[int, Edge],
     actors: dict[Stage, Actor],
     make_chunker: Callable[[Edge], Chunker | None],
     send: Send,
+    unsent: list[RemoteReceiver],
 ) -> None:
     """Gives the actors here their ends of the Walk's edges."""
     places = dict(zip(walk.stages, start.places, strict=True))
     regions: defaultdict[tuple[Stage, int], list[Receiver]] = defaultdict(list)
 
-    for index, edge in enumerate(walk.edges):
+    for index, edge in edges.items():
         sender = None
         if writer := actors.get(edge.writer):
             sender = run.senders[index] = Sender(edge.stream.credit, writer)
@@ -60,7 +62,7 @@ def connect(
             receiver.sender = sender
             sender.takes_speculated = isinstance(edge.reader, Operation) and not edge.stream.policy
         elif sender:
-            sender.receiver = RemoteReceiver(send, places[edge.reader], start.run, index)
+            sender.receiver = RemoteReceiver(send, places[edge.reader], start.run, index, unsent)
             sender.hands_over = edge.reader.node is not None
         elif receiver:
             receiver.sender = RemoteSender(send, places[edge.writer], start.run, index)

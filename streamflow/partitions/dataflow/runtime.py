@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ...engines import Later
 from ...engines.device.streams import DeviceStream
 from ...errors import GraphError, RequestError, StreamflowError, UnavailableError, error_to_json
 from ...graph import Walk
-from ...graph.streams import Gate, KeptOutput, Source, Stage
+from ...graph.lowering import LoweredWalk, lower
+from ...graph.streams import Gate, KeptOutput, NodeSpec, Source, Stage
 from ...graph.walk import Edge
 from ...model import Model, Params
 from ..protocol import (
@@ -31,7 +33,7 @@ from ..protocol import (
 )
 from ..telemetry.trace import TraceBuffer
 from .actors import WAIT, Actor, Routine, run_kept_output, run_source
-from .edges import StoredStream
+from .edges import RemoteReceiver, StoredStream
 from .loops import run_gate, send_probe
 from .runs import Run, connect, kept_key
 
@@ -70,6 +72,8 @@ class Dataflow:
         self._early_messages: dict[int, list[EdgeMessage]] = {}  # by run
         self._ready: OrderedDict[Actor, None] = OrderedDict()
         self._awaiting: dict[Actor, Later[Any]] = {}
+        self._unsent: list[RemoteReceiver] = []
+        self._lowered: dict[Walk, LoweredWalk] = {}
 
     @property
     def busy(self) -> bool:
@@ -148,22 +152,30 @@ class Dataflow:
             self.handle_edge(message)
 
     def _build(self, run: Run, start: StartWalk, walk: Walk) -> None:
+        if walk not in self._lowered:
+            self._lowered[walk] = lower(walk, self._lowers_loops)
+        lowered = self._lowered[walk]
+        absorbed = [loop.op for loop in lowered.loops.values()]
+
         actors = {}
         for depth, (stage, place) in enumerate(zip(walk.stages, start.places, strict=True)):
-            if place == self._place:
+            if place == self._place and stage not in absorbed:
                 stream = self._device_stream_of(stage)
                 actors[stage] = Actor(stage, depth, start.run, stream, self._ready.setdefault)
 
         make_chunker = functools.partial(self._make_chunker, request=start.request)
-        connect(run, start, walk, actors, make_chunker, self._send)
-        self._watch_edges(run, start, walk, actors)
+        connect(run, start, walk, lowered.edges, actors, make_chunker, self._send, self._unsent)
+        self._watch_edges(run, start, lowered.edges, actors)
 
         params = self._model.tasks[start.task].params.model_validate(start.params.value)
         for actor in actors.values():
-            actor.routine = self._make_routine(actor, start, params)
+            actor.routine = self._make_routine(actor, start, params, lowered)
             run.actors.add(actor)
             actor.update_wanted()
             actor.wake()
+
+    def _lowers_loops(self, node: NodeSpec) -> bool:
+        return False
 
     def _device_stream_of(self, stage: Stage) -> DeviceStream:
         return self._transfer_stream
@@ -175,17 +187,19 @@ class Dataflow:
         return Chunker(policy, edge.stream.unpacking, lambda: True)
 
     def _watch_edges(
-        self, run: Run, start: StartWalk, walk: Walk, actors: dict[Stage, Actor]
+        self, run: Run, start: StartWalk, edges: Mapping[int, Edge], actors: dict[Stage, Actor]
     ) -> None:
         """Sets the callbacks for items that are written or arrive."""
         if self._trace:
             for index, receiver in run.receivers.items():
-                edge = walk.edges[index]
+                edge = edges[index]
                 name = f"{edge.writer.name} -> {edge.reader.name}"
                 record = functools.partial(self._trace.add_delivery, name, start.log_id)
                 receiver.on_arrival.append(record)
 
-    def _make_routine(self, actor: Actor, start: StartWalk, params: Params) -> Routine:
+    def _make_routine(
+        self, actor: Actor, start: StartWalk, params: Params, lowered: LoweredWalk
+    ) -> Routine:
         match stage := actor.stage:
             case Gate():
                 return run_gate(actor, stage)
@@ -200,10 +214,14 @@ class Dataflow:
     def _resume(self, actor: Actor, result: Any) -> None:
         actor.device_stream.enter()
         try:
-            if isinstance(result, Exception):
-                awaited = actor.routine.throw(result)
-            else:
-                awaited = actor.routine.send(result)
+            try:
+                if isinstance(result, Exception):
+                    awaited = actor.routine.throw(result)
+                else:
+                    awaited = actor.routine.send(result)
+            finally:
+                if self._unsent:
+                    self._send_written()
             if type(awaited) is Later:
                 self._awaiting[actor] = awaited
                 actor.wake()
@@ -212,7 +230,15 @@ class Dataflow:
         except StopIteration:
             self._finish(actor)
         except Exception as error:
-            self._fail(actor.run, actor.stage.name, error)
+            self._fail(actor.run, actor.name, error)
+
+    def _send_written(self) -> None:
+        """A value that cannot travel raises here, and so fails the stage that wrote it."""
+        try:
+            for receiver in self._unsent:
+                receiver.flush()
+        finally:
+            self._unsent.clear()
 
     def _submit(self, actor: Actor, awaited: object) -> None:
         raise AssertionError("only a worker's ops yield jobs")
@@ -224,6 +250,7 @@ class Dataflow:
     def _finish(self, actor: Actor) -> None:
         self._stop(actor)
         actor.end_streams()
+        self._send_written()
         run = self._runs[actor.run]
         run.actors.remove(actor)
         if not run.actors:

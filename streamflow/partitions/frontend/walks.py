@@ -9,6 +9,7 @@ from ...chunk_policies.chunker import END
 from ...engines.device.later import value_of
 from ...errors import GraphError
 from ...graph import Visit
+from ...graph.lowering import LoweredWalk
 from ...graph.streams import KeptOutput, Sink, Source, Stage
 from ...model import MessagesKind, Model, Params, Request
 from ...transport.serializer import Payload
@@ -165,9 +166,11 @@ class WalkRunner(Dataflow):
                 places[stage] = FRONT
         return places
 
-    def _make_routine(self, actor: Actor, start: StartWalk, params: Params) -> Routine:
+    def _make_routine(
+        self, actor: Actor, start: StartWalk, params: Params, lowered: LoweredWalk
+    ) -> Routine:
         if not isinstance(actor.stage, Sink):
-            return super()._make_routine(actor, start, params)
+            return super()._make_routine(actor, start, params, lowered)
         attempt = self.attempts[start.request]
         attempt.sinks.add(actor)
         return self._run_sink(actor, attempt)

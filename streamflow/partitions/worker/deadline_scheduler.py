@@ -6,7 +6,7 @@ are due in time for the client never to run dry. Any other job is due when it is
 
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -99,8 +99,13 @@ class DeadlineScheduler:
         job.due = job.submitted
         self.engines.setdefault(job.engine, 0.0)
 
-    def choose(self, jobs: Collection[Job]) -> tuple[Engine[Any], float]:
-        """The engine to step, and the latest `due` that its batch may include."""
+    def choose(self, jobs: Sequence[Job]) -> tuple[Engine[Any], float]:
+        """The engine to step, and the latest `due` that its batch may include.
+
+        Each engine's jobs must be together.
+        """
+        if not self._playbacks and jobs[0].engine is jobs[-1].engine:
+            return jobs[0].engine, math.inf
         now = self._clock()
         spare_time = self._spare_time({job.request for job in jobs}, now) if self._playbacks else {}
         first = min(jobs, key=lambda job: self._prioritise(job, spare_time, now))

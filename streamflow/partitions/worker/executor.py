@@ -5,16 +5,21 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...chunk_policies.chunker import Chunker
-from ...engines import Engine, Job, derive_seed, offloading
+from ...engines import DecodeRule, Engine, Job, derive_seed, offloading
+from ...engines.base import UNFINISHED
 from ...engines.device.streams import DeviceStream
-from ...graph import Walk
-from ...graph.streams import KeptOutput, Operation, Sink, Stage
+from ...engines.resident import ResidentBatch, Slot
+from ...graph.lowering import LoweredLoop, LoweredWalk
+from ...graph.streams import Gate, KeptOutput, NodeSpec, Operation, Sink, Stage
 from ...graph.walk import Edge
 from ...model import AudioKind, Call, Model, Params
-from ...model.loaded import LoadedNode
+from ...model.loaded import LoadedNode, lowers_loops
 from ..dataflow.actors import Actor, Routine
+from ..dataflow.loops import run_gate
+from ..dataflow.lowered_loops import LoweredTurns
 from ..dataflow.ops import run_op
 from ..dataflow.runs import Run
 from ..dataflow.runtime import Dataflow
@@ -35,6 +40,7 @@ from .deadline_scheduler import DeadlineScheduler
 
 _STEP_SECONDS_SHARED = 0.1
 _STEP_SECONDS_ALONE = 0.3  # a long step then delays only a request that has yet to arrive
+_HOLD_SECONDS_PER_SLOT = 1e-4  # about twice what an item costs on its way to a client
 
 
 class Executor(Dataflow):
@@ -60,27 +66,35 @@ class Executor(Dataflow):
         self._device_streams = list(dict.fromkeys(node.stream for node in nodes.values()))
         self._stats = stats or StepStats({}, {})
         self._clock = clock
+        for node in nodes.values():
+            for engine in node.engines:
+                engine.clock = clock
         self._scheduler = DeadlineScheduler(clock)
         self._actor_of: dict[Job, Actor] = {}
+        self._actor_of_slot: WeakKeyDictionary[Job, Actor] = WeakKeyDictionary()
+        self._batches: dict[DecodeRule, ResidentBatch] = {}
+        self._readers_due = 0.0
         self._watched_requests: set[int] = set()  # those that want a `StepReport`
         self._last_step_made_audio = False
         self._unreported_seconds = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._ready or self._awaiting or self._actor_of)
+        return bool(self._awaiting) or self.has_work
 
     @property
     def has_work(self) -> bool:
         """For this thread or the device. Waiting for offloaded work does not count."""
-        if self._ready or self._actor_of:
+        if self._ready or self._has_jobs:
+            return True
+        if any(batch.has_step_in_flight or batch.has_new_items for batch in self._batches.values()):
             return True
         return any(later.on_device for later in self._awaiting.values())
 
     @property
     def can_proceed(self) -> bool:
         """If it has work and cannot proceed, it is waiting for the device."""
-        return bool(self._ready) or any(job.engine.has_room for job in self._actor_of)
+        return bool(self._ready or self._engines_that_can_step())
 
     @property
     def device_busy_since(self) -> float:
@@ -98,11 +112,15 @@ class Executor(Dataflow):
             stream.poll()
         offloading.poll()
         self._stats.poll()
+        for batch in self._batches.values():
+            batch.poll()
         super().advance()
+        if self._wake_readers():
+            super().advance()
 
     def step(self) -> None:
         """Runs one batch, on the engine that has the most urgent job."""
-        jobs = [job for job in self._actor_of if job.engine.has_room]
+        jobs = [job for engine in self._engines_that_can_step() for job in engine.waiting]
         if not jobs:
             return
         engine, due_by = self._scheduler.choose(jobs)
@@ -110,29 +128,66 @@ class Executor(Dataflow):
         started = self._clock()
         wall_time = time.time()
         seconds = _STEP_SECONDS_ALONE if len(self._runs) == 1 else _STEP_SECONDS_SHARED
-        finished = engine.step(due_by, seconds)
+        results = engine.run_batch(due_by, seconds)
 
         self._update_scheduler(engine, jobs, started)
-        self._report_step(engine, jobs, wall_time)
-        for job, result in finished:
-            if actor := self._actor_of.pop(job, None):
+        self._report_step(engine, [job for job, _ in results], wall_time)
+        now = self._clock()
+        for job, result in results:
+            if result is UNFINISHED:
+                if type(job) is Slot:
+                    job.submitted = job.due = now  # as its next turn's job would be
+                    job.urgent = False
+            elif type(job) is Slot:
+                job.batch.fail(job, result)
+            elif actor := self._actor_of.pop(job, None):
                 self._answer(actor, job, result)
 
     def account(self, seconds: float) -> None:
         """Counts a turn of the worker's loop as time spent on audio, if it was."""
-        if self._scheduler.has_playbacks and (self._last_step_made_audio or not self._actor_of):
+        if self._scheduler.has_playbacks and (self._last_step_made_audio or not self._has_jobs):
             self._unreported_seconds += seconds
         if self._unreported_seconds >= WORK_REPORT_SECONDS:
             self._send(FRONT, WorkReport(self._place, self._unreported_seconds))
             self._unreported_seconds = 0.0
 
     def held(self) -> dict[str, int]:
-        held = super().held()
         for engine in self._scheduler.engines:
             engine.runner.stream.drain()
+        for batch in self._batches.values():
+            batch.poll()
+        held = super().held()
+        held["resident"] = sum(len(batch.slots) for batch in self._batches.values())
+        for engine in self._scheduler.engines:
             for name, count in engine.held().items():
                 held[name] = held.get(name, 0) + count
         return held
+
+    @property
+    def _has_jobs(self) -> bool:
+        return any(engine.waiting for engine in self._scheduler.engines)
+
+    def _engines_that_can_step(self) -> list[Engine[Any]]:
+        return [engine for engine in self._scheduler.engines if engine.waiting and engine.has_room]
+
+    def _wake_readers(self) -> bool:
+        """Has lowered loops write their items, unless the next step will soon add to them.
+
+        Passing on one item costs about as much as passing on several. So when steps are very quick
+        for their size, items wait for a few of them.
+        """
+        batches = [batch for batch in self._batches.values() if batch.has_new_items]
+        if not batches:
+            return False
+        now = self._clock()
+        busy = [engine for engine in self._scheduler.engines if engine.waiting]
+        only_slots_wait = not self._actor_of and busy == [batch.rule.engine for batch in batches]
+        if only_slots_wait and now < self._readers_due:
+            return False
+        self._readers_due = now + _HOLD_SECONDS_PER_SLOT * sum(len(each.slots) for each in batches)
+        for batch in batches:
+            batch.wake_readers()
+        return True
 
     def _update_scheduler(self, engine: Engine[Any], jobs: list[Job], started: float) -> None:
         scheduler = self._scheduler
@@ -143,18 +198,16 @@ class Executor(Dataflow):
             for request in scheduler.record_wait(jobs, served, self._clock() - started):
                 self._send(FRONT, WaitExceeded(request))
 
-    def _report_step(self, engine: Engine[Any], jobs: list[Job], began: float) -> None:
-        served = set(engine.last_requests)
-        actors = (
-            self._actor_of[job] for job in jobs if job.engine is engine and job.request in served
-        )
-        first = next(actors)
+    def _report_step(self, engine: Engine[Any], batch: list[Job], began: float) -> None:
         log_ids = []
         if self._trace or self._watched_requests:
-            log_ids = self._report_to_requests([first, *actors], began)
-        assert first.stage.node
-        batch_size = len(engine.last_requests)
-        self._stats.add(first.stage.node.name, engine.last_event, began, batch_size, log_ids)
+            log_ids = self._report_to_requests(list(map(self._actor_for, batch)), began)
+        node = self._actor_for(batch[0]).stage.node
+        assert node
+        self._stats.add(node.name, engine.last_event, began, len(batch), log_ids)
+
+    def _actor_for(self, job: Job) -> Actor:
+        return self._actor_of.get(job) or self._actor_of_slot[job]
 
     def _report_to_requests(self, actors: list[Actor], began: float) -> list[str]:
         """Tells those that asked of their part in a step. Returns the log ids of all."""
@@ -188,6 +241,13 @@ class Executor(Dataflow):
             self._actor_of[job] = actor
         actor.has_submitted = True
 
+    def _submit_slot(self, actor: Actor, slot: Slot) -> None:
+        slot.request = self._runs[actor.run].request
+        slot.depth = actor.depth
+        slot.engine.submit(slot)
+        self._scheduler.add(slot, is_first=False)
+        self._actor_of_slot[slot] = actor
+
     def _answer(self, actor: Actor, job: Job, result: Any) -> None:
         """An op that yielded a list is resumed when all are done, with the first error if any."""
         index = actor.jobs.pop(job)
@@ -207,6 +267,10 @@ class Executor(Dataflow):
             self._watched_requests.add(start.request)
         super()._start_run(start)
 
+    def _lowers_loops(self, node: NodeSpec) -> bool:
+        loaded = self._nodes.get(node.name)
+        return loaded is not None and lowers_loops(loaded.setup.settings)
+
     def _device_stream_of(self, stage: Stage) -> DeviceStream:
         if stage.node is None or isinstance(stage, KeptOutput):
             return self._transfer_stream
@@ -223,11 +287,11 @@ class Executor(Dataflow):
         return Chunker(policy, edge.stream.unpacking, may_grow)
 
     def _watch_edges(
-        self, run: Run, start: StartWalk, walk: Walk, actors: dict[Stage, Actor]
+        self, run: Run, start: StartWalk, edges: Mapping[int, Edge], actors: dict[Stage, Actor]
     ) -> None:
         # A tensor from another device stream must be waited for before it is used.
         for index, receiver in run.receivers.items():
-            edge = walk.edges[index]
+            edge = edges[index]
             target = actors[edge.reader].device_stream
             writer = actors.get(edge.writer)
             source = writer.device_stream if writer else self._transfer_stream
@@ -236,21 +300,36 @@ class Executor(Dataflow):
 
         outputs = self._model.tasks[start.task].outputs
         for index, sender in run.senders.items():
-            reader = walk.edges[index].reader
+            reader = edges[index].reader
             if isinstance(reader, Sink) and isinstance(outputs.get(reader.name), AudioKind):
                 sender.on_write = functools.partial(self._scheduler.record_audio, start.request)
 
-        super()._watch_edges(run, start, walk, actors)
+        super()._watch_edges(run, start, edges, actors)
 
-    def _make_routine(self, actor: Actor, start: StartWalk, params: Params) -> Routine:
+    def _make_routine(
+        self, actor: Actor, start: StartWalk, params: Params, lowered: LoweredWalk
+    ) -> Routine:
         stage = actor.stage
+        if isinstance(stage, Gate) and stage in lowered.loops:
+            return self._run_lowered(actor, lowered.loops[stage], params)
         if not isinstance(stage, Operation):
-            return super()._make_routine(actor, start, params)
+            return super()._make_routine(actor, start, params, lowered)
         assert stage.node
         method = getattr(self._nodes[stage.node.name].component, stage.method)
         hands_over = any(sender.hands_over for port in actor.ports for sender in port)
         call = Call(params, derive_seed(params.seed, stage.node.name), hands_over)
         return run_op(actor, method, call)
+
+    def _run_lowered(self, actor: Actor, loop: LoweredLoop, params: Params) -> Routine:
+        actor.name = loop.op.name
+        assert loop.op.node
+        component = self._nodes[loop.op.node.name].component
+        rule = getattr(component, loop.op.method).rule_of(component)
+        if rule not in self._batches:
+            self._batches[rule] = ResidentBatch(rule)
+        submit = functools.partial(self._submit_slot, actor)
+        turns = LoweredTurns(actor, loop, self._batches[rule], rule.stop_test(params), submit)
+        yield from run_gate(actor, loop.gate, turns.run)
 
     def _stop(self, actor: Actor) -> None:
         for job in actor.jobs:
