@@ -26,6 +26,8 @@ _GREEDY = Sampling()
 # The numbers of prompt rows for which graphs are captured. Wider gaps would add padding that costs
 # the device more than the graph saves the host, and so would a graph for a larger step.
 _PROMPT_ROWS = (32, 64, 128, *range(256, 2049, 256))
+# In a larger step on a CPU, the Python between the kernels is too small a part to matter.
+_MAX_RECORDED_ROWS = 32
 
 
 class Extended(NamedTuple):
@@ -241,10 +243,14 @@ class AutoregressiveEngine(Engine[ExtendJob]):
 
     def _sizes_that_fit(self, batch: Batch, backend: attention.Backend) -> list[GraphSize]:
         """The sizes of the graphs that can take the batch, smallest first."""
-        if not self.runner.captures:
-            return []
-        max_batch = self._scheduler.max_batch
         extra_rows = sum(job.next_rows - 1 for job in batch.others)
+        if not self.runner.captures:
+            # Only a decode rule's `forward` has promised to be fit for replay on a CPU.
+            count = len(batch.jobs)
+            is_worth_recording = batch.slots and not extra_rows and count <= _MAX_RECORDED_ROWS
+            return [GraphSize(count, count)] if is_worth_recording and self.runner.records else []
+
+        max_batch = self._scheduler.max_batch
         if not extra_rows:
             counts = [count for count in batch_buckets(max_batch) if count >= len(batch.jobs)]
             return [GraphSize(count, count) for count in counts]

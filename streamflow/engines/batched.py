@@ -117,4 +117,4 @@ class BatchedEngine(Engine[_TensorJob]):
             outputs = self.forward(*inputs)
             return {None: outputs} if isinstance(outputs, Tensor) else dict(enumerate(outputs))
 
-        return Step(work, ())
+        return Step(work, () if self.runner.captures else None)

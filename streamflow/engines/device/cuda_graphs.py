@@ -2,19 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...kernels import native
 from ...kernels.choice import Compare, Kernels, using
 from ...kernels.compilation import note_compilation
+from .cpu_graphs import CpuGraphs
+from .recording import Outputs
 from .streams import CudaStream, DeviceStream, open_stream
 from .tp_group import TPGroup
-
-Outputs = Mapping[Any, Tensor]
 
 _TIMES_SEEN_BEFORE_CAPTURE = 3
 _MAX_LATE_CAPTURES = 64
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class FastPaths:
-    """The fast paths that an engine takes. The last two need a GPU."""
+    """The fast paths that an engine takes. Overlap needs a GPU."""
 
     kernels: Kernels = Kernels()  # noqa: RUF009
     graphs: bool = True
@@ -71,6 +72,7 @@ class GraphRunner:
         self._times_seen: Counter[Hashable] = Counter()
         self._late_captures = 0
         self._buffers: dict[Hashable, Tensor] = {}
+        self._cpu_graphs = CpuGraphs()
 
     @classmethod
     def on(cls, device: torch.device) -> "GraphRunner":
@@ -86,6 +88,21 @@ class GraphRunner:
     @property
     def captures(self) -> bool:
         return self.paths.graphs and self.stream.asynchronous and not self.capture_error
+
+    @property
+    def records(self) -> bool:
+        """Whether it is on a CPU, and replays steps. Those need a variant, but no padding."""
+        kernels = self.paths.kernels
+        is_plain_c = kernels.fused == "c" and kernels.attention == "torch" and not kernels.compare
+        return (
+            self.paths.graphs
+            and is_plain_c
+            and native.kernels is not None
+            and self.stream.device.type == "cpu"
+            and not self.stream.asynchronous
+            and self.tp_group.shard.size == 1
+            and not self.capture_error
+        )
 
     @property
     def has_graphs(self) -> bool:
@@ -110,6 +127,8 @@ class GraphRunner:
                 return prepared.work()
 
         variant = prepared.variant
+        if variant is not None and self.records:
+            return self._run_on_cpu(variant, inputs, step)
         graph = None
         if variant is not None and self.captures:
             if self.profiling:
@@ -133,6 +152,18 @@ class GraphRunner:
         self.replays += 1
         compare = self.paths.compare_replays
         return compare("graph replay", replay, step) if compare else replay()
+
+    def _run_on_cpu(
+        self, variant: Hashable, inputs: list[Tensor], step: Callable[[], Outputs]
+    ) -> Outputs:
+        outputs, replayed = self._cpu_graphs.run(variant, inputs, step)
+        self.capture_error = self._cpu_graphs.error
+        if not replayed:
+            self.eager_steps += 1
+            return outputs
+        self.replays += 1
+        compare = self.paths.compare_replays
+        return compare("graph replay", lambda: outputs, step) if compare else outputs
 
     def _worth_capturing(self, key: Hashable, inputs: list[Tensor]) -> bool:
         if self.warming_up:
