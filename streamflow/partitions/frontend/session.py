@@ -12,7 +12,10 @@ from ...errors import RequestError, StreamflowError, suggest
 from ...model import Task
 from ..dataflow.edges import StoredStream
 
-_MAX_UNREAD_OUTPUTS = 4
+# A piece of text is small, so many may wait to go to the client in one write. Anything else, such as
+# a chunk of audio, may be large.
+_MAX_UNREAD_WEIGHT = 64
+_WEIGHT_UNLESS_TEXT = 16
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 """Whoever serves a client sets it, and the requests that it opens are logged under it."""
@@ -50,6 +53,7 @@ class Session:
         self.error: StreamflowError | None = None
         self._intakes = {name: task.inputs[name].intake(name, facts) for name in inputs}
         self._outputs: deque[tuple[str, Any]] = deque()
+        self._unread_weight = 0
         self._readable = asyncio.Event()
         self._on_change = on_change
         self._withheld: list[tuple[str, Any]] | None = None
@@ -77,6 +81,7 @@ class Session:
         With `error`, the reader gets that instead of a quiet end.
         """
         self._outputs.clear()
+        self._unread_weight = 0
         self._withheld = None
         if not self.ended:
             self.cancelled = True
@@ -92,7 +97,12 @@ class Session:
 
     @property
     def full(self) -> bool:
-        return len(self._outputs) >= _MAX_UNREAD_OUTPUTS
+        return self._unread_weight >= _MAX_UNREAD_WEIGHT
+
+    @property
+    def next_name(self) -> str | None:
+        """The name of the next output, if one is waiting."""
+        return self._outputs[0][0] if self._outputs else None
 
     @property
     def has_open_input(self) -> bool:
@@ -103,8 +113,10 @@ class Session:
             self._withheld.append((name, value))
         elif not self.ended:
             self.has_answered = True
+            if not self._outputs:
+                self._readable.set()
             self._outputs.append((name, value))
-            self._readable.set()
+            self._unread_weight += 1 if type(value) is str else _WEIGHT_UNLESS_TEXT
 
     def withhold(self) -> None:
         """Outputs wait from now until `release`."""
@@ -122,7 +134,9 @@ class Session:
             return None
         if self.full:
             self._on_change()  # there is about to be room for another
-        return self._outputs.popleft()
+        output = self._outputs.popleft()
+        self._unread_weight -= 1 if type(output[1]) is str else _WEIGHT_UNLESS_TEXT
+        return output
 
     def __aiter__(self) -> "Session":
         return self

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...chunk_policies.chunker import END
+from ...chunk_policies.chunker import BREAK, END, STARVED
 from ...engines.device.later import value_of
 from ...errors import GraphError
 from ...graph import Visit
@@ -181,16 +181,21 @@ class WalkRunner(Dataflow):
         request = attempt.request
         for_client = name in request.session.task.outputs
         collected = None if for_client else attempt.results.setdefault(name, [])
-        while values := (yield from actor.read_each(actor.arguments)):
-            if collected is not None:
-                collected.append(value_of(values[0]))
-                continue
-            # A slow client's backpressure starts here.
-            while request.session.full:
-                if request.playback:
-                    request.playback.excuse_gap()
+        (receiver,) = actor.arguments
+        while (item := receiver.pull()) is not END:
+            if item is STARVED:
                 yield WAIT
-            self._emit(request, name, value_of(values[0]))
+            elif item is BREAK:
+                continue
+            elif collected is not None:
+                collected.append(value_of(item))
+            else:
+                # A slow client's backpressure starts here.
+                while request.session.full:
+                    if request.playback:
+                        request.playback.excuse_gap()
+                    yield WAIT
+                self._emit(request, name, value_of(item))
         attempt.sinks.remove(actor)
         if not attempt.sinks:
             self.between_walks.append(attempt)

@@ -1,6 +1,8 @@
 """A model's outputs as one of OpenAI's chat completions, whole or in chunks."""
 
+import functools
 import io
+import json
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -111,28 +113,43 @@ class ChatReply:
             yield encoded
 
     async def events(self, session: Session, with_usage: bool) -> AsyncIterator[bytes]:
-        opening = self._delta({"role": "assistant", "content": None if self._writer else ""}, [])
+        unsent = self._delta({"role": "assistant", "content": None if self._writer else ""}, [])
         # The opening waits for the first piece, so that an early error still gets an HTTP status.
         async for piece, logprobs in self._pieces(session):
-            yield opening + self._delta(self._delta_fields(piece), logprobs)
-            opening = b""
+            if type(piece) is str and not (self._writer or self._with_logprobs):
+                unsent += json.dumps(piece).encode().join(self._around_text)
+            else:
+                unsent += self._delta(self._delta_fields(piece), logprobs)
+            # Texts that are waiting together go in one write.
+            if type(piece) is not str or session.next_name != "text" or self._with_logprobs:
+                yield unsent
+                unsent = b""
         closing = {}
         if self._writer:
             closing["audio"] = {"id": self.audio_id, "expires_at": self._expires_at}
-        yield opening + self._delta(closing, [], self._finish_reason())
+        yield unsent + self._delta(closing, [], self._finish_reason())
         if with_usage:
             yield self._chunk([], usage=self._usage())
         yield b"data: [DONE]\n\n"
+
+    @functools.cached_property
+    def _around_text(self) -> tuple[bytes, bytes]:
+        """What comes before and after the text of a delta. All else in the event is the same."""
+        before, _, after = self._delta({"content": ""}, []).rpartition(b'""')
+        return before, after
 
     async def _pieces(self, session: Session) -> AsyncIterator[tuple[_Piece, Logprobs]]:
         # A text and its logprobs are separate outputs, and either may come first.
         unpaired: dict[str, deque[Any]] = {"text": deque(), "logprobs": deque()}
         async for name, value in session:
-            if name in unpaired:
+            if name == "text" and not self._with_logprobs:
+                self.text += value
+                yield value, []
+            elif name in unpaired:
                 unpaired[name].append(value)
-                if unpaired["text"] and (unpaired["logprobs"] or not self._with_logprobs):
+                if unpaired["text"] and unpaired["logprobs"]:
                     text = unpaired["text"].popleft()
-                    logprobs = unpaired["logprobs"].popleft() if self._with_logprobs else []
+                    logprobs = unpaired["logprobs"].popleft()
                     self.text += text
                     yield text, [_without_id(token) for token in logprobs]
             elif name == "audio" and self._writer:
