@@ -12,6 +12,7 @@ from streamflow import Client, RequestError
 from streamflow.chunk_policies import Clauses, Gather
 from streamflow.engines import offload
 from streamflow.graph import Items, Loop, Node, Turn, Walk, op
+from streamflow.graph.streams import DEFAULT_CREDIT
 from streamflow.model import CONTEXT_FULL, AudioKind, Component, Kind, MessagesKind, Model, TextKind
 from streamflow_models.common.params import ChatParams, TranscriptParams
 
@@ -20,6 +21,11 @@ from .parrot import SpeakParams, task
 
 ANSWER = " ".join(f"word{number}" for number in range(20))
 SECONDS_PER_WORD = 0.25
+LEAD_SECONDS = (DEFAULT_CREDIT + 8) * SECONDS_PER_WORD
+"""Once this much audio has come, so have the text and marks of its first second and more.
+
+Each output has an edge of its own, and may lag the others by that edge's credit.
+"""
 CONTEXT_WORDS = 200
 KEY = "sesame"
 FRIEND = "https://friend.test"

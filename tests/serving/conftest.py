@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 import yaml
@@ -32,9 +33,10 @@ def speech():
 
 @pytest.fixture(scope="package")
 def bagel(tmp_path_factory):
-    with Server(
-        Golden(TINY).topology("bagel", tmp_path_factory.mktemp("topology")), "--device", "cpu"
-    ) as server:
+    """It has one thread, since the autoencoder's rounding changes as a worker gives threads up."""
+    topology = Golden(TINY).topology("bagel", tmp_path_factory.mktemp("topology"))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    with Server(topology, "--device", "cpu", env=environment) as server:
         yield server
     assert "Traceback" not in server.log
 

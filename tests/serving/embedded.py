@@ -34,8 +34,8 @@ class EmbeddedServer(Endpoint):
         """Until it has noticed that, it may still start a request for one of them."""
 
         async def is_serving():
-            coroutines = (task.get_coro() for task in asyncio.all_tasks())
-            return any(each.__name__ == "run_asgi" for each in coroutines)  # uvicorn's handler
+            names = {getattr(task.get_coro(), "__name__", "") for task in asyncio.all_tasks()}
+            return "run_asgi" in names  # which is uvicorn's handler
 
         assert eventually(lambda: not self._wait_for(is_serving()))
 

@@ -5,7 +5,7 @@ window.standIn = {
   seconds: 0, // moves only when a test moves it
   microphone: "", // base64 of 16-bit samples at 24 kHz
   sent: [],
-  secondsOfLatestAnswer: 0,
+  answer: null, // how much of the latest has come
 };
 
 performance.now = () => standIn.seconds * 1000;
@@ -65,8 +65,9 @@ window.WebSocket = class extends WebSocket {
     super(...options);
     this.addEventListener("message", ({ data }) => {
       const { type, delta } = JSON.parse(data);
-      if (type === "response.created") standIn.secondsOfLatestAnswer = 0;
-      if (type === "response.output_audio.delta") standIn.secondsOfLatestAnswer += atob(delta).length / 48000;
+      if (type === "response.created") standIn.answer = { seconds: 0, done: false };
+      if (type === "response.done") standIn.answer.done = true;
+      if (type === "response.output_audio.delta") standIn.answer.seconds += atob(delta).length / 48000;
     });
   }
 

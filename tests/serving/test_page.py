@@ -17,7 +17,7 @@ from tests.helpers import eventually
 from tests.models.bagel_fixtures import TINY
 
 from .caller import RATE, of_type, silence
-from .clerk import ANSWER, KEY
+from .clerk import ANSWER, KEY, LEAD_SECONDS
 
 QUESTION = "What is the capital of France?"
 STAND_INS = Path(__file__).with_name("page_stand_ins.js")
@@ -101,8 +101,9 @@ def talk(page, pcm):
 
 
 def play_a_second(page):
-    """Of the latest answer, once more than that has come."""
-    assert eventually(lambda: page.evaluate("standIn.secondsOfLatestAnswer") > 1.5)
+    """Of the latest answer, once it has all come or is far ahead."""
+    has_come = f"standIn.answer.done || standIn.answer.seconds > {LEAD_SECONDS}"
+    assert eventually(lambda: page.evaluate(has_come))
     page.evaluate("standIn.seconds += 1")
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import eventually
 
 from .caller import RATE, Caller, audio_of, cough, of_type, silence, text_of, user_text
-from .clerk import ANSWER, SECONDS_PER_WORD
+from .clerk import ANSWER, LEAD_SECONDS, SECONDS_PER_WORD
 
 LONG = "Wait, I have another question."
 UNBROKEN = "What is the capital of France?"
@@ -23,6 +23,11 @@ def start_rambling(caller):
     return caller.expect("response.output_audio.delta")["item_id"]
 
 
+def get_far_ahead(caller):
+    while len(audio_of(caller.events)) < 2 * RATE * LEAD_SECONDS:
+        caller.until("response.output_audio.delta")
+
+
 def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(
     office, speech, playback_clock
 ):
@@ -36,9 +41,7 @@ def test_barge_in_stops_every_stage_within_a_step_and_no_audio_follows(
 
     with Caller(office, audio=hearing("recite")) as caller:
         item_id = start_rambling(caller)
-        # Far more is sent than can have been played.
-        while len(audio_of(caller.events)) < 2 * RATE * 3 * elapsed:
-            caller.until("response.output_audio.delta")
+        get_far_ahead(caller)  # of what can have been played
         playback_clock.now += elapsed
         caller.append(speech(LONG))
         caller.until("input_audio_buffer.speech_started")
@@ -81,6 +84,7 @@ def test_truncating_a_finished_answer_leaves_what_was_heard(office, end_ms, word
 def test_truncating_an_answer_in_progress_ends_it(office):
     with Caller(office) as caller:
         item_id = start_rambling(caller)
+        get_far_ahead(caller)
         caller.send(
             "conversation.item.truncate", item_id=item_id, content_index=0, audio_end_ms=250
         )
