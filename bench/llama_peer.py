@@ -51,6 +51,16 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
     writer.close()
 
 
+def quantize_gguf(source: Path, path: Path, format_name: str) -> None:
+    """Does what `llama-quantize` does, with no importance matrix."""
+    llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())
+    llama_cpp.llama_backend_init()
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{format_name.upper()}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not write {format_name}")
+
+
 class Llama:
     def __init__(self, path: Path, threads: int) -> None:
         llama_cpp.llama_log_set(_SILENCE, ctypes.c_void_p())
@@ -75,29 +85,40 @@ class Llama:
 
         Each prompt's new ids, and the time at the start and after each step.
         """
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._forget(len(prompts))
         times = [time.perf_counter()]
         sequences = [list(ids) for ids in prompts]
-        read = [0] * len(prompts)
         for _ in range(tokens):
-            batch = self._batch
-            row = 0
-            for number, ids in enumerate(sequences):
-                for place in range(read[number], len(ids)):
-                    batch.token[row] = ids[place]
-                    batch.pos[row] = place
-                    batch.logits[row] = place == len(ids) - 1
-                    batch.n_seq_id[row] = 1
-                    batch.seq_id[row][0] = number
-                    row += 1
-                read[number] = len(ids)
-            batch.n_tokens = row
-            if llama_cpp.llama_decode(self._context, batch):
-                raise RuntimeError("llama.cpp refused a batch")
-            logits = np.ctypeslib.as_array(
-                llama_cpp.llama_get_logits(self._context), (len(prompts), self._vocabulary)
-            )
-            for ids, token in zip(sequences, logits.argmax(1).tolist(), strict=True):
+            for ids, token in zip(sequences, self._read(sequences).argmax(1).tolist(), strict=True):
                 ids.append(token)
             times.append(time.perf_counter())
         return [ids[-tokens:] for ids in sequences], times
+
+    def logits_along(self, sequences: list[list[int]], tokens: int) -> torch.Tensor:
+        """[tokens, sequences, vocabulary]: what it predicts for each sequence's last tokens."""
+        self._forget(len(sequences))
+        steps = [self._read([ids[:end] for ids in sequences]).copy() for end in range(-tokens, 0)]
+        return torch.from_numpy(np.stack(steps))
+
+    def _forget(self, sequences: int) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._lengths_read = [0] * sequences
+
+    def _read(self, sequences: list[list[int]]) -> np.ndarray:
+        """Reads what is new in each sequence. The logits are valid until the next call."""
+        batch = self._batch
+        row = 0
+        for number, ids in enumerate(sequences):
+            for place in range(self._lengths_read[number], len(ids)):
+                batch.token[row] = ids[place]
+                batch.pos[row] = place
+                batch.logits[row] = place == len(ids) - 1
+                batch.n_seq_id[row] = 1
+                batch.seq_id[row][0] = number
+                row += 1
+            self._lengths_read[number] = len(ids)
+        batch.n_tokens = row
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp refused a batch")
+        logits = llama_cpp.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, (len(sequences), self._vocabulary))

@@ -1,6 +1,7 @@
-"""SmolLM2 in the `voice` server, beside transformers, llama.cpp, a bare step loop and int8."""
+"""SmolLM2 in the `voice` server, beside transformers, llama.cpp, and a bare step loop."""
 
 import argparse
+import contextlib
 import functools
 import tempfile
 import time
@@ -16,8 +17,11 @@ from streamflow_models.voice.thinker import Thinker
 
 from . import voice_peers as peers
 from .harness import HEADER, interleave, row, server, variant_of
-from .llama_peer import Llama, write_gguf
+from .llama_peer import Llama, quantize_gguf, write_gguf
 from .llm_workload import NEW_TOKENS, Prompts, fresh_prompts, served
+
+LLAMA_FORMATS = {None: "bf16", "int8": "q8_0", "int4": "Q4_K_M"}
+"""The peer of each of our quantisations."""
 
 
 def ids_of(prompts: Prompts) -> list[list[int]]:
@@ -63,9 +67,16 @@ def bare_loop(engine: AutoregressiveEngine, prompts: Prompts) -> float:
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started)
 
 
-def compare_speeds(runs: int, folder: Path) -> None:
-    write_gguf(peers.TOPOLOGY.fetch("llm", weights=True), folder / "llm.gguf")
-    llama = Llama(folder / "llm.gguf", torch.get_num_threads())
+def load_llamas(folder: Path) -> dict[str, Llama]:
+    paths = {name: folder / f"{name}.gguf" for name in LLAMA_FORMATS.values()}
+    write_gguf(peers.TOPOLOGY.fetch("llm", weights=True), paths["bf16"])
+    for name in paths.keys() - {"bf16"}:
+        quantize_gguf(paths["bf16"], paths[name], name)
+    return {name: Llama(path, torch.get_num_threads()) for name, path in paths.items()}
+
+
+def compare_speeds(llamas: dict[str, Llama], counts: list[int], runs: int, folder: Path) -> None:
+    llama = llamas["bf16"]
     engine = engine_with()
     (ids,) = ids_of(fresh_prompts(1))
     expected = peers.llm(torch.float32).generate(
@@ -78,27 +89,32 @@ def compare_speeds(runs: int, folder: Path) -> None:
         f"{torch.get_num_threads()} threads; prompts of {len(ids)} tokens; "
         f"llama.cpp has {llama.features}\n\n{HEADER}"
     )
-    small = variant_of("voice", folder, tasks=["chat"], nodes={"thinker": {"quantization": "int8"}})
-    with server("voice") as (url, _), server(small) as (small_url, _):
+    contenders = {}
+    with contextlib.ExitStack() as servers:
+        for quantization, name in LLAMA_FORMATS.items():
+            topology = "voice"
+            if quantization:
+                nodes = {"thinker": {"quantization": quantization}}
+                topology = variant_of("voice", folder, tasks=["chat"], nodes=nodes)
+            url, _ = servers.enter_context(server(topology))
+            contenders[quantization or "ours"] = functools.partial(served, Client(url))
+            contenders[f"llama.cpp {name}"] = functools.partial(by_llama, llamas[name])
+        contenders["the bare step loop"] = functools.partial(bare_loop, engine)
+        contenders["transformers bf16"] = functools.partial(by_transformers, torch.bfloat16)
         settle_memory()
-        contenders = {
-            "ours": functools.partial(served, Client(url)),
-            "llama.cpp bf16": functools.partial(by_llama, llama),
-            "the bare step loop": functools.partial(bare_loop, engine),
-            "int8": functools.partial(served, Client(small_url)),
-            "transformers bf16": functools.partial(by_transformers, torch.bfloat16),
-        }
+
         interleave(contenders, [fresh_prompts(1)])
-        for count in (1, 8, 16):
+        for count in counts:
             rates = interleave(contenders, [fresh_prompts(count) for _ in range(runs)])
-            ours = rates.pop("ours")
-            int8 = rates.pop("int8")
-            for name, peer in rates.items():
-                row(f"tokens a second at {count}", ours, name, peer)
-            row(f"tokens a second at {count}, int8", int8, "the default", ours)
+            work = f"tokens a second at {count}"
+            for name in ("llama.cpp bf16", "the bare step loop", "transformers bf16"):
+                row(work, rates["ours"], name, rates[name])
+            for quantization in ("int8", "int4"):
+                name = f"llama.cpp {LLAMA_FORMATS[quantization]}"
+                row(f"{work}, {quantization}", rates[quantization], name, rates[name])
 
 
-def compare_precisions() -> None:
+def compare_precisions(llamas: dict[str, Llama]) -> None:
     """Compares each format's logits with transformers' in float32, over transformers' replies."""
     reference = peers.llm(torch.float32)
     chats = [ids_of([("", question)])[0] for question in peers.QUESTIONS]
@@ -108,7 +124,18 @@ def compare_precisions() -> None:
     exact = torch.stack(logits, 1).log_softmax(-1)
     print(f"\n| Weights | Same best token, of {exact.shape[:2].numel()} | KL divergence |")
     print("|---|---|---|")
-    for quantization in (None, "int8", "fp8"):
+
+    def report(name: str, logits: torch.Tensor) -> None:
+        theirs = logits.float().log_softmax(-1)
+        same = (theirs.argmax(-1) == exact.argmax(-1)).float().mean()
+        divergence = (exact.exp() * (exact - theirs)).sum(-1)
+        print(f"| {name} | {same:.1%} | {divergence.mean():.4f} |", flush=True)
+
+    for name, llama in llamas.items():
+        report(
+            f"llama.cpp {name}", llama.logits_along([ids.tolist() for ids in replies], NEW_TOKENS)
+        )
+    for quantization in (None, "int8", "fp8", "int4"):
         engine = engine_with(dtype="bfloat16", quantization=quantization)
         steps = [finish(engine, [engine.extend(None, {"ids": ids}) for ids in chats])]
         for place in range(-NEW_TOKENS, -1):
@@ -116,24 +143,21 @@ def compare_precisions() -> None:
             jobs = [engine.extend(s.context, {"ids": [int(ids[place])]}) for s, ids in pairs]
             steps.append(finish(engine, jobs))
         logits = [torch.stack([s.outputs["logits"] for s in step]) for step in steps]
-        ours = torch.stack(logits).float().log_softmax(-1)
-        same = (ours.argmax(-1) == exact.argmax(-1)).float().mean()
-        divergence = (exact.exp() * (exact - ours)).sum(-1)
-        print(
-            f"| {quantization or 'bfloat16'} | {same:.1%} | {divergence.mean():.4f} |", flush=True
-        )
+        report(quantization or "bfloat16", torch.stack(logits))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["speed", "precision"])
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--requests", type=int, nargs="+", default=[1, 8, 16])
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, torch.inference_mode():
+        llamas = load_llamas(Path(folder))
         if arguments.only != "precision":
-            compare_speeds(arguments.runs, Path(folder))
+            compare_speeds(llamas, arguments.requests, arguments.runs, Path(folder))
         if arguments.only != "speed":
-            compare_precisions()
+            compare_precisions(llamas)
 
 
 if __name__ == "__main__":

@@ -71,7 +71,7 @@ def _panel_product(panels: Panels) -> Product:
     def packed_product(x: Tensor) -> Tensor:
         *leading, x_depth = x.shape
         if not (x_depth == depth and x.dtype is dtype and native.supports(x)):
-            return F.linear(x, panels.unpacked(), panels.bias)
+            return panels.multiply_in_torch(x)
         if operands is dtype:  # even a `to` that does nothing takes a microsecond
             return multiply(x, leading)
         return multiply(x.to(operands), leading).to(dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import choice, library
+from .cpu import widest_vectors
 
 BF16 = torch.bfloat16
 """Each kernel has a flag, `narrow`, that says whether its tensors are bfloat16 or float32."""
@@ -24,6 +25,11 @@ The kernels write past torch's dispatcher, so whatever traces a step must set th
 def supports(x: Tensor) -> bool:
     """Whether the C kernels are in use, and handle this tensor's dtype and device."""
     return x.dtype in _DTYPES and x.is_cpu and choice.active.fused == "c" and kernels is not None
+
+
+def can_multiply(weight: Tensor) -> bool:
+    """Whether the C products take rows with the dtype and device of `weight`."""
+    return supports(weight) and widest_vectors().startswith("AVX")
 
 
 def row_stride(heads: Tensor) -> int:

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import native
+from .groups import GROUP, balance_inputs, fit_four_bits, rows_at_once
+from .rotated import Rotated
+
 Quantization = Literal["int8", "fp8", "int4"]
-GROUP = 32
-"""How many neighbours along the depth share a scale in `Int4`."""
 _DTYPE_AND_MAX_VALUE = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
-_VALUES_AT_ONCE = 1 << 24
-_MAX_CODE = 15
-_REFITS = 2
 
 
 class Quantized(NamedTuple):
@@ -32,7 +31,7 @@ class Quantized(NamedTuple):
         values = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
 
         # Convert a piece at a time, since a float32 copy of all the experts might not fit.
-        rows = max(_VALUES_AT_ONCE // weight.shape[-1], 1)
+        rows = rows_at_once(weight)
         pieces = (each.flatten(0, -2).split(rows) for each in (values, weight, scales[..., None]))
         for target, source, scale in zip(*pieces, strict=True):
             scaled = (source / scale).clamp_(-max_value, max_value)
@@ -74,16 +73,13 @@ class Int4(NamedTuple):
         scales, offsets = weight.new_empty(2, *leading, outputs, groups, dtype=torch.bfloat16)
         input_scales = weight.new_empty(*leading, depth, dtype=torch.float32)
 
-        rows = max(_VALUES_AT_ONCE // depth, 1)
+        rows = rows_at_once(weight)
         for index in itertools.product(*map(range, leading)):
             input_scales[index] = balance_inputs(weight[index])
             pieces = (each[index].split(rows) for each in (weight, values, scales, offsets))
             for source, own_values, own_scales, own_offsets in zip(*pieces, strict=True):
                 balanced = F.pad(source / input_scales[index], (0, -depth % GROUP))
-                codes, own_scales[:], own_offsets[:] = _fit_groups(
-                    balanced.unflatten(1, (-1, GROUP))
-                )
-                codes = codes.flatten(1).to(torch.uint8)
+                codes, own_scales[:], own_offsets[:] = fit_four_bits(balanced)
                 own_values[:] = codes[:, 0::2] | codes[:, 1::2] << 4
         return cls(values, scales, offsets, input_scales)
 
@@ -96,52 +92,21 @@ class Int4(NamedTuple):
         return (balanced * self.input_scales[..., None, :]).to(dtype)
 
 
-def balance_inputs(matrix: Tensor) -> Tensor:
-    """Returns the size of each column of [outputs, depth], with every row counting alike.
-
-    Training gives small weights to inputs that are large. Dividing by these sizes therefore spends
-    precision where errors are multiplied most, and it needs no calibration data.
-    """
-    outputs, depth = matrix.shape
-    energy = matrix.new_zeros(depth, dtype=torch.float32)
-    for rows in matrix.split(max(_VALUES_AT_ONCE // depth, 1)):
-        squares = rows.float().square()
-        energy += (squares / squares.mean(1, keepdim=True).clamp(min=1e-30)).sum(0)
-    return (energy / outputs).sqrt().clamp(min=1 / 64)
-
-
-def _fit_groups(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns codes, scales and offsets for [..., GROUP].
-
-    It starts from each group's range, and then alternates rounding with a least-squares line.
-    """
-
-    def codes_for(scale: Tensor, offset: Tensor) -> Tensor:
-        return (groups - offset).div_(scale.clamp(min=1e-30)).round_().clamp_(0, _MAX_CODE)
-
-    offset, highest = groups.aminmax(dim=-1, keepdim=True)
-    scale = (highest - offset) / _MAX_CODE
-    mean = groups.mean(-1, keepdim=True)
-    for _ in range(_REFITS):
-        codes = codes_for(scale, offset)
-        mean_code = codes.mean(-1, keepdim=True)
-        codes -= mean_code
-        variance = codes.square().sum(-1, keepdim=True)
-        scale = (codes * groups).sum(-1, keepdim=True) / variance.clamp(min=1e-30)
-        offset = mean - scale * mean_code
-
-    scale = scale.bfloat16()
-    offset = offset.bfloat16()
-    return codes_for(scale, offset), scale[..., 0], offset[..., 0]
-
-
-Matrix = Tensor | Quantized | Int4
+Matrix = Tensor | Quantized | Int4 | Rotated
 
 
 def maybe_quantize(weight: Tensor, quantization: Quantization | None) -> Matrix:
+    """Quantises a weight, in the form that its device's products read."""
+    if quantization in ("int8", "int4") and native.can_multiply(weight):
+        return Rotated.of(weight, 8 if quantization == "int8" else 4)
     if quantization == "int4":
         return Int4.of(weight)
     return Quantized.of(weight, quantization) if quantization else weight
+
+
+def at_least_eight_bits(quantization: Quantization | None) -> Quantization | None:
+    """Returns the quantisation of a matrix that four bits would harm most, such as a head."""
+    return "int8" if quantization == "int4" else quantization
 
 
 def maybe_dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ from streamflow.kernels.experts import pack_experts
 from streamflow.kernels.linear import pack_linear
 from streamflow.kernels.panels import fits_in_half
 from streamflow.kernels.quantized import Int4, Quantized, maybe_dequantize, maybe_quantize
+from streamflow.kernels.rotated import Rotated
 from streamflow.kernels.rowwise import (
     add_rms_norm,
     gated_silu,
@@ -227,7 +228,7 @@ def test_encoder_attention_in_bfloat16_keeps_sequences_apart(rows, heads, size):
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
 def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
     if widest_vectors().startswith("AVX"):
-        monkeypatch.setattr("streamflow.kernels.panels.widest_vectors", lambda: vectors)
+        monkeypatch.setattr("streamflow.kernels.native.widest_vectors", lambda: vectors)
     weight = (torch.randn(70, 600) / 25).to(stored).float()
     bias = torch.randn(70)
     x = torch.randn(2, 5, 600)
@@ -247,7 +248,7 @@ def test_a_packed_linear_is_as_exact_as_float32(stored, vectors, monkeypatch):
         product(x[..., 1:])
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
 @pytest.mark.parametrize(
     ("rows", "outputs", "depth"), [(192, 1024, 1024), (601, 1003, 1100), (205, 3500, 301)]
 )
@@ -258,11 +259,12 @@ def test_a_large_product_gives_each_row_what_it_would_get_in_a_small_one(
     x = torch.randn(rows, depth)
     for bias in (torch.zeros(outputs), torch.randn(outputs)):
         product = pack_linear(weight, bias if bias.any() else None, quantization)
-        exact = F.linear(
-            x.double(),
-            maybe_dequantize(maybe_quantize(weight, quantization), weight.dtype).double(),
-            bias.double(),
-        )
+        matrix = maybe_quantize(weight, quantization)
+        if isinstance(matrix, Rotated):
+            operands = (matrix.rounded_inputs(x), matrix.rounded_weights(), bias)
+        else:
+            operands = (x, maybe_dequantize(matrix, weight.dtype), bias)
+        exact = F.linear(*(each.double() for each in operands))
         torch.testing.assert_close(product(x), exact.float(), atol=1e-5, rtol=0)
         if native.kernels and widest_vectors().startswith("AVX"):
             assert torch.equal(product(x), torch.cat([product(few) for few in x.split(50)]))
@@ -367,7 +369,12 @@ def test_four_bit_weights_keep_small_rows_and_small_columns(depth):
 
 @pytest.mark.parametrize("quantization", [None, "int8", "fp8", "int4"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-def test_products_and_experts_use_the_weights_as_stored(quantization, dtype, tolerance):
+def test_products_and_experts_use_the_weights_as_stored(
+    quantization, dtype, tolerance, monkeypatch
+):
+    if quantization in ("int8", "int4"):  # test_integers.py has the C products, which round inputs
+        monkeypatch.setattr(native, "kernels", None)
+
     def assert_near(function, expected, *arguments):
         for ours in (function(*arguments), no_host_sync()(function)(*arguments)):
             assert ours.dtype is dtype and (ours - expected).norm() < tolerance * expected.norm()

@@ -49,7 +49,10 @@ def seeded():
     random.seed(0)
 
 
-@pytest.fixture(params=list(Instructions)[: Instructions.AMX], ids=lambda each: each.name)
+@pytest.fixture(
+    params=[Instructions.PLAIN, Instructions.AVX2, Instructions.AVX512, Instructions.BF16],
+    ids=lambda each: each.name,
+)
 def each_attention_kernel(request):
     if request.param > library.choose_instructions(library.kernels):
         pytest.skip("this processor lacks those instructions")
@@ -82,31 +85,33 @@ def assert_rows_stand_alone(function, *tensors):
 
 
 @in_both_dtypes
-@pytest.mark.parametrize("weights", ["16 bits", "32 bits", "int8", "fp8"])
+@pytest.mark.parametrize("weights", ["16 bits", "32 bits", "int8", "fp8", "int4"])
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 64), (70, 600), (33, 7), (1030, 1024)])
 def test_a_product(outputs, depth, weights, dtype):
     weight = torch.randn(outputs, depth) / depth**0.5
     if weights == "16 bits":
         weight = weight.bfloat16()
-    quantization = weights if weights in ("int8", "fp8") else None
+    quantization = weights if weights in ("int8", "fp8", "int4") else None
     product = pack_linear(weight.to(dtype), torch.randn(outputs).to(dtype), quantization)
     assert_rows_stand_alone(product, torch.randn(200, depth).to(dtype))
 
 
-@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8", "int4"])
 def test_avx2_gives_a_float32_product_the_same_bits_as_wider_vectors(quantization):
     product = pack_linear(torch.randn(1030, 1024), torch.randn(1030), quantization)
     x = torch.randn(200, 1024)
     widest = product(x)
     try:
-        library.kernels.use_instructions(Instructions.AVX2)
-        assert torch.equal(product(x), widest)
+        for limit in (Instructions.AVX2, Instructions.AVX512):
+            library.kernels.use_instructions(limit)
+            for rows in (*range(1, 7), 200):
+                assert torch.equal(product(x[:rows]), widest[:rows])
     finally:
         library.choose_instructions(library.kernels)
 
 
 @in_both_dtypes
-@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8", "int4"])
 @pytest.mark.parametrize(("width", "inner"), [(72, 24), (64, 13)])
 def test_experts(width, inner, quantization, dtype):
     gate_up = torch.randn(6, 2 * inner, width).to(dtype)

@@ -59,7 +59,7 @@ AVX512 static void multiply_block(Scratch *scratch, size rows, void **out, void 
 bool multiply_in_blocks(size rows, void **out, void **x, Matrix matrix) {
     size threads = omp_get_num_threads(), strips = (matrix.outputs + STRIP - 1) / STRIP;
     bool large = rows >= MIN_ROWS && matrix.depth * matrix.outputs >= MIN_WEIGHTS && strips >= threads * STRIPS / 2;
-    if (matrix.narrow || matrix.gap || !large || instructions < WITH_AVX512) return false;
+    if (matrix.narrow || in_integers(matrix) || matrix.gap || !large || instructions < WITH_AVX512) return false;
     size across = ((strips - 1) / (STRIPS * threads) + 1) * threads, down = (rows - 1) / (MAX_TILES * HIGH) + 1;
 #pragma omp for nowait schedule(dynamic)
     for (size task = 0; task < down * across; task++) {

@@ -4,10 +4,11 @@
  * results do not depend on the batch or the thread count.
  *
  *   activations   needs          a panel                       weights
- *   float32       AVX2           [depth][16 outputs]           float32, float16, or int8 or FP8 with a scale for each output
+ *   float32       AVX2           [depth][16 outputs]           float32, float16, or FP8 with a scale for each output
  *   float32       AVX-512        the same, two at a time       the same
- *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16, or int8 likewise
+ *   bfloat16      AVX-512 BF16   [depth / 2][32 outputs][2]    bfloat16
  *   bfloat16      AMX            the same                      bfloat16
+ *   either        AVX2 or later  32 outputs; see products.h    int8 or int4, multiplied in integer.h
  */
 #include "products.h"
 
@@ -71,9 +72,7 @@ BF16 INLINE void narrow_tile(const int rows, const int format, void **out, void 
     ALONG_A_ROW(i, 2) {
         /* With a few rows, the processor's own prefetching does better. */
         for (int line = 0; rows > 3 && line < weight_bytes(format); line++) __builtin_prefetch(weights + 4 * AHEAD + 64 * line, 0, 2);
-        for (int side = 0; side < 2; side++)
-            loaded[side] = format == INT8 ? _mm512_cvtne2ps_pbh(from_bytes(weights + 32 * side + 16), from_bytes(weights + 32 * side))
-                                          : (__m512bh)_mm512_loadu_si512(weights + 64 * side);
+        for (int side = 0; side < 2; side++) loaded[side] = (__m512bh)_mm512_loadu_si512(weights + 64 * side);
         ROWS(row) {
             int32_t pair;
             memcpy(&pair, (char *)x[row] + 4 * i, sizeof pair);
@@ -86,8 +85,7 @@ BF16 INLINE void narrow_tile(const int rows, const int format, void **out, void 
 
 #define CASE(tile, rows) \
     case rows: \
-        if (matrix.format == INT8) tile(rows, INT8, out, x, matrix, panel); \
-        else if (matrix.format == SIXTEEN_BITS || tile == narrow_tile) tile(rows, SIXTEEN_BITS, out, x, matrix, panel); \
+        if (matrix.format == SIXTEEN_BITS || tile == narrow_tile) tile(rows, SIXTEEN_BITS, out, x, matrix, panel); \
         else if (matrix.format == FP8) tile(rows, FP8, out, x, matrix, panel); \
         else tile(rows, FLOAT32, out, x, matrix, panel); \
         break;
@@ -106,20 +104,44 @@ BF16 static void multiply_narrow(size rows, void **out, void **x, Matrix matrix,
     switch (rows) { UP_TO_EIGHT(narrow_tile) }
 }
 
-/* Every thread of a team calls this, and none waits for the others. Rows go in blocks that stay in the cache. */
-static void multiply(size rows, void **out, void **x, Matrix matrix) {
+static const IntegerKernels *integer_kernels(void) {
+    if (instructions >= WITH_VNNI) return &integers_vnni;
+    return instructions >= WITH_AVX512 ? &integers_avx512 : &integers_avx2;
+}
+
+/* Rows go in blocks that stay in the cache. */
+void multiply(size rows, void **out, void **x, Matrix matrix) {
     if (multiply_in_blocks(rows, out, x, matrix) || multiply_on_amx(rows, out, x, matrix)) return;
-    size panels = panel_count(matrix), together = !matrix.narrow && instructions >= WITH_AVX512 ? 2 : 1;
-    size groups = (panels + together - 1) / together, blocks = (rows + BLOCK - 1) / BLOCK;
+    size panels = panel_count(matrix), together = panel_width(matrix) == PANEL && instructions >= WITH_AVX512 ? 2 : 1;
+    size groups = divided_up(panels, together), blocks = divided_up(rows, BLOCK);
 #pragma omp for nowait
     for (size task = 0; task < blocks * groups; task++) {
         size first = task / groups * rows / blocks, last = (task / groups + 1) * rows / blocks, panel = task % groups * together;
-        bool paired = together == 2 && panel + 1 < panels;
-        size tallest = matrix.narrow || paired ? AVX512_TILE : TILE;
-        for (size row = first, tiles = (last - first + tallest - 1) / tallest, taken; tiles; tiles--, row += taken) {
-            taken = (last - row) / tiles;
-            (matrix.narrow ? multiply_narrow : paired ? multiply_paired : multiply_wide)(taken, out + row, x + row, matrix, panel);
+        TileKernel *kernel = multiply_wide;
+        size tallest = TILE;
+        if (in_integers(matrix)) {
+            kernel = integer_kernels()->multiply;
+            tallest = integer_kernels()->tallest;
+        } else if (matrix.narrow || (together == 2 && panel + 1 < panels)) {
+            kernel = matrix.narrow ? multiply_narrow : multiply_paired;
+            tallest = AVX512_TILE;
         }
+        for (size row = first, tiles = divided_up(last - first, tallest), taken; tiles; tiles--, row += taken) {
+            taken = (last - row) / tiles;
+            kernel(taken, out + row, x + row, matrix, panel);
+        }
+    }
+}
+
+/* For an integer product, rounds the rows into `room` and points `x` there. Every thread of a team
+ * calls this, and none waits for the others. */
+static void round_rows(size rows, void **x, RoundedBlock *room, Matrix matrix) {
+    if (!in_integers(matrix)) return;
+#pragma omp for nowait
+    for (size row = 0; row < rows; row++) {
+        RoundedBlock *rounded = room + row * rounded_blocks(matrix);
+        integer_kernels()->round_row(rounded, x[row], matrix);
+        x[row] = rounded;
     }
 }
 
@@ -129,22 +151,39 @@ EXPORT(product) {
     if (!PyArg_ParseTuple(arguments, "nnnnnnnnnnp|nn", &out, &x, &rows, &stride, &panels, &scales, &bias, &depth, &outputs,
                           &format, &narrow, &channels, &gap))
         return NULL;
-    void **targets = PyMem_Malloc(2 * rows * sizeof(void *)), **sources = targets + rows;
+    Matrix matrix = {(char *)panels, (float *)scales, (float *)bias, depth, outputs, format, narrow, channels, gap};
+    void **targets = PyMem_Malloc(rows * (2 * sizeof(void *) + rounded_blocks(matrix) * sizeof(RoundedBlock)));
     if (!targets) return PyErr_NoMemory();
+    void **sources = targets + rows;
     for (size row = 0; row < rows; row++) targets[row] = AT(out, row * outputs), sources[row] = AT(x, row * stride);
 #pragma omp parallel if (rows * depth * outputs > 2 * WORTH_THREADS)
-    multiply(rows, targets, sources, (Matrix){(char *)panels, (float *)scales, (float *)bias, depth, outputs, format, narrow, channels, gap});
+    {
+        if (in_integers(matrix)) {
+            round_rows(rows, sources, (RoundedBlock *)(sources + rows), matrix);
+#pragma omp barrier
+        }
+        multiply(rows, targets, sources, matrix);
+    }
     PyMem_Free(targets);
     Py_RETURN_NONE;
 }
 
+static Matrix matrix_of(size expert, Matrix first) {
+    size scales = in_integers(first) ? first.depth : panel_count(first) * panel_width(first);
+    first.panels += expert * panel_count(first) * panel_bytes(first);
+    if (first.scales) first.scales += expert * scales;
+    return first;
+}
+
 /* Each expert's matrix against its run of rows, which ends where `ends` says. */
-static void multiply_runs(size experts, const size *ends, void **out, void **x, Matrix matrix) {
-    for (size expert = 0, first = 0; expert < experts; first = ends[expert++]) {
-        multiply(ends[expert] - first, out + first, x + first, matrix);
-        matrix.panels += panel_count(matrix) * panel_bytes(matrix);
-        if (matrix.scales) matrix.scales += panel_count(matrix) * panel_width(matrix);
+static void multiply_runs(size experts, const size *ends, void **out, void **x, RoundedBlock *room, Matrix matrix) {
+    if (in_integers(matrix)) {
+        for (size expert = 0, first = 0; expert < experts; first = ends[expert++])
+            round_rows(ends[expert] - first, x + first, room + first * rounded_blocks(matrix), matrix_of(expert, matrix));
+#pragma omp barrier
     }
+    for (size expert = 0, first = 0; expert < experts; first = ends[expert++])
+        multiply(ends[expert] - first, out + first, x + first, matrix_of(expert, matrix));
 #pragma omp barrier
 }
 
@@ -156,9 +195,14 @@ EXPORT(mix) {
                           &down, &down_scales, &down_format, &rows, &each, &experts, &width, &inner, &narrow))
         return NULL;
     size pairs = rows * each, stride = 3 * inner + width;
-    size *ends = PyMem_Calloc(experts + 1 + 4 * pairs, sizeof(size));
+    Matrix first_up = {(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, up_format, narrow};
+    Matrix first_down = {(char *)down, (float *)down_scales, NULL, inner, width, down_format, narrow};
+    size room_bytes = pairs * max(rounded_blocks(first_up), rounded_blocks(first_down)) * sizeof(RoundedBlock);
+    size *ends = PyMem_Malloc((experts + 1 + 4 * pairs) * sizeof(size) + room_bytes);
     if (!ends) return PyErr_NoMemory();
+    memset(ends, 0, (experts + 1) * sizeof(size));
     void **inputs = (void **)ends + experts + 1, **raised = inputs + pairs, **gated = raised + pairs, **lowered = gated + pairs;
+    RoundedBlock *room = (RoundedBlock *)(lowered + pairs);
     for (size pair = 0; pair < pairs; pair++) ends[((int64_t *)chosen)[pair] + 1]++;
     for (size expert = 0; expert < experts; expert++) ends[expert + 1] += ends[expert];
     for (size pair = 0; pair < pairs; pair++) { /* this moves each run's start on to its end */
@@ -170,10 +214,10 @@ EXPORT(mix) {
     }
 #pragma omp parallel
     {
-        multiply_runs(experts, ends, raised, inputs, (Matrix){(char *)gate_up, (float *)up_scales, NULL, width, 2 * inner, up_format, narrow});
+        multiply_runs(experts, ends, raised, inputs, room, first_up);
 #pragma omp for
         for (size place = 0; place < pairs; place++) gate_row(gated[place], raised[place], inner, narrow);
-        multiply_runs(experts, ends, lowered, gated, (Matrix){(char *)down, (float *)down_scales, NULL, inner, width, down_format, narrow});
+        multiply_runs(experts, ends, lowered, gated, room, first_down);
 #pragma omp for
         for (size row = 0; row < rows; row++) {
             float *restrict sum = memset((float *)out + row * width, 0, width * sizeof(float));
