@@ -35,7 +35,7 @@ def pack_convolution(
 ) -> Convolve:
     """Lays out a weight of [outputs, channels of a group, 1, taps] for its device."""
     if not Panels.can_multiply(weight):
-        return _pack_for_torch(weight, bias, stride, padding, dilation, groups)
+        return pack_for_torch(weight, bias, stride, padding, dilation, groups)
     if len(weight) == groups:
         return _pack_depthwise(weight, bias, stride, padding, dilation)
     if groups == 1:
@@ -54,7 +54,7 @@ def pack_convolution(
     return grouped
 
 
-def _pack_for_torch(
+def pack_for_torch(
     weight: Tensor, bias: Tensor | None, stride: int, padding: int, dilation: int, groups: int
 ) -> Convolve:
     weight = weight.contiguous(memory_format=torch.channels_last)
@@ -103,7 +103,7 @@ def _pack_in_panels(
 
     def make_fallback() -> Convolve:
         unpacked = panels.unpacked().view(outputs, 1, taps, channels).permute(0, 3, 1, 2)
-        return _pack_for_torch(unpacked, bias, stride, padding, dilation, 1)
+        return pack_for_torch(unpacked, bias, stride, padding, dilation, 1)
 
     shape = _Shape(channels, outputs, dilation * (taps - 1), stride, padding)
     return _wrap_kernel(kernel, make_fallback, shape, weight.dtype, operands)
@@ -131,7 +131,7 @@ def _pack_depthwise(
         )
 
     def make_fallback() -> Convolve:
-        return _pack_for_torch(weight, bias, stride, padding, dilation, groups)
+        return pack_for_torch(weight, bias, stride, padding, dilation, groups)
 
     shape = _Shape(channels, groups, dilation * (taps - 1), stride, padding)
     return _wrap_kernel(kernel, make_fallback, shape, weight.dtype, weight.dtype)

@@ -1,0 +1,46 @@
+"""Transforms a convolution's weight for the method that `csrc/winograd.h` describes."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from . import huge_pages
+
+_FINITE_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_MAX_TAPS = 5
+_LINE = 16
+_STRIP = 32
+
+
+def suits(weight: Tensor) -> bool:
+    """Whether the C kernel takes this weight of [outputs, channels, taps]."""
+    outputs, channels, taps = weight.shape
+    fills_vectors = outputs % _STRIP == 0 and channels % _LINE == 0
+    return weight.dtype is torch.float32 and fills_vectors and taps not in (1, 4)
+
+
+def transform(weight: Tensor) -> Tensor:
+    """[outputs, channels, taps] -> [strips, points, pieces, channels, a strip's outputs]"""
+    pieces = _split_taps(weight.double())
+    taps = pieces.shape[-1]
+    transformed = []
+    for point in _FINITE_POINTS:
+        value = sum(pieces[..., tap] * point**tap for tap in range(taps))
+        divisor = math.prod(point - other for other in _FINITE_POINTS if other != point)
+        transformed.append(torch.as_tensor(value / divisor))
+    transformed.append(pieces[..., -1])  # the value at infinity
+    by_strip = torch.stack(transformed).unflatten(1, (-1, _STRIP)).permute(1, 0, 4, 3, 2)
+    return huge_pages.empty(by_strip.shape, torch.float32).copy_(by_strip)
+
+
+def _split_taps(weight: Tensor) -> Tensor:
+    """Returns [outputs, channels, pieces, taps]. Only the last piece has a fifth tap."""
+    taps = weight.shape[-1]
+    if taps <= _MAX_TAPS:
+        return weight[:, :, None]
+    apart = _MAX_TAPS - 1
+    pieces = F.pad(weight, (0, (1 - taps) % apart)).unfold(-1, _MAX_TAPS, apart).clone()
+    pieces[:, :, :-1, -1] = 0
+    return pieces
