@@ -15,6 +15,7 @@ import yaml
 
 from streamflow import Pipeline
 from streamflow.engines import AutoregressiveEngine
+from streamflow.kernels.routing import route
 from streamflow.layers import feed_forward
 from streamflow.model.warm_up import warm_up
 from streamflow.partitions.worker.loading import load_nodes
@@ -72,16 +73,16 @@ def launches_in(work, simulator):
 def experts_reached(work, runner):
     """In one eager step, how many experts a layer's rows choose on average, and out of how many."""
     reached = []
-    top_k = feed_forward.top_k
+    routed_experts = feed_forward.routed_experts
 
-    def noting(scores, count):
-        best, chosen = top_k(scores, count)
-        reached.append((len(chosen.unique()), scores.shape[-1]))
-        return best, chosen
+    def noting(x, scores, stack, *others):
+        chosen, _ = route(scores, stack)
+        reached.append((len(chosen[:, : stack.chosen].unique()), stack.routed))
+        return routed_experts(x, scores, stack, *others)
 
     eager = dataclasses.replace(runner.paths, graphs=False)
     with (
-        mock.patch.object(feed_forward, "top_k", noting),
+        mock.patch.object(feed_forward, "routed_experts", noting),
         mock.patch.object(runner, "paths", eager),
     ):
         work()
@@ -143,7 +144,7 @@ def time_steps(name, path, rehearsal):
             runner = nodes[node].component.engine.runner
             for count in sorted(
                 {
-                    min(each, component.settings.max_batch or 32)
+                    min(each, component.settings.max_batch or each)
                     for each in step.counts or family.aims
                 }
             ):

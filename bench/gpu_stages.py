@@ -18,9 +18,12 @@ import torch
 from .gpu_check import KIT, ROOT
 
 TESTS = {
-    "kernels": ["tests/kernels/test_triton.py"],
+    "kernels": ["tests/kernels/test_triton.py", "tests/kernels/test_triton_fused.py"],
     "flashinfer": ["tests/kernels/test_flashinfer.py"],
-    "graphs": [f"tests/gpu/test_{name}.py" for name in ("capture", "overlap", "models", "warm_up")],
+    "graphs": [
+        f"tests/gpu/test_{name}.py"
+        for name in ("capture", "overlap", "models", "warm_up", "fused_steps")
+    ],
     "ipc": ["tests/kernels/test_ipc.py"],
 }
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.engines import TokenStep
@@ -18,6 +17,7 @@ from streamflow.layers import (
     Linear,
     LocalAttention,
     Rotary,
+    embed_clamped,
     rope_frequencies,
     silu,
 )
@@ -59,18 +59,24 @@ class _CodePredictor:
         entries = state.new_zeros(
             shape.layers, batch, len(self._angles), 2, shape.kv_heads, shape.head_size
         )
-        x = torch.stack((state, first), 1)
+        # The first pass has two rows for each request, and each later pass has one.
+        rotary = Rotary(self._angles[:2].expand(batch, -1, -1).flatten(0, 1))
+        later_rotary = Rotary(self._angles[2:, None].expand(-1, batch, -1).flatten(0, 1))
+        x = torch.stack((state, first), 1).flatten(0, 1)
         start = 0
+        count = 2
         codes = []
         embeddings = [first]
-        for draw, (head, table) in enumerate(zip(self._heads, self._tables, strict=True), 1):
-            count = x.shape[1]
-            rotary = Rotary(self._angles[start : start + count].repeat(batch, 1))
-            states = self._decoder(x.flatten(0, 1), LocalAttention(entries, start, count), rotary)
-            codes.append(step.sample(head(states[count - 1 :: count]), draw, sampler=1))
-            embeddings.append(table(codes[-1].clamp(min=0)))
-            x = embeddings[-1][:, None]
+        for index, (head, table) in enumerate(zip(self._heads, self._tables, strict=True)):
+            attention = LocalAttention(entries, start, count)
+            last_rows = slice(count - 1, None, count)
+            logits = self._decoder.logits(x, attention, rotary, head, last_rows)
+            codes.append(step.sample(logits, draw=index + 1, sampler=1))
+            x = table.of_sampled(codes[-1])
+            embeddings.append(x)
+            rotary = later_rotary.of_rows(slice(index * batch, (index + 1) * batch))
             start += count
+            count = 1
         return codes, torch.stack(embeddings).sum(0)
 
 
@@ -116,8 +122,8 @@ class SpeechModel:
         The output `sound` is for the next row.
         """
         has_text = (words != NO_TEXT)[:, None]
-        x = sound + F.embedding(words.clamp(min=0), self._words) * has_text
+        x = sound.addcmul(embed_clamped(words, self._words), has_text)
         state = self._decoder(x, step, self._rope(positions)).index_select(0, step.last_rows)
         first = step.sample(self._head(state) + self._bias)
-        others, sound = self._predictor(step, state, self.embed_codes(first.clamp(min=0)))
+        others, sound = self._predictor(step, state, self.embed_codes.of_sampled(first))
         return {"token": torch.stack([first, *others], 1), "sound": sound}

@@ -1,5 +1,6 @@
 """Code2Wav's network, as a function of a few frames and the state that earlier frames left."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch.nn import functional as F
 
 from streamflow.checkpoints import Weights
 from streamflow.layers import (
-    MLP,
-    Conv1d,
+    CausalConv1d,
     Decoder,
     Embedding,
+    Fusion,
     LayerNorm,
+    Linear,
     LocalAttention,
     Rotary,
     Snake,
@@ -34,24 +36,18 @@ class _Tails:
 
     def __init__(self, stored: Tensor, started: Tensor) -> None:
         self._stored = stored
-        self._started = started.view(-1, 1, 1)
+        self._started = started
         self._offset = 0
         self.updated: list[Tensor] = []
 
-    def extend(self, x: Tensor, length: int, lag: int) -> Tensor:
-        """Returns `x`, [batch, time, channels], after `length` earlier inputs, and keeps its tail.
-
-        A stream's first `lag` inputs count as zeros.
-        """
-        batch, _, channels = x.shape
+    def run(self, layer: CausalConv1d, x: Tensor, residual: Tensor | None = None) -> list[Tensor]:
+        """Runs the next convolution on `x`, [batch, time, channels], and keeps its tail."""
         start = self._offset
-        self._offset += length * channels
-        tail = self._stored[:, start : self._offset].view(batch, length, channels)
-        joined = torch.cat((tail, x), 1)
-        if lag:
-            joined[:, length : length + lag].mul_(self._started)
-        self.updated.append(joined[:, -length:].flatten(1))
-        return joined
+        self._offset += math.prod(layer.tail_shape)
+        tail = self._stored[:, start : self._offset].view(len(x), *layer.tail_shape)
+        next_tail, *results = layer(x, tail, self._started, residual)
+        self.updated.append(next_tail.flatten(1))
+        return results
 
 
 Layer = Callable[[Tensor, _Tails], Tensor]
@@ -63,66 +59,89 @@ class _Builder:
     The reference trims the start of each overlapping transposed convolution's output. Here those
     samples are computed, so that a first chunk has the shape of any other; later layers see them as
     zeros, and the caller drops them.
+
+    The reference's layers begin with a snake. Here each snake ends the convolution before it, where
+    it is computed once for each value and not once for each tap.
     """
 
     def __init__(self) -> None:
         self.lag = 0
         self.tail_values = 0
 
-    def causal(self, weight: Tensor, bias: Tensor, dilation: int = 1, groups: int = 1) -> Layer:
-        convolve = Conv1d(weight, bias, dilation=dilation, groups=groups)
-        lag = self.lag
-        length = (weight.shape[2] - 1) * dilation
-        self.tail_values += length * weight.shape[1] * groups
-        return lambda x, tails: convolve(tails.extend(x, length, lag) if length else x)
+    def causal(self, weight: Tensor, bias: Tensor, **options: Any) -> CausalConv1d:
+        layer = CausalConv1d(weight, bias, lag=self.lag, **options)
+        self.tail_values += math.prod(layer.tail_shape)
+        return layer
 
     def convolution(
-        self, weights: Weights, inputs: int, outputs: int, kernel: int, dilation: int = 1
-    ) -> Layer:
+        self, weights: Weights, inputs: int, outputs: int, kernel: int, **options: Any
+    ) -> CausalConv1d:
         weight = weights.take("weight", outputs, inputs, kernel)
-        return self.causal(weight, weights.take("bias", outputs), dilation)
+        return self.causal(weight, weights.take("bias", outputs), **options)
 
     def upsampler(
-        self, weights: Weights, inputs: int, outputs: int, stride: int, overlap: bool
-    ) -> Layer:
+        self, weights: Weights, inputs: int, outputs: int, stride: int, taps: int, **options: Any
+    ) -> CausalConv1d:
         """A transposed convolution, as a causal one that makes `stride` samples side by side."""
-        taps = 2 if overlap else 1
         weight = weights.take("weight", inputs, outputs, taps * stride)
         weight = weight.view(inputs, outputs, taps, stride)
         weight = weight.permute(3, 1, 0, 2).flip(3).reshape(stride * outputs, inputs, taps)
-        convolve = self.causal(weight, weights.take("bias", outputs).repeat(stride))
-        if overlap:
-            self.lag += 1
-        self.lag *= stride
-        return lambda x, tails: convolve(x, tails).reshape(len(x), -1, outputs)
+        bias = weights.take("bias", outputs).repeat(stride)
+        layer = self.causal(weight, bias, upsampling=stride, **options)
+        self.lag = (self.lag + taps - 1) * stride
+        return layer
 
     def conv_next(self, weights: Weights, width: int) -> Layer:
         kernel = weights.take("dwconv.conv.weight", width, 1, _KERNEL)
-        bias = weights.take("dwconv.conv.bias", width)
-        convolve = self.causal(kernel, bias, groups=width)
+        depthwise = self.causal(kernel, weights.take("dwconv.conv.bias", width), groups=width)
         norm = LayerNorm.load(weights.under("norm"), width, 1e-6)
         scale = weights.take("gamma", width)
-        mlp = MLP(weights, ("pwconv1", "pwconv2"), (width, 4 * width, width), F.gelu)
-        return lambda x, tails: x.addcmul(mlp(norm(convolve(x, tails))), scale)
+        up = Linear.load(weights, width, {"pwconv1": 4 * width}, bias=True)
+        down = Linear.load(weights, 4 * width, {"pwconv2": width}, bias=True)
 
-    def snake(self, weights: Weights, width: int) -> Layer:
-        snake = Snake(weights.take("alpha", width).exp(), weights.take("beta", width).exp())
-        return lambda x, tails: snake(x)
+        def run(x: Tensor, tails: _Tails) -> Tensor:
+            (mixed,) = tails.run(depthwise, x)
+            inner = up.fused(norm(mixed), Fusion(activation="gelu"))
+            return down.fused(inner, Fusion(scale=scale, residual=x))
 
-    def residual(self, weights: Weights, width: int, dilation: int) -> Layer:
-        layers = [
-            self.snake(weights.under("act1"), width),
-            self.convolution(weights.under("conv1.conv"), width, width, _KERNEL, dilation),
-            self.snake(weights.under("act2"), width),
-            self.convolution(weights.under("conv2.conv"), width, width, 1),
-        ]
-        return lambda x, tails: _through(layers, x, tails).add_(x)
+        return run
+
+    def stage(self, weights: Weights, inputs: int, stride: int, next_snake: Snake) -> Layer:
+        """An upsampler that halves the channels, then residual units, then `next_snake`."""
+        width = inputs // 2
+        sources = [weights.under(str(2 + index)) for index in range(len(_DILATIONS))]
+        snakes = [_snake(source.under("act1"), width) for source in sources] + [next_snake]
+        upsampler = self.upsampler(
+            weights.under("1.conv"), inputs, width, stride, 2, snake=snakes[0], keeps_sum=True
+        )
+        units = []
+        for source, dilation, snake in zip(sources, _DILATIONS, snakes[1:], strict=True):
+            inner_snake = _snake(source.under("act2"), width)
+            wide = source.under("conv1.conv")
+            narrow = source.under("conv2.conv")
+            keeps_sum = snake is not next_snake
+            first = self.convolution(
+                wide, width, width, _KERNEL, dilation=dilation, snake=inner_snake
+            )
+            second = self.convolution(narrow, width, width, 1, snake=snake, keeps_sum=keeps_sum)
+            units.append((first, second))
+
+        def run(x: Tensor, tails: _Tails) -> Tensor:
+            x, *residual = tails.run(upsampler, x)
+            for first, second in units:
+                (x,) = tails.run(first, x)
+                x, *residual = tails.run(second, x, *residual)
+            return x
+
+        return run
 
 
-def _through(layers: list[Layer], x: Tensor, tails: _Tails) -> Tensor:
-    for layer in layers:
-        x = layer(x, tails)
-    return x
+def _snake(weights: Weights, width: int) -> Snake:
+    return Snake(weights.take("alpha", width).exp(), weights.take("beta", width).exp())
+
+
+def _alone(convolution: CausalConv1d) -> Layer:
+    return lambda x, tails: tails.run(convolution, x)[0]
 
 
 def _convolutional_layers(
@@ -132,25 +151,22 @@ def _convolutional_layers(
     layers = []
     for index, stride in enumerate(config.upsampling_ratios):
         stage = weights.under(f"upsample.{index}")
-        layers.append(build.upsampler(stage.under("0.conv"), width, width, stride, overlap=False))
+        layers.append(_alone(build.upsampler(stage.under("0.conv"), width, width, stride, taps=1)))
         layers.append(build.conv_next(stage.under("1"), width))
 
     decoder = weights.under("decoder")
-    layers.append(build.convolution(decoder.under("0.conv"), width, config.decoder_dim, _KERNEL))
-    width = config.decoder_dim
-    for index, stride in enumerate(config.upsample_rates, 1):
-        stage = decoder.under(f"{index}.block")
-        halved = width // 2
-        layers.append(build.snake(stage.under("0"), width))
-        layers.append(build.upsampler(stage.under("1.conv"), width, halved, stride, overlap=True))
-        width = halved
-        for unit, dilation in enumerate(_DILATIONS, 2):
-            layers.append(build.residual(stage.under(str(unit)), width, dilation))
-
     stages = len(config.upsample_rates)
-    layers.append(build.snake(decoder.under(str(stages + 1)), width))
-    layers.append(build.convolution(decoder.under(f"{stages + 2}.conv"), width, 1, _KERNEL))
-    return layers
+    widths = [config.decoder_dim >> index for index in range(stages + 1)]
+    snake_names = [*(f"{index + 1}.block.0" for index in range(stages)), str(stages + 1)]
+    snakes = list(map(_snake, map(decoder.under, snake_names), widths))
+
+    first = build.convolution(decoder.under("0.conv"), width, widths[0], _KERNEL, snake=snakes[0])
+    layers.append(_alone(first))
+    for index, stride in enumerate(config.upsample_rates):
+        stage = decoder.under(f"{index + 1}.block")
+        layers.append(build.stage(stage, widths[index], stride, snakes[index + 1]))
+    last = build.convolution(decoder.under(f"{stages + 2}.conv"), widths[-1], 1, _KERNEL)
+    return [*layers, _alone(last)]
 
 
 class Vocoder:
@@ -199,7 +215,9 @@ class Vocoder:
         x = self._transformer(x, attention, Rotary(positions.view(-1, 1) * self._frequencies))
 
         state = _Tails(tails, before > 0)
-        x = _through(self._layers, x.view(batch, frames, -1), state)
+        x = x.view(batch, frames, -1)
+        for layer in self._layers:
+            x = layer(x, state)
         samples = x.flatten(1).float().clamp(-1, 1)
         next_entries = entries[:, :, frames:].transpose(0, 1)
         return samples, before + frames, next_entries, torch.cat(state.updated, 1)

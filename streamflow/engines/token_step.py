@@ -1,9 +1,14 @@
 """What a model's `forward` sees of one step of an autoregressive engine."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..kernels import choice
+from ..kernels.operands import Projection
+from ..kernels.projection import attention_can_rotate, compare_attention, rotate_and_store
 from ..kernels.rowwise import store_entries
 from .batch_layout import BatchLayout
 
@@ -25,6 +30,7 @@ class TokenStep:
         self._samplers = layout.samplers
         self._slots, self.positions = layout.slots_and_positions().unbind()
         self.last_rows = layout.last_rows()
+        self._begin_attention = layout.begin_attention
         self._attends = layout.begin_attention()
 
     @property
@@ -49,6 +55,34 @@ class TokenStep:
         """
         store_entries(self._store.layer_slots[layer], self._slots, key, value)
         return self._attends[0](query, self._store.layer_pages[layer], window, scale)
+
+    def rotate_and_attend(
+        self, layer: int, projection: Projection, window: int | None = None
+    ) -> Tensor:
+        """As `attend`, for heads that are yet to be rotated. `Decoder` calls this."""
+        pages = self._store.layer_pages[layer]
+        slots = self._store.layer_slots[layer]
+
+        def in_steps() -> Tensor:
+            query = rotate_and_store(projection, slots, self._slots)
+            return self._attends[0](query, pages, window, None)
+
+        def fused(attend: Callable[..., Tensor]) -> Tensor:
+            return attend(projection, pages, window, None, indices=self._slots)
+
+        fuses = (
+            choice.active.attention == "triton"
+            and len(projection.heads) == len(self._slots) == len(self.last_rows)
+            and attention_can_rotate(projection, slots, rows_each=1)
+        )
+        if not fuses:
+            return in_steps()
+        if choice.active.compare:
+            # The step's own function is one that compares, and takes only queries.
+            return compare_attention(
+                lambda: fused(self._begin_attention()[0]), in_steps, slots, self._slots
+            )
+        return fused(self._attends[0])
 
     def cross_attend(self, layer: int, query: Tensor, scale: float | None = None) -> Tensor:
         """Attend to the whole of each request's `cross` context."""

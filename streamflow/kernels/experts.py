@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from . import native
 from .choice import fusable
+from .fusion import round_to_fp8
 from .linear import pack_linear
 from .panels import Panels, operand_dtype
 from .quantized import Matrix, Quantization, maybe_dequantize, maybe_quantize
@@ -57,8 +58,9 @@ def _panel_mixture(gate_up: Panels, down: Panels, experts: int) -> Mixture:
     return packed_mixture
 
 
-@fusable
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
+def mix_experts(
+    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix, in_fp8: bool = False
+) -> Tensor:
     """Sums each row's chosen gated MLPs, weighted by `shares`.
 
     `chosen` and `shares` are [rows, experts for each row]. No row chooses an expert twice.
@@ -67,8 +69,12 @@ def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down
     down = maybe_dequantize(down, x.dtype)
     rows, per_row = chosen.shape
     order, ends = _sort_by_choice(chosen, len(down))
-    hidden = gated_silu(F.grouped_mm(x.index_select(0, order // per_row), gate_up.mT, offs=ends))
-    grouped = F.grouped_mm(hidden, down.mT, offs=ends)
+
+    def project(inputs: Tensor, matrices: Tensor) -> Tensor:
+        return F.grouped_mm(round_to_fp8(inputs) if in_fp8 else inputs, matrices.mT, offs=ends)
+
+    hidden = gated_silu(project(x.index_select(0, order // per_row), gate_up))
+    grouped = project(hidden, down)
 
     # Adding into rows would round differently from run to run, so restore the order and then sum.
     outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, per_row, -1)

@@ -169,6 +169,23 @@ def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 @fusable
+def embed_clamped(ids: Tensor, table: Tensor) -> Tensor:
+    """Looks up ids that are known to be less than the table's length. Negative ones get row 0."""
+    return F.embedding(ids.clamp(min=0), table)
+
+
+@fusable
+def rotary_tables(angles: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Returns the `cos` and `sin` that `rotate_halves` takes, for angles of [rows, size / 2]."""
+    cos = angles.cos()[:, None]
+    sin = angles.sin()[:, None]
+    if scale != 1:
+        cos = cos * scale
+        sin = sin * scale
+    return torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)
+
+
+@fusable
 def rotate_halves(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Returns heads * cos + (heads with its halves swapped) * sin.
 

@@ -3,10 +3,11 @@
 Each takes its tensors from a `Weights` as it is built, and is then a function.
 """
 
-from ..kernels.rowwise import padded_leaky_relu, sigmoid, silu, softplus, tanh_gelu
+from ..kernels.operands import Fusion
+from ..kernels.rowwise import embed_clamped, padded_leaky_relu, sigmoid, silu, softplus, tanh_gelu
 from ..kernels.sampling import hashed_normal
 from .basic import MLP, Embedding, LayerNorm, Linear, RMSNorm, Snake, SwitchedLinear
-from .convolution import Conv1d
+from .convolution import CausalConv1d, Conv1d
 from .decoder import Attention, Decoder, DecoderConfig
 from .encoder import EncoderBlock, EncoderNames
 from .feed_forward import ExpertsConfig
@@ -16,6 +17,7 @@ from .rotary import Rotary, rope_frequencies
 __all__ = [
     "MLP",
     "Attention",
+    "CausalConv1d",
     "Conv1d",
     "Decoder",
     "DecoderConfig",
@@ -23,6 +25,7 @@ __all__ = [
     "EncoderBlock",
     "EncoderNames",
     "ExpertsConfig",
+    "Fusion",
     "LayerNorm",
     "Linear",
     "LocalAttention",
@@ -30,6 +33,7 @@ __all__ = [
     "Rotary",
     "Snake",
     "SwitchedLinear",
+    "embed_clamped",
     "hashed_normal",
     "padded_leaky_relu",
     "rope_frequencies",

@@ -9,10 +9,18 @@ from torch.nn import functional as F
 from ..checkpoints import Weights
 from ..kernels.collectives import Part, Shard, all_gather, all_reduce, share_slicer
 from ..kernels.experts import pack_choices
+from ..kernels.fusion import (
+    after_product,
+    beats_cublas,
+    before_product,
+    fused_product,
+    multiplies_in_fp8,
+)
 from ..kernels.linear import pack_linear
+from ..kernels.operands import Fusion, Norm
 from ..kernels.panels import fits_in_half
-from ..kernels.quantized import Quantization
-from ..kernels.rowwise import add_rms_norm, rms_norm, snake
+from ..kernels.quantized import Matrix, Quantization, maybe_quantize
+from ..kernels.rowwise import add_rms_norm, embed_clamped, rms_norm, snake
 
 
 class Linear:
@@ -21,7 +29,14 @@ class Linear:
     def __init__(
         self, weight: Tensor, bias: Tensor | None = None, quantization: Quantization | None = None
     ) -> None:
-        self._product = pack_linear(weight, bias, quantization)
+        self._bias = bias
+        self._matrix: Matrix | None = None
+        """The weight, if a GPU's kernel may take on the work around the product."""
+        if weight.is_cpu:
+            self._product = pack_linear(weight, bias, quantization)
+        else:
+            self._matrix = maybe_quantize(weight, quantization)
+            self._product = _device_product(self._matrix, bias)
 
     @classmethod
     def load(
@@ -108,13 +123,31 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         return self._product(x)
 
+    def fuses(self, x: Tensor) -> bool:
+        """Whether `fused` does its work in the product's own kernel, for this input."""
+        return self._matrix is not None and beats_cublas(x, self._matrix)
+
+    def fused(self, x: Tensor, fusion: Fusion) -> Tensor:
+        """Runs the product with the norm before it and the steps after it."""
+        if self._matrix is None or not self.fuses(x):
+            return after_product(self._product(before_product(x, fusion)), fusion)
+        in_fp8 = multiplies_in_fp8(x, self._matrix)
+        return fused_product(x, self._matrix, self._bias, fusion, in_fp8)
+
     def _follow_with(self, collective: Callable[[Tensor], Tensor]) -> None:
+        self._matrix = None
         product = self._product
         self._product = lambda x: collective(product(x))
 
     def _gather_outputs(self, shard: Shard, outputs: int) -> None:
         if shard.size > 1:
             self._follow_with(_make_gather(shard, outputs))
+
+
+def _device_product(matrix: Matrix, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if isinstance(matrix, Tensor):
+        return lambda x: F.linear(x, matrix, bias)
+    return lambda x: fused_product(x, matrix, bias, Fusion(), multiplies_in_fp8(x, matrix))
 
 
 def _keep_whole(tensor: Tensor) -> Tensor:
@@ -204,6 +237,12 @@ class Embedding:
         is_own = local_ids >= 0
         return all_reduce(embedded * is_own)
 
+    def of_sampled(self, ids: Tensor) -> Tensor:
+        """Embeds what `TokenStep.sample` gave, which is no valid id if logits were not finite."""
+        if self._shard.size > 1:
+            return self(ids.clamp(min=0))
+        return embed_clamped(ids, self._table).to(self._dtype)
+
     def as_head(self) -> Linear:
         """Returns the head of a model whose head is tied to this table."""
         head = Linear(self._table.to(self._dtype), None, self._quantization)
@@ -213,26 +252,24 @@ class Embedding:
 
 class RMSNorm:
     def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self._weight = weights.take("weight", width)
-        self._eps = eps
+        self.parameters = Norm(weights.take("weight", width), eps)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._weight, self._eps)
+        return rms_norm(x, *self.parameters)
 
     def of_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the sum, and its norm."""
-        return add_rms_norm(x, residual, self._weight, self._eps)
+        return add_rms_norm(x, residual, *self.parameters)
 
 
 class Snake:
     """The periodic activation of vocoders: x + sin(frequency * x)^2 / divisor, channels last."""
 
     def __init__(self, frequency: Tensor, divisor: Tensor) -> None:
-        self._frequency = frequency
-        self._gain = 1 / (divisor + 1e-9)
+        self.parameters = (frequency, 1 / (divisor + 1e-9))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return snake(x, self._frequency, self._gain)
+        return snake(x, *self.parameters)
 
 
 class LayerNorm:

@@ -3,7 +3,10 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..kernels.causal_convolution import causal_convolution, convolve_in_steps
 from ..kernels.convolution import pack_convolution
+from ..kernels.operands import CausalFilter
+from .basic import Snake
 
 
 class Conv1d:
@@ -52,6 +55,53 @@ class Conv1d:
         interleaved = out.reshape(len(x), out.shape[1] * self._upsampling, -1)
         full_length = (x.shape[1] - 1) * self._upsampling + self.kernel
         return interleaved[:, self.padding : full_length - self.padding]
+
+
+class CausalConv1d:
+    """A convolution over a stream's chunks, whose state is its last few inputs: its tail.
+
+    A residual and a snake may follow it. On a GPU, all that is one launch.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        *,
+        dilation: int = 1,
+        groups: int = 1,
+        upsampling: int = 1,
+        lag: int = 0,
+        snake: Snake | None = None,
+        keeps_sum: bool = False,
+    ) -> None:
+        """Takes a weight as `Conv1d` does. `CausalFilter` explains the other options."""
+        _, group_channels, taps = weight.shape
+        self.tail_shape = ((taps - 1) * dilation, group_channels * groups)
+        by_tap = None
+        if not weight.is_cpu:
+            by_tap = weight.mT.contiguous()
+            weight = by_tap.mT  # cuDNN takes the same layout, so one copy serves both
+        self._filter = CausalFilter(
+            convolve=Conv1d(weight, bias, dilation=dilation, groups=groups),
+            weight=by_tap,
+            bias=bias,
+            dilation=dilation,
+            upsampling=upsampling,
+            lag=lag,
+            snake=snake.parameters if snake else None,
+            keeps_sum=keeps_sum,
+        )
+
+    def __call__(
+        self, x: Tensor, tail: Tensor, started: Tensor, residual: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Returns the next tail and the result, and with `keeps_sum`, what the snake read.
+
+        `tail` is [batch, *tail_shape]. `started` is [batch], and false for a first chunk.
+        """
+        run = convolve_in_steps if self._filter.weight is None else causal_convolution
+        return run(x, tail, started, residual, self._filter)
 
 
 def _polyphase_weight(weight: Tensor, stride: int) -> Tensor:

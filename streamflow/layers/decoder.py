@@ -9,8 +9,11 @@ from torch import Tensor
 from ..checkpoints import Weights
 from ..engines import KVShape
 from ..kernels.collectives import share_slicer
+from ..kernels.operands import Projection
+from ..kernels.projection import rotate
 from .basic import Linear, RMSNorm
-from .feed_forward import Experts, ExpertsConfig, GatedMLP
+from .feed_forward import ExpertsConfig, FeedForward, GatedMLP, load_experts
+from .residual import Residual
 from .rotary import Rotary
 
 
@@ -19,6 +22,10 @@ class SupportsAttend(Protocol):
 
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None = None
+    ) -> Tensor: ...
+
+    def rotate_and_attend(
+        self, layer: int, projection: Projection, window: int | None = None
     ) -> Tensor: ...
 
 
@@ -54,7 +61,6 @@ class Attention:
         own_kv_heads = config.kv_shape._heads_of(weights.shard)
         self._head_size = config.head_size
         self._heads = len(own_heads)
-        self._kv_heads = len(own_kv_heads)
 
         query_width = config.heads * config.head_size
         kv_width = config.kv_heads * config.head_size
@@ -62,7 +68,7 @@ class Attention:
         query_part = share_slicer(own_heads, config.heads)
         kv_part = share_slicer(own_kv_heads, config.kv_heads)
         parts = [query_part, kv_part, kv_part]
-        self._qkv = Linear.load(weights, config.width, projections, config.qkv_bias, parts)
+        self.qkv = Linear.load(weights, config.width, projections, config.qkv_bias, parts)
         self.output = Linear.by_rows(
             weights, query_width, "o_proj", config.width, config.output_bias
         )
@@ -73,13 +79,12 @@ class Attention:
 
     def project(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the queries, keys and values, each [rows, heads, head_size]."""
-        heads = self._qkv(x).view(x.shape[0], -1, self._head_size)
-        query_key, value = heads.split_with_sizes((self._heads + self._kv_heads, self._kv_heads), 1)
-        if self._norms:
-            query, key = rotary.after_norms(query_key, self._heads, self._norms, self._eps)
-        else:
-            query, key = rotary(query_key).split_with_sizes((self._heads, self._kv_heads), 1)
-        return query, key, value
+        return rotate(self.as_projection(self.qkv(x), rotary))
+
+    def as_projection(self, product: Tensor, rotary: Rotary) -> Projection:
+        """Takes the output of `qkv`."""
+        heads = product.view(product.shape[0], -1, self._head_size)
+        return rotary.of_projection(heads, self._heads, self._norms, self._eps)
 
 
 class _Block:
@@ -93,24 +98,25 @@ class _Block:
         self.window = config.windows[layer] if config.windows else None
 
         self._mlp_norm = RMSNorm(weights.under("post_attention_layernorm"), width, eps)
-        self._mlp: Experts | GatedMLP
+        self._mlp: FeedForward
         if config.experts:
-            self._mlp = Experts(weights.under("mlp"), width, config.experts)
+            self._mlp = load_experts(weights.under("mlp"), width, config.experts)
         else:
             self._mlp = GatedMLP(weights.under("mlp"), width, config.mlp_width, config.mlp_bias)
 
-        scaled = ("self_attn", "mlp") if config.layer_scale else ()
-        self._scales = [weights.take(f"{name}_layer_scale.scale", width) for name in scaled]
+        self._attention_scale = None
+        self._mlp_scale = None
+        if config.layer_scale:
+            self._attention_scale = weights.take("self_attn_layer_scale.scale", width)
+            self._mlp_scale = weights.take("mlp_layer_scale.scale", width)
 
-    def before_attention(self, x: Tensor, rotary: Rotary) -> tuple[Tensor, Tensor, Tensor]:
-        return self._attention.project(self._attention_norm(x), rotary)
+    def before_attention(self, hidden: Residual, rotary: Rotary) -> Projection:
+        product = hidden.project(self._attention_norm, self._attention.qkv)
+        return self._attention.as_projection(product, rotary)
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        if self._scales:
-            x = x.addcmul(self._attention.output(attended), self._scales[0])
-            return x.addcmul(self._mlp(self._mlp_norm(x)), self._scales[1])
-        x, normed = self._mlp_norm.of_sum(self._attention.output(attended), x)
-        return self._mlp(normed).add_(x)
+    def after_attention(self, hidden: Residual, attended: Tensor) -> None:
+        hidden.add_product(self._attention.output, attended, self._attention_scale)
+        self._mlp.add_to(hidden, self._mlp_norm, self._mlp_scale)
 
 
 class Decoder:
@@ -137,13 +143,31 @@ class Decoder:
 
         `after_layer` is given each layer's index and output, and returns what the next layer reads.
         """
+        return self._run_layers(x, step, rotary, after_layer).normed(self._norm)
+
+    def logits(
+        self, x: Tensor, step: SupportsAttend, rotary: Rotary, head: Linear, rows: slice
+    ) -> Tensor:
+        """Returns `head(self(x, step, rotary)[rows])`, with the final norm in the head's kernel."""
+        return self._run_layers(x, step, rotary, None).of_rows(rows).project(self._norm, head)
+
+    def _run_layers(
+        self,
+        x: Tensor,
+        step: SupportsAttend,
+        rotary: Rotary,
+        after_layer: Callable[[int, Tensor], Tensor] | None,
+    ) -> Residual:
+        hidden = Residual(x)
         for layer, block in enumerate(self._blocks):
-            attended = step.attend(layer, *block.before_attention(x, rotary), block.window)
-            x = block.after_attention(x, attended)
-            del attended  # or it would add to the next layer's peak memory
+            projection = block.before_attention(hidden, rotary)
+            attended = step.rotate_and_attend(layer, projection, block.window)
+            del projection  # or these would add to the peak memory
+            block.after_attention(hidden, attended)
+            del attended
             if after_layer:
-                x = after_layer(layer, x)
-        return self._norm(x)
+                hidden.replace(after_layer(layer, hidden.total()))
+        return hidden
 
     def mixed_with(
         self,
@@ -160,12 +184,14 @@ class Decoder:
         have at those rows means nothing.
         """
         their_rotary = rotary.of_rows(rows)
+        hidden = Residual(x)
+        their_hidden = Residual(theirs)
         for layer, (block, their_block) in enumerate(zip(self._blocks, other._blocks, strict=True)):
-            qkv = block.before_attention(x, rotary)
-            their_qkv = their_block.before_attention(theirs, their_rotary)
+            qkv = rotate(block.before_attention(hidden, rotary))
+            their_qkv = rotate(their_block.before_attention(their_hidden, their_rotary))
             for heads, their_heads in zip(qkv, their_qkv, strict=True):
                 heads.index_copy_(0, rows, their_heads)
             attended = step.attend(layer, *qkv, block.window)
-            x = block.after_attention(x, attended)
-            theirs = their_block.after_attention(theirs, attended[rows])
-        return self._norm(x)
+            block.after_attention(hidden, attended)
+            their_block.after_attention(their_hidden, attended[rows])
+        return hidden.normed(self._norm)

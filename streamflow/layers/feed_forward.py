@@ -1,15 +1,29 @@
 """The gated MLP, and mixtures of them."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..checkpoints import Weights
 from ..kernels.collectives import all_reduce, share_slicer
-from ..kernels.experts import Mixture, pack_experts
+from ..kernels.experts import pack_experts
+from ..kernels.fusion import multiplies_in_fp8
+from ..kernels.operands import MAX_UNGROUPED_ROWS, ExpertStack, Fusion
+from ..kernels.quantized import maybe_quantize
+from ..kernels.routing import routed_experts, stack_shared
 from ..kernels.rowwise import gated_silu, sigmoid, top_k
-from .basic import Linear
+from .basic import Linear, RMSNorm
+from .residual import Residual
+
+_ALIGNED_OUTPUTS = 16
+
+
+class FeedForward(Protocol):
+    def add_to(self, hidden: Residual, norm: RMSNorm, scale: Tensor | None) -> None:
+        """Adds `scale * layer(norm(hidden))`."""
 
 
 class GatedMLP:
@@ -24,6 +38,9 @@ class GatedMLP:
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(gated_silu(self._gate_up(x)))
 
+    def add_to(self, hidden: Residual, norm: RMSNorm, scale: Tensor | None) -> None:
+        hidden.add_product(self._down, hidden.project(norm, self._gate_up, "gated_silu"), scale)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsConfig:
@@ -36,18 +53,23 @@ class ExpertsConfig:
     """The size of one more expert, which every row uses through a sigmoid gate."""
 
 
-class Experts:
-    """A mixture of experts, with its router.
+def load_experts(weights: Weights, width: int, config: ExpertsConfig) -> FeedForward:
+    """Loads a mixture of experts with its router, laid out for the device.
 
     Each rank has a share of every expert's inner channels, so all ranks do equal work whichever
-    experts are chosen.
+    experts are chosen. The router is never quantised, since its errors would change that choice.
     """
+    kind = PackedExperts if weights.device.type == "cpu" else StackedExperts
+    return kind(weights, width, config)
+
+
+class PackedExperts:
+    """For a CPU, whose C kernels take the router, the mixture and the shared expert in turn."""
 
     def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
         self._config = config
         self._sharded = weights.shard.size > 1
-        self._mix = _load_mixture(weights, width, config)
-        # The router is never quantised, since its errors would change which experts are chosen.
+        self._mix = pack_experts(*_load_routed(weights, width, config), weights._quantization)
         self._router = Linear(weights.take("gate.weight", config.count, width))
         if config.shared_inner:
             self._shared = GatedMLP(
@@ -55,7 +77,8 @@ class Experts:
             )
             self._shared_gate = Linear.load(weights, width, {"shared_expert_gate": 1})
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def add_to(self, hidden: Residual, norm: RMSNorm, scale: Tensor | None) -> None:
+        x = hidden.normed(norm)
         scores = self._router(x)
         if self._config.renormalise:
             scores, chosen = top_k(scores, self._config.chosen)
@@ -65,10 +88,61 @@ class Experts:
         mixed = self._mix(x, chosen, shares)
         if self._config.shared_inner:
             mixed.addcmul_(self._shared(x), sigmoid(self._shared_gate(x)))
-        return all_reduce(mixed) if self._sharded else mixed
+        hidden.add(all_reduce(mixed) if self._sharded else mixed, scale)
 
 
-def _load_mixture(weights: Weights, width: int, config: ExpertsConfig) -> Mixture:
+class StackedExperts:
+    """For a GPU. The shared expert lies among the others, and its gate in the router."""
+
+    def __init__(self, weights: Weights, width: int, config: ExpertsConfig) -> None:
+        self._sharded = weights.shard.size > 1
+        gate_up, down = _load_routed(weights, width, config)
+        router = weights.take("gate.weight", config.count, width)
+        if config.shared_inner:
+            shared = _load_shared(weights.under("shared_expert"), width, config.shared_inner)
+            gate_up, down = stack_shared(gate_up, down, *shared)
+            router = torch.cat((router, weights.take("shared_expert_gate.weight", 1, width)))
+        self._router = Linear(F.pad(router, (0, 0, 0, -len(router) % _ALIGNED_OUTPUTS)))
+        self._stack = ExpertStack(
+            gate_up=maybe_quantize(gate_up, weights._quantization),
+            down=maybe_quantize(down, weights._quantization),
+            routed=config.count,
+            shared=len(down) - config.count,
+            chosen=config.chosen,
+            renormalise=config.renormalise,
+        )
+
+    def add_to(self, hidden: Residual, norm: RMSNorm, scale: Tensor | None) -> None:
+        if hidden.is_summed and hidden.rows <= MAX_UNGROUPED_ROWS:
+            # The router and the experts each take the norm on.
+            x = hidden.total()
+            fusion = Fusion(norm.parameters)
+            scores = self._router.fused(x, fusion)
+        else:
+            x = hidden.normed(norm)
+            fusion = Fusion()
+            scores = self._router(x)
+
+        in_fp8 = multiplies_in_fp8(x, self._stack.down)
+        if self._sharded or scale is not None:
+            mixed = routed_experts(x, scores, self._stack, fusion, in_fp8)
+            hidden.add(all_reduce(mixed) if self._sharded else mixed, scale)
+        else:
+            fusion = fusion._replace(residual=hidden.total())
+            hidden.replace(routed_experts(x, scores, self._stack, fusion, in_fp8))
+
+
+def _load_shared(weights: Weights, width: int, inner: int) -> tuple[Tensor, Tensor]:
+    """Returns this rank's share of a gated MLP: [2, channels, width] and [width, channels]."""
+    own_channels = weights.shard.of(inner, "channels")
+    names = ["gate_proj.weight", "up_proj.weight"]
+    gate_up = weights._matrices(names, inner, width, part=share_slicer(own_channels, inner))
+    down_part = share_slicer(own_channels, inner, 1)
+    (down,) = weights._matrices(["down_proj.weight"], width, inner, part=down_part)
+    return gate_up, down
+
+
+def _load_routed(weights: Weights, width: int, config: ExpertsConfig) -> tuple[Tensor, Tensor]:
     gate_up_names = []
     down_names = []
     for index in range(config.count):
@@ -81,4 +155,4 @@ def _load_mixture(weights: Weights, width: int, config: ExpertsConfig) -> Mixtur
     gate_up = weights._matrices(gate_up_names, inner, width, part=share_slicer(own_channels, inner))
     gate_up = gate_up.view(config.count, 2 * len(own_channels), width)
     down = weights._matrices(down_names, width, inner, part=share_slicer(own_channels, inner, 1))
-    return pack_experts(gate_up, down, weights._quantization)
+    return gate_up, down

@@ -22,6 +22,10 @@ from ..kernels.quantized import Quantization
 Dtype = Literal["auto", "checkpoint", "float32", "bfloat16", "float16"]
 T = TypeVar("T")
 
+_MAX_BATCH = 256
+_SMALL_GPU_MAX_BATCH = 128
+_SMALL_GPU_BYTES = 32e9
+
 
 class NodeSettings(BaseModel):
     """What a topology may say under `nodes`. A component subclasses this to add its own keys."""
@@ -150,7 +154,7 @@ class Setup:
         """
         settings: EngineSettings = self.settings
         options |= {
-            "max_batch": settings.max_batch or 32,
+            "max_batch": settings.max_batch or self._default_max_batch(),
             "prefill_tokens": settings.prefill_tokens,
         }
         key = (forward, self._stream, settings.model_dump_json())
@@ -163,6 +167,16 @@ class Setup:
             self._engines.append(engine)
             self._built_in_worker[key] = engine
         return cast(AutoregressiveEngine, self._built_in_worker[key])
+
+    def _default_max_batch(self) -> int:
+        """A step's logits and the graphs grow with the batch, and take memory from the KV cache.
+
+        The device's size decides, not what is free, so that every start gives the same answer.
+        """
+        if self._tensor_device.type != "cuda":
+            return _MAX_BATCH
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        return _SMALL_GPU_MAX_BATCH if total < _SMALL_GPU_BYTES else _MAX_BATCH
 
 
 class Memory(NamedTuple):

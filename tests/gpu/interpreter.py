@@ -12,8 +12,8 @@ DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device(
 
 
 def _mend_interpreter():
-    """It fails on a loop bound read from memory under NumPy 2.4, and multiplies bfloat16's bits as
-    integers.
+    """It fails on a loop bound read from memory under NumPy 2.4, multiplies bfloat16's bits as
+    integers, and rounds to bfloat16 and FP8 in other ways than a GPU.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -32,6 +32,22 @@ def _mend_interpreter():
             (x.data.astype(np.uint32) << 16).view(np.float32), tl.float32
         )
 
+    float_types = {
+        tl.float32: (torch.float32, np.int32),
+        tl.float16: (torch.float16, np.int16),
+        tl.bfloat16: (torch.bfloat16, np.int16),
+        tl.float8e4nv: (torch.float8_e4m3fn, np.int8),
+    }
+
+    def convert_float(data, source, target, rounding_mode):
+        source_type, source_bits = float_types[source.scalar]
+        target_type, target_bits = float_types[target.scalar]
+        converted = (
+            torch.from_numpy(data.copy().view(source_bits)).view(source_type).to(target_type)
+        )
+        return converted.view(getattr(torch, target_bits.__name__)).numpy()
+
+    interpreter._convert_float = convert_float
     interpreter._patch_lang_tensor = patch_with_index
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
@@ -61,7 +77,15 @@ def _hasten_interpreter():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
+def _use_large_tiles():
+    """It runs one program at a time, and takes as long for a small tile as for a large one."""
+    from streamflow.kernels.gpu import tiles
+
+    tiles.BUSY_PROGRAMS = 2
+
+
 if DEVICE.type == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"
     _mend_interpreter()
     _hasten_interpreter()
+    _use_large_tiles()

@@ -149,18 +149,13 @@ class SimulatedGpu(StandIn):
                 _MODELLED if attention == "auto" else chosen.attention,
             )
 
-        def attend(query, stored, window, scale, *, table=None, pages=None, length=0, first=None):
-            if choice.active.attention is not _MODELLED or query.is_meta:
-                return interpreted(
-                    query,
-                    stored,
-                    window,
-                    scale,
-                    table=table,
-                    pages=pages,
-                    length=length,
-                    first=first,
-                )
+        def attend(query, stored, window, scale, **tables):
+            modelled = choice.active.attention is _MODELLED and isinstance(query, torch.Tensor)
+            if not modelled or query.is_meta:
+                return interpreted(query, stored, window, scale, **tables)
+            return model(query, stored, window, scale, **tables)
+
+        def model(query, stored, window, scale, table=None, pages=None, length=0, first=None):
             out = query.new_empty(len(query), query.shape[1] * query.shape[2])
             attend_into(out, query, stored, window, scale, table, pages, length, first)
             return out

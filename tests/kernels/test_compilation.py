@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import shutil
@@ -15,10 +16,12 @@ SHARED_BYTES = 99 << 10
 """What a block may have on the smallest cards since sm_80. An A100 allows 163 KB, and an H100
 227.
 """
+STACK_BYTES = 64
+"""Room for the array that the library's sine keeps there, or for a few spilled registers."""
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory():
+def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory_and_registers():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     options = {"cwd": ROOT, "env": environment, "stdout": subprocess.PIPE, "text": True}
     runs = [
@@ -28,10 +31,14 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory():
     outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0]
     sources = "".join(path.read_text() for path in (ROOT / "streamflow/kernels/gpu").glob("*.py"))
-    for output in outputs:
-        kernels = [line.split(maxsplit=2) for line in output.splitlines()]
-        assert {name for name, *_ in kernels} == set(re.findall(r"\.launch\(\s*(\w+)", sources))
-        assert [kernel for kernel in kernels if int(kernel[1]) > SHARED_BYTES] == []
+    for output, eight_bit_products in zip(outputs, (set(), {"wgmma e4m3"}), strict=True):
+        kernels = [json.loads(line) for line in output.splitlines()]
+        assert {each["name"] for each in kernels} == set(re.findall(r"\.launch\(\s*(\w+)", sources))
+        assert [each for each in kernels if each["shared"] > SHARED_BYTES] == []
+        assert [each for each in kernels if each["stack"] > STACK_BYTES] == []
+        for name in ("_multiply", "_project"):
+            products = {kind for each in kernels if each["name"] == name for kind in each["mma"]}
+            assert {kind for kind in products if "e4m3" in kind} == eight_bit_products
 
 
 def test_flashinfer_finds_ninja_in_an_environment_that_is_not_activated(monkeypatch, tmp_path):

@@ -9,10 +9,10 @@ from streamflow.engines import Sampling
 from streamflow.kernels import attention, rowwise
 from streamflow.kernels.attention import Span, Spans
 from streamflow.kernels.choice import PLAIN, Kernels, using
-from streamflow.kernels.experts import chosen_product, mix_experts
+from streamflow.kernels.experts import chosen_product
 from streamflow.kernels.gpu import launching
-from streamflow.kernels.linear import quantized_product
-from streamflow.kernels.quantized import Quantized
+from streamflow.kernels.penalties import penalise
+from streamflow.kernels.quantized import Int4, Quantized
 from tests.gpu.interpreter import DEVICE
 from tests.runtime.test_engines import sampler_for
 
@@ -40,18 +40,14 @@ def noise(*shape, dtype=torch.float32):
     return torch.randn(*shape).to(DEVICE, dtype)
 
 
-def widened(value):
-    return (
-        value.cpu().float()
-        if isinstance(value, torch.Tensor) and value.is_floating_point()
-        else on_cpu(value)
-    )
-
-
-def on_cpu(value):
-    if isinstance(value, Quantized):
-        return Quantized(*map(on_cpu, value))
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+def widened(value, dtype=torch.float32):
+    """On the CPU, with every float in `dtype` but those of a quantised weight."""
+    if isinstance(value, tuple):
+        kept = None if isinstance(value, Quantized | Int4) else dtype
+        return getattr(value, "_make", tuple)(widened(part, kept) for part in value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.cpu().to(dtype) if dtype and value.is_floating_point() else value.cpu()
 
 
 def assert_close(ours, exact, dtype):
@@ -109,53 +105,17 @@ def test_a_kv_write_touches_only_its_slots(rows, dtype):
     assert torch.equal(slots, expected)
 
 
-@pytest.mark.parametrize(("rows", "width", "count"), [(0, 4, 2), (1, 1, 1), (3, 6, 6), (2, 128, 8)])
-def test_top_k(rows, width, count):
-    select = using(TRITON)(rowwise.top_k)
-    x = noise(rows, width)
-    torch.testing.assert_close(select(x, count), tuple(x.topk(count)))
-    for value in (torch.nan, -torch.inf, 1.0):  # the indices are used unchecked
-        values, indices = select(torch.full((1, width), value, device=DEVICE), count)
-        assert indices.tolist() == [list(range(count))]
-        torch.testing.assert_close(values, torch.full_like(values, value), equal_nan=True)
+@pytest.mark.parametrize(("rows", "half", "scale"), [(0, 4, 1), (1, 1, 1), (3, 36, 1.3)])
+def test_rotary_tables(rows, half, scale):
+    assert_matches_torch(rowwise.rotary_tables, noise(rows, half) * 3000, scale)
 
 
 @each_dtype
-@pytest.mark.parametrize(
-    ("rows", "experts", "each", "width", "inner"),
-    [(1, 9, 3, 136, 40), (19, 2, 2, 32, 16), (140, 5, 4, 72, 24)],
-)
-def test_experts(rows, experts, each, width, inner, dtype):
-    gate_up = noise(experts, 2 * inner, width, dtype=dtype) / 8
-    down = noise(experts, width, inner, dtype=dtype) / 8
-    shares, chosen = torch.rand(rows, experts).to(DEVICE).topk(each)
-    assert_matches_torch(
-        mix_experts, noise(rows, width, dtype=dtype), chosen, shares, gate_up, down
-    )
-
-
-@each_dtype
-@pytest.mark.parametrize("quantization", ["int8", "fp8"])
-def test_eight_bit_weights(quantization, dtype):
-    gate_up, down = (
-        Quantized.of(noise(3, *shape) / 12, quantization) for shape in ((48, 264), (264, 24))
-    )
-    x = noise(17, 264, dtype=dtype)
-    (shares, chosen) = torch.rand(17, 3).to(DEVICE).topk(2)
-    assert_matches_torch(mix_experts, x[:2], chosen[:2], shares[:2], gate_up, down)
-    for bias in (None, noise(48, dtype=dtype)):
-        assert_matches_torch(quantized_product, x, Quantized(*(each[0] for each in gate_up)), bias)
-
-
-def test_every_fp8_value_is_widened_exactly():
-    bits = torch.tensor(
-        [[byte] * 16 for byte in range(256) if byte & 127 != 127], dtype=torch.uint8, device=DEVICE
-    )
-    x = torch.eye(16, device=DEVICE)[:1]
-    matrix = Quantized(bits, torch.ones(254, device=DEVICE))
-    assert torch.equal(
-        using(TRITON)(quantized_product)(x, matrix, None)[0], matrix.dequantize(torch.float32)[:, 0]
-    )
+def test_sampled_ids_are_embedded_even_if_there_was_no_token(dtype):
+    table = noise(5, 1030, dtype=dtype)
+    ids = torch.tensor([4, -1, 2]).to(DEVICE)
+    expected = torch.stack([table[4], table[0], table[2]])
+    assert torch.equal(using(TRITON)(rowwise.embed_clamped)(ids, table), expected)
 
 
 @each_dtype
@@ -164,17 +124,6 @@ def test_chosen_product(rows, dtype):
     chosen = torch.randint(3, (rows,)).to(DEVICE)
     matrices = noise(4, 40, 24, dtype=dtype) / 8
     assert_matches_torch(chosen_product, noise(rows, 24, dtype=dtype), chosen, matrices)
-
-
-def test_experts_keep_a_nan_to_its_row_and_take_no_rows():
-    x = noise(3, 16)
-    gate_up = noise(4, 32, 16)
-    down = noise(4, 16, 16)
-    shares, chosen = torch.rand(3, 4).to(DEVICE).topk(2)
-    x[1] = torch.nan
-    mix = using(TRITON)(mix_experts)
-    assert mix(x, chosen, shares, gate_up, down).isnan().any(1).tolist() == [False, True, False]
-    assert mix(x[:0], chosen[:0], shares[:0], gate_up, down).shape == (0, 16)
 
 
 def dense_attention(query, stored, spans, window, scale, first=None):
@@ -220,9 +169,13 @@ def paged_case(shapes, heads, kv_heads, size, dtype):
     )
 
 
-def attend_with(backend, query, stored, spans, window=None, scale=None, fixed=False):
+def begin_attention(backend, spans, fixed=False):
     plan = backend.plan(Spans.of(spans, 16), 16, lambda host: lambda: host.to(DEVICE), fixed)
-    return plan.begin()(query, stored, window, scale)
+    return plan.begin()
+
+
+def attend_with(backend, query, stored, spans, window=None, scale=None, fixed=False):
+    return begin_attention(backend, spans, fixed)(query, stored, window, scale)
 
 
 STEPS = {
@@ -316,3 +269,14 @@ def test_draws_equal_those_of_torch(vocabulary, top_ks, fixed):
     ours = using(TRITON)(sampler_for(rows, range(24), fixed, DEVICE).sample)(logits, 14).tolist()
     assert ours == using(PLAIN)(sampler_for(rows, range(24)).sample)(logits.cpu(), 14).tolist()
     assert ours[:3] == [-1] * 3
+
+
+@each_dtype
+def test_penalties_equal_those_of_torch(dtype):
+    logits = noise(2, 4100, dtype=dtype)
+    ids = torch.randint(4100, (2, 1030))
+    ids[0, :3] = torch.tensor([4095, 4096, 4099])
+    ids[1, 2:] = -1
+    arguments = (logits, ids.to(DEVICE), torch.tensor([[1.3], [0.7]]).to(DEVICE))
+    expected = using(PLAIN)(penalise)(*map(widened, arguments))
+    assert torch.equal(using(TRITON)(penalise)(*arguments).cpu(), expected)

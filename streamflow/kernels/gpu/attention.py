@@ -3,7 +3,7 @@
 One kernel serves prompts, and decoding with its keys split into parts.
 
 A program takes one KV head of one span, and a tile of (row, query head) pairs, so that each key is
-read once.
+read once. For sequences of few rows it can also do the QK-norm, RoPE and KV write.
 """
 
 import math
@@ -13,8 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..operands import Projection
 from . import launching
 from .launching import cdiv, dense_heads, next_power_of_2
+from .rotation import load_rotated
 
 _TARGET_PROGRAMS = 256
 """Decoding splits its keys until about this many programs keep the device busy."""
@@ -31,6 +33,12 @@ def _attend(
     table: tl.tensor,
     pages: tl.tensor,
     first: tl.tensor,
+    indices: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: tl.tensor,
     spans: tl.tensor,
     queries: tl.tensor,
     length: tl.tensor,
@@ -42,6 +50,7 @@ def _attend(
     SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_SPANS: tl.constexpr,
+    BLOCK_NEW: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -77,9 +86,13 @@ def _attend(
     head = kv_head * GROUP + pairs % GROUP
     real = pairs < queries * GROUP
     inside = real[:, None] & (channels < SIZE)[None, :]
-    asked = tl.load(
-        query + (row * row_stride + head * SIZE)[:, None] + channels[None, :], inside, 0.0
-    )
+    starts = query + (row * row_stride + head * SIZE)[:, None]
+    if cos is None:
+        asked = tl.load(starts + channels[None, :], inside, 0.0)
+    else:
+        asked = load_rotated(
+            starts, row[:, None], real[:, None], cos, sin, query_weight, eps, SIZE, BLOCK_D
+        ).to(query.dtype.element_ty)
 
     # Each pair sees the entries from `begins` and before `ends`.
     own = tl.minimum(length - queries + pairs // GROUP, length - 1)
@@ -93,6 +106,27 @@ def _attend(
         share = tl.cdiv(end - begin, SPLITS * BLOCK_N) * BLOCK_N
         begin += split * share
         end = tl.minimum(end, begin + share)
+
+    if cos is not None:
+        # Every program that will read the new entries writes them, so none waits for another.
+        if end > length - queries:
+            new = tl.arange(0, BLOCK_NEW)[:, None]
+            is_new = new < queries
+            new_rows = (first_row + new).to(tl.int64)
+            if indices is None:
+                new_slots = span.to(tl.int64) * PAGE + length - queries + new
+            else:
+                new_slots = tl.load(indices + new_rows, is_new, 0)
+            sources = query + new_rows * row_stride + (KV_HEADS * GROUP + kv_head) * SIZE
+            targets = stored + (new_slots * (2 * KV_HEADS) + kv_head) * SIZE + channels[None, :]
+            written = is_new & (channels < SIZE)[None, :]
+            new_keys = load_rotated(
+                sources, new_rows, is_new, cos, sin, key_weight, eps, SIZE, BLOCK_D
+            )
+            new_values = tl.load(sources + KV_HEADS * SIZE + channels[None, :], written)
+            tl.store(targets, new_keys, written)
+            tl.store(targets + KV_HEADS * SIZE, new_values, written)
+        tl.debug_barrier()  # other threads read what these have written
 
     peak = tl.full((BLOCK_M,), -1e30, tl.float32)
     total = tl.zeros((BLOCK_M,), tl.float32)
@@ -157,7 +191,7 @@ def _merge(
 
 
 def attend(
-    query: Tensor,
+    query: Tensor | Projection,
     stored: Tensor,
     window: int | None,
     scale: float | None,
@@ -166,13 +200,22 @@ def attend(
     pages: Tensor | None = None,
     length: int = 0,
     first: Tensor | None = None,
+    indices: Tensor | None = None,
 ) -> Tensor:
     """Attends to the spans that the `table` and `pages` of a `TritonPlan` describe.
 
     Without those, each page is one causal span of `length` entries.
+
+    Given a `Projection`, of spans that have equal rows, it first writes the keys and values: to the
+    slots at `indices`, or without a table, to the end of each span.
     """
+    rotation: list[object] = [None, None, None, None, 0.0]
+    if isinstance(query, Projection):
+        query, heads, *rotation = query
+    else:
+        heads = query.shape[1]
     query = dense_heads(query)
-    rows, heads, size = query.shape
+    rows, _, size = query.shape
     page_count, page_size, _, kv_heads, _ = stored.shape
     spans = page_count if table is None else len(table) - 1
     out = query.new_empty(rows, heads * size)
@@ -208,12 +251,13 @@ def attend(
 
     # The kernel's softmax is in base 2.
     base_2_scale = (scale or size**-0.5) * math.log2(math.e)
-    tensors = (parts, log_sums, query, query.stride(0), stored, table, pages, first)
+    tensors = (parts, log_sums, query, query.stride(0), stored, table, pages, first, indices)
     scalars = (spans, queries, length, base_2_scale)
     launching.launch(
         _attend,
         (tiles, kv_heads, splits),
         *tensors,
+        *rotation,
         *scalars,
         WINDOW=window or 0,
         PAGE=page_size,
@@ -221,6 +265,7 @@ def attend(
         GROUP=group,
         SIZE=size,
         BLOCK_SPANS=block_spans,
+        BLOCK_NEW=0 if rotation[0] is None else next_power_of_2(queries),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         BLOCK_D=block_d,

@@ -1,160 +1,267 @@
-"""A mixture of experts as two grouped products.
+"""A mixture of experts. The grids depend on sizes alone, and unchosen weights are not read.
 
-The grids depend on sizes alone, and unchosen weights are not read.
+A pair is a row with one of its experts. Few rows take two launches, with a vector product for each
+pair. More rows are grouped by expert for the tensor cores.
 """
 
-from collections.abc import Callable
+from types import NotImplementedType
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..quantized import Matrix, values_and_scales
-from . import launching
-from .launching import cdiv
-from .quantized import load_weights
+from ..operands import MAX_UNGROUPED_ROWS, ExpertStack, Fusion
+from . import launching, tiles
+from .grouped import Groups
+from .launching import cdiv, next_power_of_2
+from .routing import expert_in_slot, shares_of
+from .rowwise import rms_norm
+from .tiles import gate, multiply_vector, weight_rows_of
 
-_MAX_NARROW_TILE_ROWS = 128
+_SUM_BLOCK = 512
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _group(
-    members: tl.tensor,
-    counts: tl.tensor,
+@triton.jit
+def _route_and_project_up(
+    hidden: tl.tensor,
     chosen: tl.tensor,
-    rows: tl.tensor,
-    EACH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Lists, for each expert, the places in `chosen` that name it."""
-    expert = tl.program_id(0)
-    count = 0
-    for start in range(0, rows * EACH, BLOCK):
-        pairs = start + tl.arange(0, BLOCK)
-        mine = tl.load(chosen + pairs, pairs < rows * EACH, -1) == expert
-        tl.store(members + expert * rows + count + tl.cumsum(mine.to(tl.int32)) - 1, pairs, mine)
-        count += tl.sum(mine.to(tl.int32))
-    tl.store(counts + expert, count)
-
-
-@triton.jit(do_not_specialize=["rows"])
-def _project(
-    out: tl.tensor,
     x: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    scores: tl.tensor,
+    score_stride: tl.tensor,
     weights: tl.tensor,
     scales: tl.tensor,
-    members: tl.tensor,
-    counts: tl.tensor,
-    shares: tl.tensor,
-    rows: tl.tensor,
-    EACH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    offsets: tl.tensor,
+    input_scales: tl.tensor,
+    ROUTED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    INNER: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Projects the rows up and gates them, or given `shares`, projects that result down."""
-    expert = tl.program_id(1)
-    columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    count = tl.load(counts + expert)
-    outputs = expert.to(tl.int64) * ((2 if shares is None else 1) * WIDTH) + columns[None, :]
-    matrix = weights + outputs * DEPTH
-    for start in range(0, count, BLOCK_M):
-        places = start + tl.arange(0, BLOCK_M)
-        real = places < count
-        pairs = tl.load(members + expert * rows + places, real, 0).to(tl.int64)
-        sources = x + (pairs // EACH if shares is None else pairs)[:, None] * DEPTH
-        total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        up = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-        for offset in range(0, DEPTH, BLOCK_K):
-            depth = offset + tl.arange(0, BLOCK_K)
-            inputs = tl.load(
-                sources + depth[None, :], real[:, None] & (depth[None, :] < DEPTH), 0.0
-            )
-            tile = matrix + depth[:, None]
-            inside = (depth[:, None] < DEPTH) & (columns[None, :] < WIDTH)
-            total = tl.dot(
-                inputs, load_weights(tile, inside, inputs), total, input_precision="ieee"
-            )
-            if shares is None:
-                up = tl.dot(
-                    inputs,
-                    load_weights(tile + WIDTH * DEPTH, inside, inputs),
-                    up,
-                    input_precision="ieee",
-                )
-        if scales is not None:
-            total *= tl.load(scales + outputs, columns[None, :] < WIDTH, 0.0)
-            if shares is None:
-                up *= tl.load(scales + outputs + WIDTH, columns[None, :] < WIDTH, 0.0)
-        if shares is None:
-            total *= tl.sigmoid(total) * up
-        else:
-            total *= tl.load(shares + pairs, real, 0.0).to(tl.float32)[:, None]
-        tl.store(
-            out + pairs[:, None] * WIDTH + columns[None, :],
-            total,
-            real[:, None] & (columns[None, :] < WIDTH),
-        )
+    tile = tl.program_id(0)
+    pair = tl.program_id(1)
+    row = pair // SLOTS
+    # Each program finds its own expert, which is quicker than a launch that tells them all.
+    row_scores = scores + row * score_stride
+    expert = expert_in_slot(row_scores, pair % SLOTS, ROUTED, CHOSEN, BLOCK_EXPERTS)
+    tl.store(chosen + pair, expert, tile == 0)
+
+    outputs = expert.to(tl.int64) * (2 * INNER) + weight_rows_of(tile, INNER, True, BLOCK_N)
+    start = x + row * WIDTH + tl.zeros((1, 1), tl.int32)
+    total = multiply_vector(
+        start, norm, eps, weights, scales, offsets, input_scales, expert, outputs, WIDTH, BLOCK_K
+    )
+    columns = tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[None, :]
+    tl.store(hidden + pair * INNER + columns, gate(total[None, :]), columns < INNER)
 
 
-def mix_experts(x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Matrix, down: Matrix) -> Tensor:
-    rows, per_row = chosen.shape
-    down_values, _ = values_and_scales(down)
-    experts, width, inner = down_values.shape
-    project = _make_projector(x, chosen, experts)
-    hidden = project(x.new_empty(rows * per_row, inner), x, gate_up, None)
-    outputs = project(x.new_empty(rows, per_row, width), hidden, down, shares.contiguous())
-    return outputs.sum(1)
-
-
-def chosen_product(x: Tensor, chosen: Tensor, matrices: Tensor) -> Tensor:
-    project = _make_projector(x, chosen[:, None], len(matrices))
-    out = x.new_empty(len(x), matrices.shape[1])
-    return project(out, x, matrices, x.new_ones(len(x)))
-
-
-def _make_projector(
-    x: Tensor, chosen: Tensor, experts: int
-) -> Callable[[Tensor, Tensor, Matrix, Tensor | None], Tensor]:
-    """Groups the rows by expert, and returns a function that launches `_project` on the groups."""
-    rows, per_row = chosen.shape
-    members = x.new_empty(experts, rows, dtype=torch.int32)
-    counts = x.new_empty(experts, dtype=torch.int32)
-    launching.launch(
-        _group, (experts,), members, counts, chosen.contiguous(), rows, EACH=per_row, BLOCK=512
+@triton.jit
+def _project_down_and_sum(
+    out: tl.tensor,
+    hidden: tl.tensor,
+    chosen: tl.tensor,
+    scores: tl.tensor,
+    score_stride: tl.tensor,
+    residual: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    input_scales: tl.tensor,
+    ROUTED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """Takes a few outputs from all of a row's experts at once, so that their loads overlap."""
+    first_column = tl.program_id(0) * BLOCK_N
+    row = tl.program_id(1)
+    places = tl.arange(0, BLOCK_SLOTS * BLOCK_N)
+    pairs = row * SLOTS + tl.minimum(places // BLOCK_N, SLOTS - 1)
+    within_expert = tl.minimum(first_column + places % BLOCK_N, WIDTH - 1)
+    owners = tl.load(chosen + pairs)
+    outputs = owners.to(tl.int64) * WIDTH + within_expert
+    starts = hidden + pairs[:, None] * INNER
+    terms = multiply_vector(
+        starts,
+        None,
+        0.0,
+        weights,
+        scales,
+        offsets,
+        input_scales,
+        owners[:, None],
+        outputs,
+        INNER,
+        BLOCK_K,
     )
 
-    if rows <= _MAX_NARROW_TILE_ROWS:
-        # Few rows are bound by reading weights, so narrow tiles spread each chosen expert over many
-        # multiprocessors.
-        block_m = 16
-        block_n = 32
-        depth_bytes = 256
-    else:
-        block_m = 64
-        block_n = 64
-        depth_bytes = 128
-    block_k = depth_bytes // x.element_size()
+    experts = tl.load(chosen + row * SLOTS + tl.minimum(tl.arange(0, BLOCK_SLOTS), SLOTS - 1))
+    row_scores = scores + row * score_stride
+    shares = shares_of(row_scores, experts, ROUTED, CHOSEN, SLOTS, RENORMALISE, BLOCK_EXPERTS)
+    total = tl.sum(tl.reshape(terms, (BLOCK_SLOTS, BLOCK_N)) * shares[:, None], 0)
+    columns = first_column + tl.arange(0, BLOCK_N)
+    if residual is not None:
+        total += tl.load(residual + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)
 
-    def project(out: Tensor, source: Tensor, weights: Matrix, shares: Tensor | None) -> Tensor:
-        values, scales = values_and_scales(weights)
-        width = out.shape[-1]
-        arguments = (out, source.contiguous(), values, scales, members, counts, shares, rows)
+
+@triton.jit
+def _route(
+    chosen: tl.tensor,
+    scores: tl.tensor,
+    score_stride: tl.tensor,
+    ROUTED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0)
+    row_scores = scores + (pair // SLOTS).to(tl.int64) * score_stride
+    tl.store(chosen + pair, expert_in_slot(row_scores, pair % SLOTS, ROUTED, CHOSEN, BLOCK_EXPERTS))
+
+
+@triton.jit
+def _sum_terms(
+    out: tl.tensor,
+    terms: tl.tensor,
+    chosen: tl.tensor,
+    scores: tl.tensor,
+    score_stride: tl.tensor,
+    residual: tl.tensor,
+    ROUTED: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    BLOCK_SLOTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    pairs = row * SLOTS + tl.minimum(tl.arange(0, BLOCK_SLOTS), SLOTS - 1)
+    values = tl.load(terms + pairs[:, None] * WIDTH + columns[None, :], inside[None, :], 0.0)
+
+    experts = tl.load(chosen + pairs)
+    row_scores = scores + row * score_stride
+    shares = shares_of(row_scores, experts, ROUTED, CHOSEN, SLOTS, RENORMALISE, BLOCK_EXPERTS)
+    total = tl.sum(values.to(tl.float32) * shares[:, None], 0)
+    if residual is not None:
+        total += tl.load(residual + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, total, inside)
+
+
+class _Mixer:
+    """Launches the kernels for one layer's routing."""
+
+    def __init__(self, scores: Tensor, stack: ExpertStack) -> None:
+        scores = scores.contiguous()
+        self._scores = (scores, scores.stride(0))
+        self._gate_up = tiles.operand_of(stack.gate_up)
+        self._down = tiles.operand_of(stack.down)
+        self._inner = self._gate_up.values.shape[1] // 2
+        self._slots = stack.chosen + stack.shared
+        self._chosen = scores.new_empty(len(scores), self._slots, dtype=torch.int32)
+        self._choosing = {
+            "ROUTED": stack.routed,
+            "CHOSEN": stack.chosen,
+            "SLOTS": self._slots,
+            "BLOCK_EXPERTS": next_power_of_2(stack.routed),
+        }
+        self._sharing = self._choosing | {
+            "RENORMALISE": stack.renormalise,
+            "BLOCK_SLOTS": next_power_of_2(self._slots),
+        }
+
+    def pair_by_pair(self, out: Tensor, x: Tensor, fusion: Fusion) -> None:
+        rows, width = x.shape
+        inner = self._inner
+        pairs = self._chosen.numel()
+        hidden = x.new_empty(pairs, inner)
+        up_rows = 16  # enough reading for each program to outweigh its routing
         launching.launch(
-            _project,
-            (cdiv(width, block_n), experts),
-            *arguments,
-            DEPTH=source.shape[-1],
+            _route_and_project_up,
+            (cdiv(2 * inner, up_rows), pairs),
+            *(hidden, self._chosen, x),
+            *(fusion.norm or (None, 0.0)),
+            *self._scores,
+            *self._gate_up,
+            **self._choosing,
             WIDTH=width,
-            EACH=per_row,
-            BLOCK_M=block_m,
-            BLOCK_N=block_n,
-            BLOCK_K=block_k,
-            num_stages=4,
+            INNER=inner,
+            BLOCK_N=up_rows,
+            BLOCK_K=tiles.vector_depth(width, 256),
         )
-        return out
+        down_rows = 4
+        launching.launch(
+            _project_down_and_sum,
+            (cdiv(width, down_rows), rows),
+            *(out, hidden, self._chosen),
+            *self._scores,
+            fusion.residual,
+            *self._down,
+            **self._sharing,
+            WIDTH=width,
+            INNER=inner,
+            BLOCK_N=down_rows,
+            BLOCK_K=tiles.vector_depth(inner, 128),
+        )
 
-    return project
+    def in_groups(self, out: Tensor, x: Tensor, fusion: Fusion, in_fp8: bool) -> None:
+        rows, width = x.shape
+        chosen = self._chosen
+        if fusion.norm:
+            x = rms_norm(x, *fusion.norm)
+        launching.launch(
+            _route, (chosen.numel(),), chosen, *self._scores, **self._choosing, num_warps=1
+        )
+        groups = Groups(chosen, len(self._down.values))
+        hidden = groups.project(x, self._gate_up, gated=True, in_fp8=in_fp8)
+        terms = groups.project(hidden, self._down, in_fp8=in_fp8)
+        launching.launch(
+            _sum_terms,
+            (rows, cdiv(width, _SUM_BLOCK)),
+            *(out, terms, chosen),
+            *self._scores,
+            fusion.residual,
+            **self._sharing,
+            WIDTH=width,
+            BLOCK=_SUM_BLOCK,
+        )
+
+
+def routed_experts(
+    x: Tensor, scores: Tensor, stack: ExpertStack, fusion: Fusion, in_fp8: bool
+) -> Tensor | NotImplementedType:
+    norm, activation, scale, residual = fusion
+    fits = (
+        activation is None
+        and scale is None
+        and 0 < stack.chosen <= stack.routed
+        and x.shape == (len(scores), tiles.operand_of(stack.down).values.shape[1])
+        and (norm is None or norm.weight.shape == x.shape[1:])
+        and (residual is None or (residual.shape == x.shape and residual.is_contiguous()))
+    )
+    if not fits:
+        return NotImplemented
+
+    out = x.new_empty(x.shape)
+    mixer = _Mixer(scores, stack)
+    if len(x) <= MAX_UNGROUPED_ROWS and not in_fp8:
+        mixer.pair_by_pair(out, x.contiguous(), fusion)
+    else:
+        mixer.in_groups(out, x, fusion, in_fp8)
+    return out

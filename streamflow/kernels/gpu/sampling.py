@@ -1,6 +1,6 @@
-"""Temperature, top-k, top-p and the draw in one kernel.
+"""Temperature, top-k, top-p and the draw in one kernel, and the repetition penalty in another.
 
-It takes as many logits as fit in the registers of one multiprocessor.
+The first takes as many logits as fit in the registers of one multiprocessor.
 """
 
 from types import NotImplementedType
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from ..sampling_constants import DRAW_STRIDE, MIN_TEMPERATURE, NO_TOKEN
 from . import launching
-from .launching import next_power_of_2
+from .launching import cdiv, next_power_of_2
 
 _MAX_WIDTH = 8192
+_PENALTY_BLOCK = 4096
 
 
 @triton.jit
@@ -100,5 +101,50 @@ def draw_tokens(
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 8),
+    )
+    return out
+
+
+@triton.jit
+def _penalise(
+    out: tl.tensor,
+    logits: tl.tensor,
+    ids: tl.tensor,
+    penalties: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCK_IDS: tl.constexpr,
+) -> None:
+    """Copies a block of a row, then writes over the ids that lie in that block."""
+    row = tl.program_id(0).to(tl.int64)
+    first = tl.program_id(1) * BLOCK
+    sources = logits + row * WIDTH
+    targets = out + row * WIDTH
+    columns = first + tl.arange(0, BLOCK)
+    tl.store(targets + columns, tl.load(sources + columns, columns < WIDTH), columns < WIDTH)
+    tl.debug_barrier()  # other threads write over what these have written
+
+    penalty = tl.load(penalties + row)
+    for start in range(0, count, BLOCK_IDS):
+        places = start + tl.arange(0, BLOCK_IDS)
+        own = tl.load(ids + row * count + places, places < count, -1)
+        mine = (own >= first) & (own < tl.minimum(first + BLOCK, WIDTH))
+        seen = tl.load(sources + own, mine, 0.0).to(tl.float32)
+        tl.store(targets + own, tl.where(seen > 0, tl.div_rn(seen, penalty), seen * penalty), mine)
+
+
+def penalise(logits: Tensor, ids: Tensor, penalty: Tensor) -> Tensor | NotImplementedType:
+    rows, width = logits.shape
+    if len(ids) != rows or penalty.shape != (rows, 1) or penalty.dtype is not torch.float32:
+        return NotImplemented
+    out = logits.new_empty(rows, width, dtype=torch.float32)
+    launching.launch(
+        _penalise,
+        (rows, cdiv(width, _PENALTY_BLOCK)),
+        *(out, logits.contiguous(), ids.contiguous(), penalty.contiguous(), ids.shape[1]),
+        WIDTH=width,
+        BLOCK=_PENALTY_BLOCK,
+        BLOCK_IDS=1024,
     )
     return out
