@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from streamflow import RequestError
-from streamflow.chunk_policies import Fixed
+from streamflow.chunk_policies import Arrived
 from streamflow.graph import Loop, Node, Stream, Turn, Visit, Walk
 from streamflow.model import Kind, Request, TextKind
 
@@ -95,7 +95,7 @@ def write_reply(writer: Node, prompt: Stream, limit: Stream, before: Stream | No
         return Turn(carry=state, emit=(word, state), stop=stop)
 
     last, words, states = Loop(token, limit=limit)(writer.prefill(prompt, before))
-    text, logprobs, calls, tokens = writer.spell(words.chunked(Fixed(1, endless=True)))
+    text, logprobs, calls, tokens = writer.spell(words.chunked(Arrived(endless=True)))
     usage = writer.count(last)
     outputs = {"text": text, "logprobs": logprobs, "tool_calls": calls, "usage": usage}
     return Reply(tokens, states, outputs)

@@ -35,7 +35,6 @@ from .sampled_tokens import sampled_token
 Rows = Mapping[str, Any]
 """A prompt's row inputs, `ids` among them. `keys`, if present, identify the rows in their place."""
 
-_NOTHING = Items()
 _MAX_CHARACTERS_PER_TOKEN = 32
 _SAMPLING_SETTINGS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
@@ -186,8 +185,8 @@ class Writer(Component):
         return _ReplyRule(self)
 
     @op(outputs=4)
-    def spell(self, call: Call, chunk: Chunk) -> tuple[str | Items, ...]:
-        """Detokenizes a token. An empty chunk flushes what has been held back.
+    def spell(self, call: Call, chunk: Chunk) -> tuple[Items, ...]:
+        """Detokenizes some tokens, each by itself. An empty chunk flushes what has been held back.
 
         Returns text, an item of logprobs for each item of text, tool calls, and the text's tokens.
         """
@@ -200,24 +199,29 @@ class Writer(Component):
 
         detokenizer: Detokenizer = state["detokenizer"]
         if chunk.items:
-            text, released, calls = detokenizer.add(sampled_token(chunk.items[0], self.tokenizer))
+            tokenizer = self.tokenizer
+            steps = [detokenizer.add(sampled_token(item, tokenizer)) for item in chunk.items]
         else:
             call.finish()
-            text, released, calls = detokenizer.finish()
+            steps = [detokenizer.finish()]
 
-        logprobs = _NOTHING
-        if call.params.logprobs is not None:
-            # Logprobs wait until there is text to go with them.
-            state["logprobs"] += [each for _, each in released if each]
+        texts = []
+        logprobs = []
+        calls = []
+        tokens = []
+        for text, released, made in steps:
+            calls += made
+            for token, entry in released:
+                tokens.append(token)
+                if entry:
+                    state["logprobs"].append(entry)
             if text:
-                logprobs = Items([state["logprobs"]])
+                texts.append(text)
+            # Logprobs wait until there is text to go with them.
+            if text and call.params.logprobs is not None:
+                logprobs.append(state["logprobs"])
                 state["logprobs"] = []
-        return (
-            text or _NOTHING,
-            logprobs,
-            Items(calls) if calls else _NOTHING,
-            Items([token for token, _ in released]),
-        )
+        return Items(texts), Items(logprobs), Items(calls), Items(tokens)
 
     @op()
     def count(self, call: Call, last: Decoding) -> dict[str, Any]:

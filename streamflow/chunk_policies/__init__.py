@@ -5,9 +5,10 @@ Subclass `ChunkPolicy` to write another.
 
 from .base import Backlog, Chunk, ChunkPolicy, Cut
 from .clauses import Clauses
-from .windows import ContextWindow, Fixed, Gather, Ramp, Repeat, SlidingWindow
+from .windows import Arrived, ContextWindow, Fixed, Gather, Ramp, Repeat, SlidingWindow
 
 __all__ = [
+    "Arrived",
     "Backlog",
     "Chunk",
     "ChunkPolicy",

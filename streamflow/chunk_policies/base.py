@@ -57,6 +57,8 @@ class ChunkPolicy(ABC):
     """Whether chunks with nothing new follow for ever once the stream has ended."""
     keeps_empty: bool = False
     """Whether a segment with no items still gives a chunk."""
+    sees_all: bool = False
+    """Whether it is shown all that has arrived, so that its cuts depend on timing."""
 
     @abstractmethod
     def cut(self, backlog: Backlog) -> Cut | None:

@@ -28,7 +28,8 @@ class Chunker:
     """Turns arriving items into chunks and markers.
 
     It shows the policy one more item at a time, and only when the policy has asked for more. So the
-    chunks depend on the stream alone and not on its timing, unless the policy heeds `held_back`.
+    chunks depend on the stream alone and not on its timing, unless the policy heeds `held_back`
+    or `sees_all`.
     """
 
     def __init__(
@@ -55,6 +56,8 @@ class Chunker:
 
         It takes from `arrived` only the items that it needs.
         """
+        while self._policy.sees_all and arrived and self._marker is None:
+            self._accept(arrived.popleft())
         while True:
             if self._backlog:
                 ended = self._marker is not None

@@ -35,6 +35,22 @@ class Fixed(ChunkPolicy):
         return _cut(backlog, self.size)
 
 
+class Arrived(ChunkPolicy):
+    """All the items that have arrived, so that one firing does the work of several.
+
+    The cuts depend on timing, so what the op writes must not depend on them. `endless` is as for
+    `Fixed`.
+    """
+
+    sees_all = True
+
+    def __init__(self, *, endless: bool = False) -> None:
+        self.endless = endless
+
+    def cut(self, backlog: Backlog) -> Cut | None:
+        return Cut(len(backlog.items))
+
+
 class SlidingWindow(ChunkPolicy):
     """The latest `size` items: first when that many have come, then after every `stride` more."""
 

@@ -23,6 +23,9 @@ from .bench import bench
 from .display import StartupProgress, console, play_reply, print_verdicts, require_writable
 from .text_input import require_utf8, standard_input
 
+# More than a burst of requests makes, nearly all of which are soon freed.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
 app = typer.Typer(
     help="Serve composite multimodal models as streams.",
     no_args_is_help=True,
@@ -116,6 +119,7 @@ def up(
         topology, device=device, checkpoint=checkpoint, random_weights=random_weights
     )
     gc.freeze()  # a later collection would walk all these objects, and leave a gap in the audio
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     gc.enable()
     progress = StartupProgress()
     with listen(host, port) as server_socket:

@@ -50,6 +50,8 @@ class Kind:
 
 
 def _with_arrays(item: Any) -> Any:
+    if type(item) in (str, int):
+        return item
     if type(item) is dict:
         return {key: _with_arrays(value) for key, value in item.items()}
     if type(item) in (list, tuple):

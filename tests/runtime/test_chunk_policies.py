@@ -5,6 +5,7 @@ import pytest
 
 from streamflow import GraphError
 from streamflow.chunk_policies import (
+    Arrived,
     Chunk,
     ChunkPolicy,
     Clauses,
@@ -222,3 +223,12 @@ def test_impossible_sizes_and_cuts_are_refused():
         SlidingWindow(2, stride=3)
     with pytest.raises(GraphError, match=r"Greedy.* of 1 waiting"):
         drain(Greedy(), [1])
+
+
+def test_all_that_has_arrived_is_one_chunk_which_crosses_no_segment():
+    chunker = Chunker(Arrived(endless=True))
+    arrived = deque([1, 2])
+    assert [chunker.pull(arrived), chunker.pull(arrived)] == [Chunk([1, 2]), STARVED]
+    arrived += [3, BREAK, 4, 5, END]
+    got = [chunker.pull(arrived) for _ in range(4)]
+    assert got == [Chunk([3]), BREAK, Chunk([4, 5]), Chunk([])]

@@ -12,15 +12,29 @@ from .actors import WAIT, Actor, Routine
 from .speculation import Speculated, loop_goes_on
 
 _MAX_FIRINGS_IN_A_ROW = 64
+_FIRED = object()
 
 Method = Callable[..., Any]
 
 
 def run_op(actor: Actor, method: Method, call: Call) -> Routine:
     while not call.finished:
-        fired = yield from _fire(actor, method, call)
-        if not fired:
+        values = yield from actor.read_each(actor.arguments, forward_breaks=True)
+        if values is not None and Speculated in map(type, values):
+            values = yield from _settle(actor, method, call, values)
+        if values is None:
             return
+
+        if values is not _FIRED:
+            while actor.blocked_senders:
+                yield WAIT
+            result = method(call, *values)
+            if type(result) is GeneratorType:
+                result = yield from result
+            _write(actor, result)
+        # They may be KV contexts, whose pages are not to be held while the op waits.
+        values = result = None
+
         call.index += 1
         # An op that never has to wait must still share the worker.
         if call.index % _MAX_FIRINGS_IN_A_ROW == 0:
@@ -28,41 +42,38 @@ def run_op(actor: Actor, method: Method, call: Call) -> Routine:
             yield WAIT
 
 
-def _fire(actor: Actor, method: Method, call: Call) -> Routine:
-    """False if an input has ended."""
-    values = yield from actor.read_each(actor.arguments, forward_breaks=True)
-    while values is not None:
-        while actor.blocked_senders:
-            yield WAIT
+def _write(actor: Actor, result: Any) -> None:
+    for senders, value in zip(actor.ports, _by_port(actor, result), strict=True):
+        if senders:
+            items = list(value.items) if isinstance(value, Items) else [value]
+            for sender in senders:
+                sender.write(items)
 
-        if Speculated not in map(type, values):
-            outputs = yield from _call(actor, method, call, values)
-            for senders, items in zip(actor.ports, outputs, strict=True):
-                for sender in senders:
-                    sender.write(items)
-            return True
 
+def _by_port(actor: Actor, result: Any) -> tuple[Any, ...]:
+    ports = len(actor.ports)
+    if ports == 1:
+        return (result,)
+    if not isinstance(result, tuple) or len(result) != ports:
+        raise GraphError(f"it has {ports} outputs, and must return a tuple of that length")
+    return result
+
+
+def _settle(actor: Actor, method: Method, call: Call, values: list[Any] | None) -> Routine:
+    """Fires on speculated values if it may, or else waits until they are plain ones.
+
+    Returns _FIRED, the plain values, or None if an input has ended.
+    """
+    while values is not None and Speculated in map(type, values):
+        yield from actor.wait_for_credit()
         stops = {value.stop for value in values if type(value) is Speculated}
         stop = next((stop for stop in stops if stop.ready), next(iter(stops)))
         # State could not be rolled back, so an op that has any waits for the signal.
         may_speculate = len(stops) == 1 and not stop.ready and not call.state
         if may_speculate and (yield from _fire_speculatively(actor, method, call, values, stop)):
-            return True
+            return _FIRED
         values = yield from _resolve(actor, values, stop)
-    return False
-
-
-def _call(actor: Actor, method: Method, call: Call, values: list[Any]) -> Routine:
-    """The items for each port."""
-    result = method(call, *values)
-    if isinstance(result, GeneratorType):
-        result = yield from result
-    ports = len(actor.ports)
-    if ports == 1:
-        result = (result,)
-    elif not isinstance(result, tuple) or len(result) != ports:
-        raise GraphError(f"it has {ports} outputs, and must return a tuple of that length")
-    return [list(value.items) if isinstance(value, Items) else [value] for value in result]
+    return values
 
 
 def _fire_speculatively(
@@ -72,7 +83,13 @@ def _fire_speculatively(
     actor.pending_stop = stop
     arguments = [value.value if type(value) is Speculated else value for value in values]
     try:
-        outputs = yield from _call(actor, method, call, arguments)
+        result = method(call, *arguments)
+        if type(result) is GeneratorType:
+            result = yield from result
+        outputs = [
+            list(value.items) if isinstance(value, Items) else [value]
+            for value in _by_port(actor, result)
+        ]
         actor.write_speculated(outputs, stop)
     except Exception:
         if (yield from loop_goes_on(stop)):

@@ -12,8 +12,8 @@ from ...errors import RequestError, StreamflowError, suggest
 from ...model import Task
 from ..dataflow.edges import StoredStream
 
-# A piece of text is small, so many may wait to go to the client in one write. Anything else, such as
-# a chunk of audio, may be large.
+# A piece of text is small, so many may wait to go to the client in one write. Anything else,
+# such as a chunk of audio, may be large.
 _MAX_UNREAD_WEIGHT = 64
 _WEIGHT_UNLESS_TEXT = 16
 

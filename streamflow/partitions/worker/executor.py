@@ -40,7 +40,8 @@ from .deadline_scheduler import DeadlineScheduler
 
 _STEP_SECONDS_SHARED = 0.1
 _STEP_SECONDS_ALONE = 0.3  # a long step then delays only a request that has yet to arrive
-_HOLD_SECONDS_PER_SLOT = 1e-4  # about twice what an item costs on its way to a client
+_HOLD_SECONDS_PER_SLOT = 2.5e-4  # about four times what one write to a client costs in all
+_MAX_HOLD_SECONDS = 0.06
 
 
 class Executor(Dataflow):
@@ -184,7 +185,8 @@ class Executor(Dataflow):
         only_slots_wait = not self._actor_of and busy == [batch.rule.engine for batch in batches]
         if only_slots_wait and now < self._readers_due:
             return False
-        self._readers_due = now + _HOLD_SECONDS_PER_SLOT * sum(len(each.slots) for each in batches)
+        slots = sum(len(batch.slots) for batch in batches)
+        self._readers_due = now + min(slots * _HOLD_SECONDS_PER_SLOT, _MAX_HOLD_SECONDS)
         for batch in batches:
             batch.wake_readers()
         return True

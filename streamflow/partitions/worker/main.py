@@ -23,6 +23,9 @@ def main() -> None:
     watcher = threading.Thread(target=_exit_with_parent, args=(socket_folder,), daemon=True)
     watcher.start()
     logging.basicConfig(format=f"%(asctime)s worker {name.replace('%', '%%')}: %(message)s")
+    # Each request's text is already encoded on a thread. A pool of the tokenizer's own would spin
+    # beside the steps.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         with torch.inference_mode():
             Worker(name, socket_folder, msgspec.json.decode(config, type=WorkerConfig)).run()
