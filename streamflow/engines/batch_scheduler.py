@@ -120,6 +120,7 @@ class BatchScheduler:
                     batch.append(job)
                     if len(batch) == max_jobs:
                         break
+            self.cache.zero_fresh_pages()
         except Exception as error:  # such as no memory to move a context to or from the host
             raise SchedulingError(job) from error
         return batch

@@ -133,6 +133,7 @@ class KVCache:
         self.abandoned: list[Sequence[int]] = []
         self.preemptions = 0
         self._unconfirmed: list[_Unconfirmed] = []
+        self._fresh_pages: list[int] = []
         self.page_count = self.pages_for(tokens)
         self.table = PageTable(self.page_count)
         tp_group = _tp_group or TPGroup(DeviceStream(device))
@@ -224,6 +225,7 @@ class KVCache:
         """Make the sequence resident, with writable room up to `length`."""
         self.resident.add(sequence)
         if self._must_copy_tail(sequence, length):
+            self.zero_fresh_pages()
             index = sequence.length // self.page_size
             shared = sequence.pages[index]
             sequence.pages[index] = self.table.allocate()
@@ -235,12 +237,19 @@ class KVCache:
             fresh = [self.table.allocate() for _ in range(missing)]
             sequence.pages.extend(fresh)
             if self.zeroes_pages:
-                self.store.zero(fresh)
+                self._fresh_pages += fresh
         if sequence.gathered is not None:
+            self.zero_fresh_pages()
             self.store.write(self.slots(sequence, 0, sequence.length), sequence.gathered)
             sequence.gathered = None
         if length > sequence.length:
             sequence.writable = len(sequence.pages) * self.page_size
+
+    def zero_fresh_pages(self) -> None:
+        """Zeroes those that `reserve` has given out, in one call. It must precede any write."""
+        if self._fresh_pages:
+            self.store.zero(self._fresh_pages)
+            self._fresh_pages = []
 
     def preempt(self, sequence: KVSequence) -> None:
         """Move a sequence to host memory.
