@@ -54,7 +54,8 @@ def compare_runtime(pythons: dict[str, list[str]], runs: int) -> None:
             for work, cost in runtime_costs(python).items():
                 costs[name][work].append(cost)
     for work, ours in costs["ours"].items():
-        row(work, ours, "the other", costs["other"][work], lower_wins=True)
+        if work in costs["other"]:
+            row(work, ours, "the other", costs["other"][work], lower_wins=True)
 
 
 def compare_llm(pythons: dict[str, list[str]], runs: int) -> None:

@@ -201,6 +201,8 @@ def test_plan_gives_placement_graph_and_memory():
     plan = describe(load_topology("voice_split"))
     assert "worker talker on cpu\n    partition talker\n      node talker: " in plan
     assert "thinker.think -> loop token  (next turn)" in plan
+    assert "loop token is lowered into the engine of thinker.think" in plan
+    assert "loop token is lowered into the engine of listener.decode" in plan
     # SmolLM2 has 134.5 million parameters, and 11,520 cached values for each of 8192 tokens.
     assert re.search(r"thinker: weights (538 MB, KV cache 377|269 MB, KV cache 189) MB", plan)
     diagram = run_command("plan", "voice_gpu", "--mermaid").stdout

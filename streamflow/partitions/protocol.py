@@ -289,6 +289,7 @@ class Finding(msgspec.Struct):
 class NodeChecks(msgspec.Struct):
     """The fast paths that a node's settings ask for, and what was found."""
 
+    on_gpu: bool
     kernels: str
     attention: str
     cuda_graphs: bool

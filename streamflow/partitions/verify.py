@@ -90,7 +90,8 @@ class Verification:
             findings = dict(node.findings)
             if node.capture_error:
                 findings["capture"] = Finding(crash=node.capture_error)
-            self._judge(name, "cuda_graphs", "CUDA graphs" if node.cuda_graphs else None, findings)
+            path = "CUDA graphs" if node.on_gpu else "replayed steps"
+            self._judge(name, "cuda_graphs", path if node.cuda_graphs else None, findings)
         return nodes
 
     async def _check_overlap(self, overlapping: list[str], expected: list[object]) -> None:

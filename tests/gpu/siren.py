@@ -21,7 +21,7 @@ from .simulator import CYCLES_PER_SECOND
 RATE = 24000
 PIECE = 4800
 STEP_SECONDS = 0.04
-STEP_LIMIT = 1.5
+STEP_LIMIT = 3
 
 
 class Siren(Component):

@@ -151,7 +151,9 @@ def test_whisper_with_its_tied_head_and_odd_vocabulary(follower, tmp_path):
     speaker = cluster_of(
         "speak", guarded=False, talker=component("talker"), code2wav=component("code2wav")
     )
-    clip = at_16k(Audio.join(speaker.run("speak", {"text": [SENTENCES[1]]}, seed=0)["audio"]))
+    clip = at_16k(
+        Audio.join(speaker.run("speak", {"text": [SENTENCES[1]]}, temperature=0)["audio"])
+    )
     path = topology_with("voice", tmp_path, "openai/whisper-tiny", listener=TWO)
     heard = Stage(path, follower=follower, tasks=["transcribe"]).run(
         "transcribe", {"audio": [clip]}, hurried=True

@@ -15,6 +15,7 @@ from streamflow.graph import Loop, Node, Turn, Walk, op
 from streamflow.graph.lowering import analyse
 from streamflow.graph.streams import Gate
 from streamflow.model import Component, EngineSettings, Kind, Model, Params, Setup, Task, decode_op
+from streamflow.model.registry import find_model
 from tests.building import build
 from tests.gpu.stand_in import StandIn
 from tests.helpers import seeds
@@ -438,3 +439,22 @@ def test_a_loop_that_cannot_be_lowered_has_a_reason(body, reason):
     walk = Walk(wire)
     (gate,) = (stage for stage in walk.stages if isinstance(stage, Gate))
     assert reason in analyse(walk, gate, lambda node: True)
+
+
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("voice", {"thinker.think", "listener.decode"}),
+        ("qwen3_omni", {"thinker.think", "talker.frame"}),
+        ("orpheus", {"llm.write"}),
+    ],
+)
+def test_every_loop_of_the_speech_models_is_lowered(family, ops):
+    model = find_model(family)
+    loops = [
+        analyse(walk, stage, lambda node: True)
+        for walk in model.walks(model.tasks).values()
+        for stage in walk.stages
+        if isinstance(stage, Gate)
+    ]
+    assert {loop.op.name for loop in loops} == ops

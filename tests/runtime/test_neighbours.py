@@ -18,10 +18,9 @@ from streamflow.model import Component, EngineSettings, Kind, Model, Task
 from streamflow.partitions.worker.threads import ThreadGovernor, Usage
 from tests.helpers import assert_nothing_held, eventually
 
+from .cluster import Cluster
 from .test_engines import dense, engine_with, submitted
 from .toys import sum_of_context
-
-ROW_SECONDS = 0.001
 
 
 class Reader(Component):
@@ -33,7 +32,6 @@ class Reader(Component):
         self._rows_read = 0
 
     def _step(self, step, values):
-        time.sleep(ROW_SECONDS * len(values))
         self._rows_read += len(values)
         return sum_of_context(step, values)
 
@@ -116,11 +114,13 @@ def results(pipeline, task, order):
     return [value for _, value in pipeline.stream(task, {"order": order})]
 
 
-def test_a_short_prompt_does_not_wait_for_a_long_one(pipeline):
-    (before,) = results(pipeline, "read", (2, None))
-    with pipeline.stream("read", {"order": (6800, None)}):
-        (after,) = results(pipeline, "read", (20, None))
-    assert after - before < 3400
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    cluster = Cluster(MODEL)
+    cluster.open("read", {"order": [(6800, None)]})
+    while not cluster.components["near"]._rows_read:
+        cluster.tick()
+    (rows_read,) = cluster.run("read", {"order": [(20, None)]})["result"]
+    assert rows_read < 3400
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 2, 1, 2), (1, 5, 2, 3, 2), (1, 5, 2, 1, 4), (1, 5)])

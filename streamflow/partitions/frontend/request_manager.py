@@ -164,6 +164,8 @@ class RequestManager:
             request = self._changed.pop()
             if request not in self.requests:
                 continue
+            # The first to wake takes the room that the client has made, so they take turns.
+            request.attempt.sinks.rotate()
             for sink in request.attempt.sinks:
                 sink.wake()
             if request.session.ended:

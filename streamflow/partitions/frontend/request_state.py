@@ -1,6 +1,7 @@
 """What the front keeps for each request."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -64,6 +65,6 @@ class Attempt:
     places: set[str] = field(default_factory=set)
     """Those of its present Walk."""
     places_with_kept_outputs: set[str] = field(default_factory=set)
-    sinks: set[Actor] = field(default_factory=set)
+    sinks: deque[Actor] = field(default_factory=deque)
     results: dict[str, Any] = field(default_factory=dict)
     """The present Walk's outputs that go back to the chooser."""

@@ -172,7 +172,7 @@ class WalkRunner(Dataflow):
         if not isinstance(actor.stage, Sink):
             return super()._make_routine(actor, start, params, lowered)
         attempt = self.attempts[start.request]
-        attempt.sinks.add(actor)
+        attempt.sinks.append(actor)
         return self._run_sink(actor, attempt)
 
     def _run_sink(self, actor: Actor, attempt: Attempt) -> Routine:

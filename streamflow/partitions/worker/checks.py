@@ -66,10 +66,13 @@ class Checks:
         configured = node.fast_paths
         runners = [engine.runner for engine in node.engines]
         capture_errors = (runner.capture_error for runner in runners if runner.capture_error)
+        # A CPU replays only the steps of lowered loops.
+        has_replayed = any(runner.replays or runner.capture_error for runner in runners)
         return NodeChecks(
+            on_gpu=node.stream.asynchronous,
             kernels=configured.kernels.fused,
             attention=configured.kernels.attention,
-            cuda_graphs=configured.graphs and node.stream.asynchronous,
+            cuda_graphs=configured.graphs and (node.stream.asynchronous or has_replayed),
             overlap=configured.overlap and node.stream.asynchronous,
             steps=sum(runner.replays + runner.eager_steps for runner in runners),
             capture_error=next(capture_errors, None),
