@@ -144,7 +144,7 @@ class Receiver:
             return
         for callback in self.on_arrival:
             callback(items)
-        self._queue.extend(items)
+        self._queue += items
         self._unreturned_credit += len(items)
         self.starved = False
         self.probe_sent = None
@@ -165,12 +165,13 @@ class Receiver:
         else:
             item = STARVED
 
-        consumed = self._unreturned_credit - len(queue)
-        if consumed >= self._min_grant:
-            self._return_credit(consumed)
+        if self._unreturned_credit >= self._min_grant:
+            consumed = self._unreturned_credit - len(queue)
+            if consumed >= self._min_grant:
+                self._return_credit(consumed)
 
         self.starved = item is STARVED
-        if self.starved:
+        if item is STARVED:
             # A full sibling may be blocking the stage that would feed this edge. Letting its queue
             # outgrow its credit is the only way out of that deadlock.
             for sibling in self.siblings:

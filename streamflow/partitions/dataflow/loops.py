@@ -66,14 +66,15 @@ def _run_turns(actor: Actor, gate: Gate, carry: list[Any], limit: int | None) ->
 
         # The next turn begins before anything of this one is awaited, to keep the device busy.
         is_last = turn == limit
-        speculating = not is_last and is_pending(stop)
+        speculating = False
+        if type(stop) is Later and not is_last:
+            speculating = not stop.ready
+            stop = stop if speculating else stop.value
         if speculating:
             yield from actor.wait_for_credit()
             actor.write_speculated([[value] for value in carry], stop)
-        elif not is_last:
-            stop = value_of(stop)
-            if not stop:
-                yield from _write_each(actor, 0, carry)
+        elif not (is_last or stop):
+            yield from _write_each(actor, 0, carry)
 
         if pending:
             yield from _emit_pending(actor, pending)

@@ -43,11 +43,12 @@ def run_op(actor: Actor, method: Method, call: Call) -> Routine:
 
 
 def _write(actor: Actor, result: Any) -> None:
-    for senders, value in zip(actor.ports, _by_port(actor, result), strict=True):
-        if senders:
-            items = list(value.items) if isinstance(value, Items) else [value]
-            for sender in senders:
-                sender.write(items)
+    values = (result,) if len(actor.ports) == 1 else _by_port(actor, result)
+    for port, senders in enumerate(actor.ports):
+        value = values[port]
+        items = list(value.items) if isinstance(value, Items) else [value]
+        for sender in senders:
+            sender.write(items)
 
 
 def _by_port(actor: Actor, result: Any) -> tuple[Any, ...]:

@@ -212,7 +212,8 @@ class Dataflow:
         raise AssertionError(f"{stage.name} cannot run in {self._place!r}")
 
     def _resume(self, actor: Actor, result: Any) -> None:
-        actor.device_stream.enter()
+        if actor.device_stream.asynchronous:
+            actor.device_stream.enter()
         try:
             try:
                 if isinstance(result, Exception):
@@ -222,10 +223,12 @@ class Dataflow:
             finally:
                 if self._unsent:
                     self._send_written()
+            if awaited is WAIT:
+                return
             if type(awaited) is Later:
                 self._awaiting[actor] = awaited
                 actor.wake()
-            elif awaited is not WAIT:
+            else:
                 self._submit(actor, awaited)
         except StopIteration:
             self._finish(actor)
