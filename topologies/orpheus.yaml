@@ -11,6 +11,6 @@ partitions:
   snac: {nodes: [snac], device: cuda}
 
 nodes:
-  llm: {kv_cache_tokens: 32768, prefill_tokens: 512, max_batch: 64}
+  llm: {kv_cache_tokens: 32768, prefill_tokens: 512}
   # A frame is 85 ms. With fewer than 3 of look-ahead, sound starts sooner and only approximates whole decoding.
   snac: {first_frames: 1, max_frames: 8, look_ahead_frames: 3}

@@ -11,4 +11,4 @@ partitions:
   snac: {nodes: [snac], device: "cuda:0"}
 
 nodes:
-  llm: {kv_cache_tokens: 32768, prefill_tokens: 512, max_batch: 64}
+  llm: {kv_cache_tokens: 32768, prefill_tokens: 512}

@@ -12,4 +12,4 @@ partitions:
   snac: {nodes: [snac], device: cuda, host: first}
 
 nodes:
-  llm: {kv_cache_tokens: 32768, prefill_tokens: 512, max_batch: 64}
+  llm: {kv_cache_tokens: 32768, prefill_tokens: 512}

@@ -12,5 +12,5 @@ partitions:
 
 nodes:
   vision_encoder: {max_image_tokens: 4096}  # larger images are scaled down to 4 megapixels
-  thinker: {kv_cache_tokens: 98304, prefill_tokens: 2048, max_batch: 64}
-  talker: {kv_cache_tokens: 196608, prefill_tokens: 1024, max_batch: 64}
+  thinker: {kv_cache_tokens: 98304, prefill_tokens: 2048}
+  talker: {kv_cache_tokens: 196608, prefill_tokens: 1024}

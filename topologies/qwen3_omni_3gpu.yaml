@@ -12,7 +12,7 @@ partitions:
 
 nodes:
   vision_encoder: {max_image_tokens: 4096}  # larger images are scaled down to 4 megapixels
-  thinker: {kv_cache_tokens: 98304, prefill_tokens: 2048, max_batch: 64}
-  talker: {kv_cache_tokens: 196608, prefill_tokens: 1024, max_batch: 64}
+  thinker: {kv_cache_tokens: 98304, prefill_tokens: 2048}
+  talker: {kv_cache_tokens: 196608, prefill_tokens: 1024}
   # Chunks start small, so that sound starts soon, and double up to the maximum. A frame is 80 ms.
   code2wav: {first_frames: 1, max_frames: 8}

@@ -26,6 +26,8 @@ _GREEDY = Sampling()
 # The numbers of prompt rows for which graphs are captured. Wider gaps would add padding that costs
 # the device more than the graph saves the host, and so would a graph for a larger step.
 _PROMPT_ROWS = (32, 64, 128, *range(256, 2049, 256))
+# The most requests in such a graph, besides `max_batch`. Each blank request costs a row of logits.
+_PROMPT_REQUESTS = (7, 63)
 # In a larger step on a CPU, the Python between the kernels is too small a part to matter.
 _MAX_RECORDED_ROWS = 32
 
@@ -155,7 +157,8 @@ class AutoregressiveEngine(Engine[ExtendJob]):
     @property
     def graph_sizes(self) -> int:
         """How many sizes of step it captures, at most."""
-        return len(batch_buckets(self._scheduler.max_batch)) + len(self._prompt_rows())
+        for_decoding = len(batch_buckets(self._scheduler.max_batch))
+        return for_decoding + len(self._prompt_requests()) * len(self._prompt_rows())
 
     def grow_cache(self, factor: float) -> None:
         assert not self.runner.has_graphs, "graphs hold the cache's address"
@@ -258,9 +261,13 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             return []
 
         # Every request has at least one row. There is always a blank one, to take the spare rows.
-        requests = max_batch + 1
+        requests = [count + 1 for count in self._prompt_requests() if count >= len(batch.jobs)]
         counts = [count for count in self._prompt_rows() if count >= extra_rows]
-        return [GraphSize(requests, requests + count) for count in counts]
+        return [GraphSize(each, each + count) for each in requests for count in counts]
+
+    def _prompt_requests(self) -> list[int]:
+        max_batch = self._scheduler.max_batch
+        return [*(count for count in _PROMPT_REQUESTS if 2 * count < max_batch), max_batch]
 
     def _prompt_rows(self) -> list[int]:
         return sorted({min(count, self._scheduler.prefill.tokens) for count in _PROMPT_ROWS})

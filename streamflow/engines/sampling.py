@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..kernels.penalties import penalise
 from ..kernels.sampling import LOW_32, draw_tokens
 from ..kernels.sampling_constants import MIN_TEMPERATURE
 from .device.later import Later, is_pending, value_of
@@ -206,13 +207,8 @@ class Sampler:
         A step that samples several times gives each a different `draw`.
         """
         if self._penalties:
-            logits = logits.float()
             read_ids, read_penalty = self._penalties
-            ids = read_ids()
-            penalty = read_penalty()
-            ids = torch.where(ids < 0, ids[:, :1], ids)
-            seen = logits.gather(1, ids)
-            logits = logits.scatter(1, ids, torch.where(seen > 0, seen / penalty, seen * penalty))
+            logits = penalise(logits, read_ids(), read_penalty())
         return draw_tokens(
             logits, self._temperature_and_top_p(), self._top_k_and_seed(), self._candidates, draw
         )
