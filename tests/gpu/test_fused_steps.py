@@ -5,8 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
+from streamflow.checkpoints import Weights
 from streamflow.kernels import operands
+from streamflow.kernels.choice import Kernels, using
+from streamflow.kernels.collectives import Shard
 from streamflow.kernels.gpu import launching
+from streamflow.layers import ExpertsConfig, RMSNorm, feed_forward
+from streamflow.layers.residual import Residual
 from streamflow.partitions.protocol import SwitchFastPaths
 from streamflow.partitions.worker.checks import Checks
 from streamflow_models.qwen3_omni.positions import sequential_positions
@@ -61,3 +66,23 @@ def test_a_long_prompt_in_fp8(gpu, omni, monkeypatch):
 def test_a_chunk_of_sound(gpu, omni):
     names = compared("code2wav", omni, gpu, lambda code2wav: code2wav.warm_up(), max_frames=1)
     assert names >= DECODER | {"causal_convolution"}
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_the_ranks_terms_of_a_mixture_add_up_to_the_whole(rows, gpu, monkeypatch):
+    monkeypatch.setattr(feed_forward, "all_reduce", lambda term: term)
+    config = ExpertsConfig(count=4, chosen=2, inner=16, renormalise=True, shared_inner=24)
+    x = torch.randn(rows, 32, generator=torch.Generator().manual_seed(0)).to(gpu)
+
+    def term(shard):
+        weights = Weights(None, torch.float32, torch.device(gpu))
+        weights.shard = shard
+        experts = feed_forward.load_experts(weights.under("mlp"), 32, config)
+        hidden = Residual(x)
+        with using(Kernels("triton", "triton")):
+            experts.add_to(hidden, RMSNorm(weights.under("norm"), 32, 1e-6), None)
+        return (hidden.total() - x).cpu()
+
+    whole = term(Shard())
+    assert whole.std() > 0.1
+    torch.testing.assert_close(term(Shard(0, 2)) + term(Shard(1, 2)), whole)

@@ -31,14 +31,19 @@ def test_every_kernel_compiles_for_sm_80_and_sm_90_within_shared_memory_and_regi
     outputs = [run.communicate()[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0]
     sources = "".join(path.read_text() for path in (ROOT / "streamflow/kernels/gpu").glob("*.py"))
-    for output, eight_bit_products in zip(outputs, (set(), {"wgmma e4m3"}), strict=True):
+    launched = set(re.findall(r"\.launch\(\s*(\w+)", sources))
+    for output, has_fp8 in zip(outputs, (False, True), strict=True):
         kernels = [json.loads(line) for line in output.splitlines()]
-        assert {each["name"] for each in kernels} == set(re.findall(r"\.launch\(\s*(\w+)", sources))
+        assert {each["name"] for each in kernels} == (
+            launched if has_fp8 else launched - {"_quantize"}
+        )
         assert [each for each in kernels if each["shared"] > SHARED_BYTES] == []
         assert [each for each in kernels if each["stack"] > STACK_BYTES] == []
         for name in ("_multiply", "_project"):
             products = {kind for each in kernels if each["name"] == name for kind in each["mma"]}
-            assert {kind for kind in products if "e4m3" in kind} == eight_bit_products
+            assert {kind for kind in products if "e4m3" in kind} == (
+                {"wgmma e4m3"} if has_fp8 else set()
+            )
 
 
 def test_flashinfer_finds_ninja_in_an_environment_that_is_not_activated(monkeypatch, tmp_path):
