@@ -85,13 +85,16 @@ def pack_choices(matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     """Lays out [choices, outputs, depth], and returns `(x, chosen) -> [rows, outputs]`."""
     products = [pack_linear(matrix) for matrix in matrices] if matrices.is_cpu else []
 
+    def multiply_each(out: Tensor, x: Tensor, chosen: Tensor) -> None:
+        for choice in chosen.unique().tolist():
+            rows = chosen == choice
+            out[rows] = products[choice](x[rows])
+
     def product(x: Tensor, chosen: Tensor) -> Tensor:
         if not native.supports(x):
             return chosen_product(x, chosen, matrices)
         out = x.new_empty(len(x), matrices.shape[1])
-        for choice in chosen.unique().tolist():
-            rows = chosen == choice
-            out[rows] = products[choice](x[rows])
+        native.run_eagerly(multiply_each, out, x, chosen)
         return out
 
     return product

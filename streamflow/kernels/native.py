@@ -3,6 +3,7 @@
 Each kernel has a torch fallback, for other devices and dtypes and for installs with no compiler.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,17 @@ kernels: Any = library.kernels
 
 The kernels write past torch's dispatcher, so whatever traces a step must set this to None.
 """
+
+
+def run_eagerly(function: Callable[..., None], *tensors: Tensor) -> None:
+    """Calls a function that reads its tensors' values, and writes its result into one of them.
+
+    A step that is being recorded keeps the call whole, so that each replay makes it again.
+    """
+    if hasattr(kernels, "run_eagerly"):
+        kernels.run_eagerly(function, *tensors)
+    else:
+        function(*tensors)
 
 
 def supports(x: Tensor) -> bool:

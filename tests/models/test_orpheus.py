@@ -66,6 +66,7 @@ def test_batched_at_different_slots_and_preempted(orpheus, guarded):
         assert_matches(said, orpheus, text)
     assert max(map(len, slots)) > 1 and engine.cache.preemptions
     assert choir.held() == {}
+    assert engine.runner.replays and engine.runner.capture_error is None
 
 
 @pytest.mark.parametrize(("voice", "prefix"), [("Leo", "leo"), ("zoe", "zoe"), ("alloy", "tara")])

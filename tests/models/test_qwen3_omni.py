@@ -62,6 +62,8 @@ def test_eight_at_once_share_steps_and_never_sync_with_the_host(omni, expected):
     for reply, each in zip(cluster.ask(*CONVERSATIONS.values()), expected.values(), strict=True):
         assert_matches(reply, each)
     assert {node for node, batch in cluster.steps if batch > 1} >= {"thinker", "talker", "code2wav"}
+    assert {engine.runner.capture_error for engine in cluster.engines} == {None}
+    assert cluster.components["talker"].engine.runner.replays
     assert cluster.held() == {}
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...kernels import native
@@ -180,10 +180,24 @@ class _HostReads(TorchFunctionMode):
 class _RecordedKernels:
     """Stands in for the module of C kernels. Other threads' calls are no part of the step."""
 
-    def __init__(self, kernels: object, calls: list[Callable[[], object]]) -> None:
+    def __init__(self, kernels: object, recorder: _Recorder) -> None:
         self._kernels = kernels
-        self._calls = calls
+        self._calls = recorder.calls
+        self._pool = recorder.pool
         self._thread = threading.get_ident()
+
+    def run_eagerly(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        if threading.get_ident() != self._thread:
+            return function(*tensors)
+        native.kernels = self._kernels
+        try:
+            with torch._C.DisableTorchFunction(), _disable_current_modes():
+                function(*tensors)
+                self._calls.append(
+                    functools.partial(function, *map(self._pool.without_lease, tensors))
+                )
+        finally:
+            native.kernels = self
 
     def __getattr__(self, name: str) -> Any:
         kernel = getattr(self._kernels, name)
@@ -200,7 +214,7 @@ class _RecordedKernels:
 @contextmanager
 def _recording_c_calls(recorder: _Recorder) -> Iterator[None]:
     kernels = native.kernels
-    native.kernels = _RecordedKernels(kernels, recorder.calls)
+    native.kernels = _RecordedKernels(kernels, recorder)
     try:
         yield
     finally:
