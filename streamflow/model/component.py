@@ -23,8 +23,8 @@ Dtype = Literal["auto", "checkpoint", "float32", "bfloat16", "float16"]
 T = TypeVar("T")
 
 _MAX_BATCH = 256
-_SMALL_GPU_MAX_BATCH = 128
-_SMALL_GPU_BYTES = 32e9
+_MAX_BATCH_ON_SMALL_GPUS = ((6e9, 32), (32e9, 128))
+"""Pairs of a size in bytes and the default for a GPU that is smaller."""
 
 
 class NodeSettings(BaseModel):
@@ -176,7 +176,8 @@ class Setup:
         if self._tensor_device.type != "cuda":
             return _MAX_BATCH
         total = torch.cuda.get_device_properties(self.device).total_memory
-        return _SMALL_GPU_MAX_BATCH if total < _SMALL_GPU_BYTES else _MAX_BATCH
+        limits = (batch for size, batch in _MAX_BATCH_ON_SMALL_GPUS if total < size)
+        return min(limits, default=_MAX_BATCH)
 
 
 class Memory(NamedTuple):

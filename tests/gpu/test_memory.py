@@ -7,8 +7,10 @@ from streamflow.partitions.worker.loading import load_nodes
 from streamflow.topology import load_topology
 from streamflow.topology.memory import Measured, cache_growth
 from tests.building import components_of
+from tests.models.omni_fixtures import component
 from tests.runtime.test_engines import CPU, dense, engine_with, forward, submitted
 
+from .simulator import SimulatedGpu
 from .test_overlap import cluster_on
 
 GB = 1 << 30
@@ -125,3 +127,10 @@ def test_each_partition_has_a_stream_and_theirs_come_first(stand_in, omni):
     }
     assert streams["audio_encoder"] is streams["thinker"] and len(set(streams.values())) == 3
     assert [streams[node].priority for node in ("thinker", "talker", "code2wav")] == [0, -1, -1]
+
+
+@pytest.mark.parametrize(("gigabytes", "expected"), [(4, 32), (24, 128), (80, 256)])
+def test_the_default_batch_follows_the_gpus_size(gigabytes, expected, omni):
+    with SimulatedGpu(megabytes=gigabytes << 10):
+        thinker = component("thinker", omni.folder, "cuda:0", kv_cache_tokens=32)
+    assert thinker.engine._scheduler.max_batch == expected
