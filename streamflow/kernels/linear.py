@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from . import native
 from .choice import fusable
 from .panels import Panels, fits_in_half, operand_dtype
-from .quantized import Int4, Quantization, Quantized, maybe_quantize
+from .quantized import Quantization, maybe_quantize
 
 Product = Callable[[Tensor], Tensor]
 
@@ -30,10 +30,8 @@ def pack_linear(
     dtype = weight.dtype
     if Panels.can_multiply(weight):
         return _panel_product(Panels(matrix, dtype, operand_dtype(dtype, matrix), bias))
-    if isinstance(matrix, Quantized):
-        return lambda x: quantized_product(x, matrix, bias)
-    if isinstance(matrix, Int4):
-        return lambda x: int4_product(x, matrix, bias)
+    if not isinstance(matrix, Tensor):
+        return lambda x: F.linear(x, matrix.dequantize(x.dtype), bias)
     if weight.device.type == "cpu":
         for pack in (_half_storage, _onednn):
             with contextlib.suppress(RuntimeError, AttributeError):
@@ -42,16 +40,6 @@ def pack_linear(
                     product(weight[:1])  # raises if this build cannot run it
                     return product
     return lambda x: F.linear(x, weight, bias)
-
-
-@fusable
-def quantized_product(x: Tensor, matrix: Quantized, bias: Tensor | None) -> Tensor:
-    return F.linear(x, matrix.dequantize(x.dtype), bias)
-
-
-@fusable
-def int4_product(x: Tensor, matrix: Int4, bias: Tensor | None) -> Tensor:
-    return F.linear(x, matrix.dequantize(x.dtype), bias)
 
 
 def _panel_product(panels: Panels) -> Product:

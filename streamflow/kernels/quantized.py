@@ -114,10 +114,8 @@ def maybe_dequantize(matrix: Matrix, dtype: torch.dtype) -> Tensor:
 
 
 def values_and_scales(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
-    """Splits a matrix into values and, if it has one for each output, its scales.
-
-    `Int4` is widened to float32, for a kernel that cannot read it.
-    """
-    if isinstance(matrix, Quantized):
-        return matrix
-    return maybe_dequantize(matrix, torch.float32), None
+    """Splits a plain or an eight-bit matrix into its values and, if it has them, its scales."""
+    if isinstance(matrix, Tensor):
+        return matrix, None
+    assert isinstance(matrix, Quantized)
+    return matrix
