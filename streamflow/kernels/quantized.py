@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import native
 from .groups import GROUP, balance_inputs, fit_four_bits, rows_at_once
 from .rotated import Rotated
 
@@ -97,7 +96,7 @@ Matrix = Tensor | Quantized | Int4 | Rotated
 
 def maybe_quantize(weight: Tensor, quantization: Quantization | None) -> Matrix:
     """Quantises a weight, in the form that its device's products read."""
-    if quantization in ("int8", "int4") and native.can_multiply(weight):
+    if quantization in ("int8", "int4") and Rotated.suits(weight):
         return Rotated.of(weight, 8 if quantization == "int8" else 4)
     if quantization == "int4":
         return Int4.of(weight)

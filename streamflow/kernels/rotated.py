@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import huge_pages
+from . import huge_pages, library
+from .cpu import widest_vectors
 from .groups import GROUP, balance_inputs, fit_four_bits, rows_at_once
 
 ROTATION = 64
@@ -30,6 +31,12 @@ class Rotated(NamedTuple):
     """[..., depth], in float32. Activations are multiplied by these, and then rotated."""
     outputs: int
     bits: int
+
+    @staticmethod
+    def suits(weight: Tensor) -> bool:
+        """Whether this machine has integer products for the weight's device and dtype."""
+        has_products = library.kernels is not None and widest_vectors().startswith("AVX")
+        return has_products and weight.is_cpu and weight.dtype in (torch.float32, torch.bfloat16)
 
     @classmethod
     def of(cls, weight: Tensor, bits: int) -> "Rotated":

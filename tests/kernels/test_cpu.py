@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from streamflow.kernels import native
+from streamflow.kernels import library, native
 from streamflow.kernels.attention import Span, attend_to_all, reference_attend, within_pages
 from streamflow.kernels.choice import PLAIN, using
 from streamflow.kernels.cpu import widest_vectors
@@ -373,6 +373,7 @@ def test_products_and_experts_use_the_weights_as_stored(
     quantization, dtype, tolerance, monkeypatch
 ):
     if quantization in ("int8", "int4"):  # test_integers.py has the C products, which round inputs
+        monkeypatch.setattr(library, "kernels", None)
         monkeypatch.setattr(native, "kernels", None)
 
     def assert_near(function, expected, *arguments):
