@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 from torch import Tensor
 
@@ -68,9 +68,11 @@ class TalkerSettings(EngineSettings):
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
 
 
-def _max_steps(turns_allowed: Any, text_tokens: Any) -> Any:
+def _max_steps(turns_allowed: ArrayLike, text_tokens: ArrayLike) -> NDArray[np.float64]:
     """As in the reference, the step that reaches this limit makes no frame."""
-    return np.minimum(turns_allowed, _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * text_tokens)
+    return np.minimum(
+        turns_allowed, _SPARE_FRAMES + _MAX_FRAMES_PER_TOKEN * np.asarray(text_tokens)
+    )
 
 
 class _FrameRule(DecodeRule):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..kernels.sampling_constants import NO_TOKEN
@@ -239,7 +240,7 @@ class ResidentBatch:
             if slot.items and slot.has_readers:
                 slot.wake()
 
-    def _fed_ids(self, slots: list[Slot], turns: list[int]) -> Any:
+    def _fed_ids(self, slots: list[Slot], turns: list[int]) -> NDArray[np.int64]:
         if not self._is_fed:
             return np.full(len(slots), NOT_FED)
         pairs = zip(slots, turns, strict=True)

@@ -8,10 +8,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ...chunk_policies.chunker import Chunker
-from ...engines import DecodeRule, Engine, Job, derive_seed, offloading
+from ...engines import Engine, Job, derive_seed, offloading
 from ...engines.base import UNFINISHED
 from ...engines.device.streams import DeviceStream
-from ...engines.resident import ResidentBatch, Slot
+from ...engines.resident import Slot
 from ...graph.lowering import LoweredLoop, LoweredWalk
 from ...graph.streams import Gate, KeptOutput, NodeSpec, Operation, Sink, Stage
 from ...graph.walk import Edge
@@ -37,11 +37,10 @@ from ..protocol import (
 from ..telemetry.step_stats import StepStats
 from ..telemetry.trace import TraceBuffer
 from .deadline_scheduler import DeadlineScheduler
+from .resident_batches import ResidentBatches
 
 _STEP_SECONDS_SHARED = 0.1
 _STEP_SECONDS_ALONE = 0.3  # a long step then delays only a request that has yet to arrive
-_HOLD_SECONDS_PER_SLOT = 2.5e-4  # about four times what one write to a client costs in all
-_MAX_HOLD_SECONDS = 0.06
 
 
 class Executor(Dataflow):
@@ -73,8 +72,7 @@ class Executor(Dataflow):
         self._scheduler = DeadlineScheduler(clock)
         self._actor_of: dict[Job, Actor] = {}
         self._actor_of_slot: WeakKeyDictionary[Job, Actor] = WeakKeyDictionary()
-        self._batches: dict[DecodeRule, ResidentBatch] = {}
-        self._readers_due = 0.0
+        self._resident = ResidentBatches(clock)
         self._watched_requests: set[int] = set()  # those that want a `StepReport`
         self._last_step_made_audio = False
         self._unreported_seconds = 0.0
@@ -86,9 +84,7 @@ class Executor(Dataflow):
     @property
     def has_work(self) -> bool:
         """For this thread or the device. Waiting for offloaded work does not count."""
-        if self._ready or self._has_jobs:
-            return True
-        if any(batch.has_step_in_flight or batch.has_new_items for batch in self._batches.values()):
+        if self._ready or self._has_jobs or self._resident.has_work:
             return True
         return any(later.on_device for later in self._awaiting.values())
 
@@ -113,10 +109,9 @@ class Executor(Dataflow):
             stream.poll()
         offloading.poll()
         self._stats.poll()
-        for batch in self._batches.values():
-            batch.poll()
+        self._resident.poll()
         super().advance()
-        if self._wake_readers():
+        if self._resident.wake_readers(self._scheduler.engines, bool(self._actor_of)):
             super().advance()
 
     def step(self) -> None:
@@ -155,10 +150,8 @@ class Executor(Dataflow):
     def held(self) -> dict[str, int]:
         for engine in self._scheduler.engines:
             engine.runner.stream.drain()
-        for batch in self._batches.values():
-            batch.poll()
-        held = super().held()
-        held["resident"] = sum(len(batch.slots) for batch in self._batches.values())
+        self._resident.poll()
+        held = super().held() | {"resident": self._resident.slots}
         for engine in self._scheduler.engines:
             for name, count in engine.held().items():
                 held[name] = held.get(name, 0) + count
@@ -170,26 +163,6 @@ class Executor(Dataflow):
 
     def _engines_that_can_step(self) -> list[Engine[Any]]:
         return [engine for engine in self._scheduler.engines if engine.waiting and engine.has_room]
-
-    def _wake_readers(self) -> bool:
-        """Has lowered loops write their items, unless the next step will soon add to them.
-
-        Passing on one item costs about as much as passing on several. So when steps are very quick
-        for their size, items wait for a few of them.
-        """
-        batches = [batch for batch in self._batches.values() if batch.has_new_items]
-        if not batches:
-            return False
-        now = self._clock()
-        busy = [engine for engine in self._scheduler.engines if engine.waiting]
-        only_slots_wait = not self._actor_of and busy == [batch.rule.engine for batch in batches]
-        if only_slots_wait and now < self._readers_due:
-            return False
-        slots = sum(len(batch.slots) for batch in batches)
-        self._readers_due = now + min(slots * _HOLD_SECONDS_PER_SLOT, _MAX_HOLD_SECONDS)
-        for batch in batches:
-            batch.wake_readers()
-        return True
 
     def _update_scheduler(self, engine: Engine[Any], jobs: list[Job], started: float) -> None:
         scheduler = self._scheduler
@@ -327,10 +300,8 @@ class Executor(Dataflow):
         assert loop.op.node
         component = self._nodes[loop.op.node.name].component
         rule = getattr(component, loop.op.method).rule_of(component)
-        if rule not in self._batches:
-            self._batches[rule] = ResidentBatch(rule)
         submit = functools.partial(self._submit_slot, actor)
-        turns = LoweredTurns(actor, loop, self._batches[rule], rule.stop_test(params), submit)
+        turns = LoweredTurns(actor, loop, self._resident.of(rule), rule.stop_test(params), submit)
         yield from run_gate(actor, loop.gate, turns.run)
 
     def _stop(self, actor: Actor) -> None:
