@@ -15,7 +15,7 @@ from streamflow.model import Call, Component, Memory, NodeSettings, Setup
 
 from .loudness import PeakNormaliser
 from .piper_voice import VoiceConfig, VoiceWeights
-from .vits_audio import Vocoder
+from .vits_audio import Vocoder, pad_window
 
 OUTPUT_RATE = 24000
 
@@ -38,7 +38,7 @@ class Code2Wav(Component):
         self._channels = weights.tensor("enc_p.proj.bias").numel() // 2
         self._vocoder = Vocoder(weights, setup.dtype)
         self.engine = setup.batched_engine(self._vocoder)
-        self._buckets = Buckets.up_to(self.windows().size + 2 * self._vocoder.reach, step=12)
+        self._buckets = Buckets.up_to(self.windows().size, step=12)
 
     @classmethod
     def estimate(cls, setup: Setup) -> Memory:
@@ -49,8 +49,9 @@ class Code2Wav(Component):
     def warm_up(self) -> Iterator[Job]:
         speaker = self._voice.speaker(None)
         for size in self._buckets:
-            padded = self._buckets.pad(torch.zeros(size, self._channels))
-            yield self.engine.run(*padded, speaker)
+            length = size + 2 * self._vocoder.reach
+            real = torch.ones(length, dtype=torch.bool)
+            yield self.engine.run(torch.zeros(length, self._channels), real, speaker)
 
     def windows(self) -> Ramp:
         first = self.settings.first_frames
@@ -61,11 +62,10 @@ class Code2Wav(Component):
     def decode(
         self, call: Call, window: Chunk, peak: float
     ) -> Generator[Any, Tensor, Tensor | Items]:
-        padded = self._buckets.pad(torch.stack(window.items))
+        padded = pad_window(window, self._vocoder.reach, self._buckets)
         samples = yield self.engine.run(*padded, self._voice.speaker(call.params.voice))
-        start = window.left * self._vocoder.hop
-        end = (len(window.items) - window.right) * self._vocoder.hop
-        samples = yield self.engine.fetch(samples[start:end])
+        frames = len(window.items) - window.left - window.right
+        samples = yield self.engine.fetch(samples[: frames * self._vocoder.hop])
 
         # An utterance's first window has no left context, and its last has no look-ahead.
         if not window.left:

@@ -4,7 +4,7 @@ import importlib.util
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import huggingface_hub
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from streamflow import CheckpointError
 from streamflow.checkpoints import CheckpointFormat, hub_errors
-from streamflow.layers import Conv1d, LayerNorm
+from streamflow.layers import Conv1d, LayerNorm, WindowConv1d
 from streamflow.model import OPENAI_VOICES
 
 _REPOSITORY = "rhasspy/piper-voices"
@@ -152,20 +152,36 @@ class VoiceWeights:
         return LayerNorm(self.tensor(f"{name}.gamma"), self.tensor(f"{name}.beta"))
 
     def convolution(self, name: str, padding: int | None = None) -> Conv1d:
+        weight, bias, attributes = self._convolution_parts(name)
+        return Conv1d(
+            weight,
+            bias,
+            padding=attributes.get("pads", 0) if padding is None else padding,
+            dilation=attributes.get("dilations", 1),
+            groups=attributes.get("group", 1),
+        )
+
+    def window_convolution(
+        self, name: str, activation: float | Literal["gated_tanh"] = 1.0
+    ) -> WindowConv1d:
+        """Loads a convolution with the activation before it. Only transposed ones have strides."""
+        weight, bias, attributes = self._convolution_parts(name)
+        return WindowConv1d(
+            weight,
+            bias,
+            activation,
+            dilation=attributes.get("dilations", 1),
+            upsampling=attributes.get("strides", 1),
+        )
+
+    def _convolution_parts(self, name: str) -> tuple[Tensor, Tensor | None, dict[str, int]]:
         node = self._find(self._convolutions, name)
         attributes = {
             attribute.name: attribute.ints[0] if attribute.ints else attribute.i
             for attribute in node.attribute
         }
-        return Conv1d(
-            self.tensor(node.input[1]),
-            self.tensor(node.input[2]) if len(node.input) > 2 else None,
-            stride=attributes.get("strides", 1),
-            padding=attributes.get("pads", 0) if padding is None else padding,
-            dilation=attributes.get("dilations", 1),
-            groups=attributes.get("group", 1),
-            transposed=node.op_type == "ConvTranspose",
-        )
+        bias = self.tensor(node.input[2]) if len(node.input) > 2 else None
+        return self.tensor(node.input[1]), bias, attributes
 
     def speaker_table(self, name: str) -> Tensor | None:
         """Returns the projection `name` of each speaker's embedding, as [speakers, channels].

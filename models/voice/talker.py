@@ -17,7 +17,7 @@ from ..common.reading import Passages, strip_markup
 from .loudness import SAMPLE_TEXT, PeakMeter
 from .phonemes import Phonemiser
 from .piper_voice import VoiceConfig, VoiceWeights
-from .vits_audio import Flow
+from .vits_audio import Flow, pad_window
 from .vits_text import TextModel
 
 _MAX_FRAMES_PER_PHONEME = 400
@@ -47,7 +47,7 @@ class Talker(Component):
         self.text_engine = setup.batched_engine(TextModel(weights))
         self.flow_engine = setup.batched_engine(self._flow)
         self._text_buckets = Buckets.up_to(448, step=32)
-        self._flow_buckets = Buckets.up_to(self.windows().size + 2 * self._flow.reach, step=32)
+        self._flow_buckets = Buckets.up_to(self.windows().size, step=24)
 
         meter = PeakMeter(self._voice.path, self._phonemiser.utterances(SAMPLE_TEXT)[0])
         default = int(self._voice.speaker(None))
@@ -73,8 +73,9 @@ class Talker(Component):
             padded = self._text_buckets.pad(torch.zeros(size).long())
             yield self.text_engine.run(*padded, torch.zeros(size, 2), speaker)
         for size in self._flow_buckets:
-            padded = self._flow_buckets.pad(torch.zeros(size, self._channels))
-            yield self.flow_engine.run(*padded, speaker)
+            length = size + 2 * self._flow.reach
+            real = torch.ones(length, dtype=torch.bool)
+            yield self.flow_engine.run(torch.zeros(length, self._channels), real, speaker)
 
     def clauses(self) -> Passages:
         """Returns the policy for `speak`, which keeps clauses long.
@@ -150,6 +151,6 @@ class Talker(Component):
 
     @op()
     def flow(self, call: Call, window: Chunk) -> Generator[Job, Tensor, Tensor]:
-        padded = self._flow_buckets.pad(torch.stack(window.items))
+        padded = pad_window(window, self._flow.reach, self._flow_buckets)
         frames = yield self.flow_engine.run(*padded, self._voice.speaker(call.params.voice))
-        return frames[window.left : len(window.items) - window.right]
+        return frames[: len(window.items) - window.left - window.right]

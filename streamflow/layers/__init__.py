@@ -13,6 +13,7 @@ from .encoder import EncoderBlock, EncoderNames
 from .feed_forward import ExpertsConfig
 from .local_attention import LocalAttention
 from .rotary import Rotary, rope_frequencies
+from .window_convolution import WindowConv1d, middle
 
 __all__ = [
     "MLP",
@@ -33,8 +34,10 @@ __all__ = [
     "Rotary",
     "Snake",
     "SwitchedLinear",
+    "WindowConv1d",
     "embed_clamped",
     "hashed_normal",
+    "middle",
     "padded_leaky_relu",
     "rope_frequencies",
     "sigmoid",

@@ -13,6 +13,7 @@ import pytest
 import soxr
 import torch
 from piper import PiperVoice, SynthesisConfig
+from torch.nn import functional as F
 
 from streamflow import Audio, CheckpointError, RequestError
 from streamflow.chunk_policies.chunker import END
@@ -39,6 +40,13 @@ def speaker_for(voice=None, guarded=True, **settings):
 
 def say(cluster, *pieces, **params):
     return Audio.join(cluster.run("speak", {"text": list(pieces)}, **params)["audio"]).samples
+
+
+def run_whole(network, z):
+    """Runs the flow or the vocoder on an utterance as one window."""
+    ends = (network.reach, network.reach)
+    real = torch.ones(z.shape[:2], dtype=torch.bool)
+    return network(F.pad(z, (0, 0, *ends)), F.pad(real, ends), torch.zeros(1).long())
 
 
 @functools.cache
@@ -123,10 +131,7 @@ def test_with_the_same_noise_the_networks_equal_the_onnx_graph():
     )
     index = torch.repeat_interleave(frames[0].ceil().long())
     z = mean[:, index] + spread[:, index] * frame_noise.mT * 0.667
-    real = torch.ones(1, len(index), dtype=torch.bool)
-    samples = Vocoder(weights, torch.float32)(
-        Flow(weights, torch.float32)(z, real, speaker), real, speaker
-    )
+    samples = run_whole(Vocoder(weights, torch.float32), run_whole(Flow(weights, torch.float32), z))
     torch.testing.assert_close(samples.flatten(), expected.flatten(), atol=1e-3, rtol=0)
 
 
@@ -146,9 +151,7 @@ def test_chunked_decoding_equals_whole_decoding(first, largest):
     talker.pace = record
     chunked = say(cluster, text, seed=1)
     (z,) = priors
-    speaker = torch.zeros(1).long()
-    real = torch.ones(1, len(z), dtype=torch.bool)
-    whole = vocoder(talker.flow_engine.forward(z[None], real, speaker), real, speaker)[0].numpy()
+    whole = run_whole(vocoder, run_whole(talker.flow_engine.forward, z[None]))[0].numpy()
     assert whole.std() > 0.02
     whole = soxr.resample(whole, 22050, 24000)
     np.testing.assert_allclose(chunked * divisors(whole, fetch("piper")), whole, atol=1e-5, rtol=0)
