@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..errors import CheckpointError
 from ..kernels.collectives import Part, Shard
-from ..kernels.quantized import Quantization
+from ..kernels.quantized import Quantization, at_least_eight_bits
 
 
 def _whole_tensor(tensor: Tensor) -> Tensor:
@@ -65,6 +65,12 @@ class Weights:
         view._quantization = None
         return view
 
+    def _in_eight_bits(self) -> "Weights":
+        """The same source, for attention and heads, which four bits would harm most."""
+        view = copy.copy(self)
+        view._quantization = at_least_eight_bits(self._quantization)
+        return view
+
     def whole(self) -> "Weights":
         """The same source, unsharded: for small layers, and for those that ops call directly."""
         view = copy.copy(self)
@@ -105,8 +111,9 @@ class Weights:
         """As `stack`, for a layer that will apply `_quantization` to them."""
         stacked = self.stack(names, *shape, part=part)
         if self._quantization:
+            bits = 5 if self._quantization == "int4" else 8  # int4's scales and offsets add one
             for name in names:
-                self._bytes[self._full_name(name)] = stacked[0].numel()  # a byte for each value
+                self._bytes[self._full_name(name)] = stacked[0].numel() * bits // 8
         return stacked
 
     @property

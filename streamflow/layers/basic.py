@@ -116,7 +116,7 @@ class Linear:
     def head(cls, weights: Weights, inputs: int, name: str, outputs: int) -> "Linear":
         """Loads a head of logits. Each rank computes a share of them, and gets all."""
         part = share_slicer(weights.shard.padded_share(outputs), outputs)
-        layer = cls.load(weights, inputs, {name: outputs}, parts=[part])
+        layer = cls.load(weights._in_eight_bits(), inputs, {name: outputs}, parts=[part])
         layer._gather_outputs(weights.shard, outputs)
         return layer
 
@@ -226,7 +226,7 @@ class Embedding:
             """Each id's row in this rank's table. It is negative if another rank has the row."""
         self._table = table.half() if fits_in_half(table) else table
         self._dtype = weights.dtype
-        self._quantization = weights._quantization
+        self._quantization = weights._in_eight_bits()._quantization
 
     def __call__(self, ids: Tensor) -> Tensor:
         if self._shard.size == 1:

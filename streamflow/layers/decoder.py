@@ -57,6 +57,7 @@ class Attention:
     """The projections around grouped-query attention, for this rank's heads."""
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
+        weights = weights._in_eight_bits()
         own_heads = weights.shard.of(config.heads, "attention heads")
         own_kv_heads = config.kv_shape._heads_of(weights.shard)
         self._head_size = config.head_size
