@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from streamflow import Client
-from streamflow.engines import AutoregressiveEngine, Extended, Job
+from streamflow.engines import AutoregressiveEngine, DecodeRule, Decoding, Extended, Job
+from streamflow.engines.resident import ResidentBatch
 from streamflow.model import Setup
 from streamflow.partitions.worker.memory import settle_memory
 from streamflow_models.voice.thinker import Thinker
@@ -56,14 +57,20 @@ def finish(engine: AutoregressiveEngine, jobs: list[Job]) -> list[Extended]:
 
 
 def bare_loop(engine: AutoregressiveEngine, prompts: Prompts) -> float:
-    """The same engine with nothing around it: no graph, worker, text or server."""
+    """The same resident batch with nothing around it: no graph, worker, text or server."""
     ids = ids_of(prompts)
     started = time.perf_counter()
     steps = finish(engine, [engine.extend(None, {"ids": each}) for each in ids])
-    for _ in range(NEW_TOKENS - 1):
-        steps = finish(
-            engine, [engine.extend(step.context, {"ids": [step.token]}) for step in steps]
-        )
+    batch = ResidentBatch(DecodeRule(engine))
+    for step in steps:
+        state = Decoding({"ids": step.tokens}, step.context, _sampled=step.tokens)
+        slot = batch.join(state, None, lambda: None)
+        batch.allow(slot, NEW_TOKENS)
+        engine.submit(slot)
+    while engine.waiting:
+        engine.step()
+        batch.poll()
+    assert [len(slot.tokens) for slot in batch.slots] == [NEW_TOKENS] * len(prompts)
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started)
 
 

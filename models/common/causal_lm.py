@@ -1,7 +1,7 @@
 """Llama, Qwen2 and Qwen3 checkpoints, on the shared decoder."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from streamflow.layers import Decoder, Embedding, Linear, Rotary, rope_frequenci
 
 from .decoders import decoder_config
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 UNUSED = ["*.rotary_emb.inv_freq"]
 _FAMILIES: dict[str, dict[str, bool]] = {
     "llama": {},
@@ -21,11 +24,11 @@ _FAMILIES: dict[str, dict[str, bool]] = {
 }
 
 
-def read_lm_config(folder: Path) -> Any:
+def read_lm_config(folder: Path) -> "PreTrainedConfig":
     return read_config(folder, _FAMILIES)
 
 
-def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
+def _rope(config: "PreTrainedConfig", head_size: int) -> tuple[Tensor, float]:
     """Returns each channel pair's frequency, and the factor on sines and cosines."""
     kind = config.rope_parameters["rope_type"]
     if kind == "default":
@@ -44,7 +47,7 @@ def _rope(config: Any, head_size: int) -> tuple[Tensor, float]:
 class Backbone:
     """The embedding and the decoder: all of a language model but its head."""
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         shape = decoder_config(config, **_FAMILIES[config.model_type])
         frequencies, self._rope_scale = _rope(config, shape.head_size)
         self._frequencies = frequencies.to(weights.device)
@@ -66,7 +69,7 @@ class Backbone:
 class CausalLM:
     """A backbone and its head, which samples a token for each request of a step."""
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         self._backbone = backbone = Backbone(weights, config)
         self.kv_shape = backbone.kv_shape
         if backbone.tied:

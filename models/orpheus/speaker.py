@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from numpy.typing import NDArray
@@ -40,6 +40,9 @@ from ..common.chat_template import load_tokenizer
 from ..common.reading import Passages, strip_markup
 from .snac_decoder import CODES, SLOTS
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _BEFORE_TEXT = [128259, 128000]
 _AFTER_TEXT = [128009, 128260, 128261, 128257]
 _END_OF_SPEECH = 128258
@@ -61,7 +64,7 @@ class CodeModel:
     that ends speech.
     """
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         self._backbone = Backbone(weights, config)
         self.kv_shape = self._backbone.kv_shape
         vocabulary = self._backbone.vocabulary

@@ -3,13 +3,16 @@
 They may be fractional, and are not the KV length.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from streamflow import CheckpointError
 from streamflow.layers import Rotary, rope_frequencies
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def sequential_positions(count: int) -> Tensor:
@@ -33,7 +36,7 @@ class ThreeAxisRope:
     Once height and width have had their shares, time has the rest.
     """
 
-    def __init__(self, config: Any, device: torch.device) -> None:
+    def __init__(self, config: "PreTrainedConfig", device: torch.device) -> None:
         rope = config.rope_parameters
         if rope["rope_type"] != "default":
             raise CheckpointError(

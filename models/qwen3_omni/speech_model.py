@@ -3,7 +3,7 @@
 One step makes a whole frame: its first code, and then the predictor's for the other groups.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -26,13 +26,16 @@ from ..common.decoders import decoder_config
 from .checkpoint import sparse_decoder
 from .positions import ThreeAxisRope
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 NO_TEXT = -1
 _CONTROL_CODES = 1024
 _ROWS_PER_PROJECTION = 8192
 
 
 class _CodePredictor:
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         self._shape = shape = decoder_config(config, qk_norm=True)
         self._decoder = Decoder(weights.under("model"), shape)
         groups = range(config.num_code_groups - 1)
@@ -81,7 +84,7 @@ class _CodePredictor:
 
 
 class SpeechModel:
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         talker = config.talker_config
         text = config.talker_config.text_config
         # Only the decoder is sharded. Ops call the projections outside the engine, and the code

@@ -1,7 +1,7 @@
 """The node that turns a reply's tokens into frames of codes, one token a frame."""
 
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ from .checkpoint import CHECKPOINT, folder_of, load_part, load_template, omni_co
 from .positions import next_position, sequential_positions
 from .prompt import Prompt
 from .speech_model import NO_TEXT, SpeechModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _DEFAULT_VOICE = "ethan"
 _READ_ALOUD = "Read the text aloud."
@@ -80,7 +83,7 @@ class _FrameRule(DecodeRule):
 
     feedback = {"sound": "sound"}  # noqa: RUF012
 
-    def __init__(self, engine: AutoregressiveEngine, config: Any) -> None:
+    def __init__(self, engine: AutoregressiveEngine, config: "PreTrainedConfig") -> None:
         super().__init__(engine, [config.talker_config.codec_eos_token_id])
         self._text_end = config.tts_eos_token_id
         self._text_padding = config.tts_pad_token_id

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,9 +23,12 @@ from .checkpoint import CHECKPOINT, load_part, load_template, omni_config, spars
 from .positions import ThreeAxisRope, next_position, sequential_positions
 from .prompt import Prompt, media_rows
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 
 class LanguageModel:
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         text = config.thinker_config.text_config
         shape = sparse_decoder(text)
         # The Talker wants one layer's states for media. Kept in the cache, they are there for a

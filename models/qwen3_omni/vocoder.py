@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from streamflow.layers import (
 )
 
 from ..common.decoders import decoder_config
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _KERNEL = 7
 _DILATIONS = (1, 3, 9)
@@ -145,7 +148,7 @@ def _alone(convolution: CausalConv1d) -> Layer:
 
 
 def _convolutional_layers(
-    build: _Builder, weights: Weights, config: Any, width: int
+    build: _Builder, weights: Weights, config: "PreTrainedConfig", width: int
 ) -> list[Layer]:
     """Builds the layers that take the transformer's output, of this `width`, to samples."""
     layers = []
@@ -172,7 +175,7 @@ def _convolutional_layers(
 class Vocoder:
     """A sliding-window transformer, then causal convolutions. The caller keeps the state."""
 
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: "PreTrainedConfig") -> None:
         weights = weights.under("code2wav")
         config = config.code2wav_config
         self._shape = shape = decoder_config(config, layer_scale=True)

@@ -198,7 +198,7 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         started = self.clock()
         sizes: Sequence[GraphSize | None] = self._sizes_that_fit(batch, self._backends()[0])
         outputs = self._run_best_size(sizes or [None], launch)
-        self._record_cost(batch.others, self.clock() - started)
+        self._record_cost(batch, self.clock() - started)
 
         tokens = outputs.get("token")
         if tokens is not None:
@@ -219,14 +219,17 @@ class AutoregressiveEngine(Engine[ExtendJob]):
             first = own.stop
         return [*[UNFINISHED] * slot_count, *map(self._commit, batch.others, job_outputs, sampled)]
 
-    def _record_cost(self, jobs: list[ExtendJob], seconds: float) -> None:
+    def _record_cost(self, batch: Batch, seconds: float) -> None:
         # A step that returns once it is queued cannot be timed, so there only the rows are limited.
         if self.runner.stream.asynchronous:
             return
-        cost = 0.0
-        if not self.runner.warming_up:
-            cost = sum(job.next_rows * job.as_prompt.row_cost for job in jobs if job.count > 1)
-        self._scheduler.prefill.record_step(cost, seconds)
+        budget = self._scheduler.prefill
+        if self.runner.warming_up:
+            budget.record_step(0, seconds)
+            return
+        prompts = [job for job in batch.others if job.count > 1]
+        budget.record_step(sum(job.next_rows * job.as_prompt.row_cost for job in prompts), seconds)
+        budget.record_rows(len(batch.jobs) + sum(job.next_rows - 1 for job in prompts), seconds)
 
     def _prepare(self, metadata: BatchMetadata, staging: Staging) -> Step:
         layout = BatchLayout(metadata, self.cache, self._backends(), staging)

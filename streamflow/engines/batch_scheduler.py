@@ -91,7 +91,7 @@ class BatchScheduler:
     ) -> list[ExtendJob]:
         """Returns the next batch, with each job's `next_rows` set and its pages reserved."""
         self.cache.collect()
-        max_jobs = min(self.max_batch, max_jobs)
+        max_jobs = min(self.max_batch, max_jobs, self.prefill.max_jobs(seconds))
         urgent = [job for job in waiting if job.urgent]
         if len(urgent) > max_jobs:
             waiting = sorted(urgent, key=attrgetter("due", "request"))[:max_jobs]

@@ -1,6 +1,7 @@
 """Chunked prefill: shares a step's rows among prompts, so that a long one holds up no other."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from typing import NamedTuple
 # context, the two are equal.
 _CONTEXT_THAT_DOUBLES_A_ROW = 2048
 _MIN_ROWS = 16
+_MIN_JOBS = 32
 # A step may take this long if it finishes a prompt, since cutting one has a cost too.
 _FINISHING_SECONDS = 0.4
 # In a shorter step, too much of the time would go to reading the weights.
@@ -35,12 +37,25 @@ class PrefillBudget:
         self.tokens = tokens
         self._fixed_seconds = math.inf
         self._seconds_per_cost = 0.0
+        self._seconds_per_row = 0.0
 
     def record_step(self, cost: float, seconds: float) -> None:
         """Learns from a step. `cost` is the sum of `row_cost` over its rows of prompts."""
         self._fixed_seconds = min(self._fixed_seconds, seconds)
         if cost >= _MIN_ROWS:
             self._seconds_per_cost = seconds / cost
+
+    def record_rows(self, rows: int, seconds: float) -> None:
+        """Learns from a step's rows of every kind."""
+        if rows >= _MIN_JOBS:
+            self._seconds_per_row = seconds / rows
+
+    def max_jobs(self, seconds: float) -> int:
+        """Returns how many requests can have a row each in a step of about `seconds`."""
+        if not self._seconds_per_row or seconds == math.inf:
+            return sys.maxsize
+        seconds = max(seconds, _MIN_STEP_OVER_FIXED_COST * self._fixed_seconds)
+        return max(int(seconds / self._seconds_per_row), _MIN_JOBS)
 
     def share(self, prompts: Sequence[Prompt], seconds: float) -> list[int]:
         """Returns how many rows each prompt gets in a step of about `seconds`.

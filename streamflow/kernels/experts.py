@@ -12,6 +12,7 @@ from .fusion import round_to_fp8
 from .linear import pack_linear
 from .panels import Panels, operand_dtype
 from .quantized import Matrix, Quantization, maybe_dequantize, maybe_quantize
+from .rotated import Rotated
 from .rowwise import gated_silu
 
 Mixture = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -43,6 +44,8 @@ def _panel_mixture(gate_up: Panels, down: Panels, experts: int) -> Mixture:
     def packed_mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         rows, per_row = chosen.shape
         if not (native.supports(x) and x.dtype is dtype and x.shape == (rows, width)):
+            if gate_up.rotated and down.rotated:
+                return _mix_rounded(x, chosen, shares, gate_up.rotated, down.rotated)
             return mix_experts(x, chosen, shares, gate_up.unpacked(), down.unpacked())
 
         x = x.to(down.operands)
@@ -56,6 +59,24 @@ def _panel_mixture(gate_up: Panels, down: Panels, experts: int) -> Mixture:
         return out.to(dtype)
 
     return packed_mixture
+
+
+def _mix_rounded(
+    x: Tensor, chosen: Tensor, shares: Tensor, gate_up: Rotated, down: Rotated
+) -> Tensor:
+    """Does what `mix_experts` does, but rounds each product's inputs as the C function does."""
+    rows, per_row = chosen.shape
+    order, ends = _sort_by_choice(chosen, len(down.panels))
+    experts = chosen.flatten().index_select(0, order)
+
+    def project(inputs: Tensor, matrices: Rotated) -> Tensor:
+        for_each_row = matrices._replace(input_scales=matrices.input_scales[experts])
+        rounded = for_each_row.rounded_inputs(inputs)
+        return F.grouped_mm(rounded, matrices.rounded_weights().mT, offs=ends).to(x.dtype)
+
+    grouped = project(gated_silu(project(x.index_select(0, order // per_row), gate_up)), down)
+    outputs = torch.empty_like(grouped).index_copy_(0, order, grouped).view(rows, per_row, -1)
+    return (outputs * shares[:, :, None]).sum(1).to(x.dtype)
 
 
 def mix_experts(

@@ -62,7 +62,7 @@ class Panels:
         self.dtype = dtype
         self.operands = operands
         self.bias = bias
-        self._rotated = matrix if isinstance(matrix, Rotated) else None
+        self.rotated = matrix if isinstance(matrix, Rotated) else None
         self._scales: Tensor | None
         if isinstance(matrix, Rotated):
             self._values, self._scales, self.outputs, bits = matrix
@@ -103,8 +103,8 @@ class Panels:
 
     def unpacked(self) -> Tensor:
         """Rebuilds the plain matrices, for torch."""
-        if self._rotated:
-            return self._rotated.dequantize(self.dtype)
+        if self.rotated:
+            return self.rotated.dequantize(self.dtype)
         values = self._values.transpose(-3, -2).flatten(-2).flatten(-3, -2)
         if self._scales is not None:
             values = Quantized(values, self._scales / _FP8_GAIN).dequantize(self.dtype)
@@ -112,7 +112,7 @@ class Panels:
 
     def multiply_in_torch(self, x: Tensor) -> Tensor:
         """Computes what the C product of one matrix does, to within a float's rounding."""
-        if not self._rotated:
+        if not self.rotated:
             return F.linear(x, self.unpacked(), self.bias)
-        operands = (self._rotated.rounded_inputs(x), self._rotated.rounded_weights())
+        operands = (self.rotated.rounded_inputs(x), self.rotated.rounded_weights())
         return F.linear(*operands, None if self.bias is None else self.bias.float()).to(x.dtype)

@@ -288,6 +288,16 @@ def test_experts(rows, experts, each, width, inner, stored):
     torch.testing.assert_close(no_host_sync()(mix)(x, chosen, shares), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_a_quantised_mixture_is_as_close_to_its_torch_form_as_verify_asks(quantization):
+    torch.manual_seed(0)
+    mix = pack_experts(torch.randn(6, 192, 128) / 8, torch.randn(6, 128, 96) / 8, quantization)
+    x = torch.randn(40, 128)
+    shares, chosen = torch.rand(40, 6).topk(2)
+    plain = no_host_sync()(mix)(x, chosen, shares)
+    assert (mix(x, chosen, shares) - plain).norm() < 1e-4 * plain.norm()
+
+
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 2), (70, 600), (33, 7)])
 def test_a_bfloat16_linear_at_every_number_of_rows(outputs, depth):
     weight = torch.randn(outputs, depth) / depth**0.5

@@ -19,7 +19,7 @@ from streamflow.partitions.worker.threads import ThreadGovernor, Usage
 from tests.helpers import assert_nothing_held, eventually
 
 from .cluster import Cluster
-from .test_engines import dense, engine_with, submitted
+from .test_engines import dense, engine_with, forward, submitted
 from .toys import sum_of_context
 
 
@@ -206,3 +206,19 @@ def test_a_steps_prompt_rows_keep_to_the_budget_and_the_time_and_the_oldest_alwa
             <= 0.4
         )
     assert budget.share([Prompt(6800, 2048, True)], 0.1) == [min(50, budget.tokens)]
+
+
+@pytest.mark.parametrize(("row_seconds", "rows"), [(2**-12, 200), (2**-9, 64), (2**-6, 32)])
+def test_a_slow_cpu_decodes_no_more_requests_at_once_than_fit_in_a_step(row_seconds, rows):
+    def timed(step, ids):
+        times.append(times[-1] + len(ids) * row_seconds)
+        return forward(step, ids)
+
+    times = [0.0]
+    engine = engine_with(2048, timed, guarded=False, max_batch=256)
+    engine.clock = lambda: times[-1]
+    for count in (1, 40):
+        engine.extend(None, {"ids": [1] * count}).run_alone()
+    for _ in range(200):
+        submitted(engine.extend(None, {"ids": [1]}))
+    assert len(engine.step(seconds=0.125)) == rows
