@@ -120,7 +120,8 @@ def test_a_spoken_question_is_all_replays_and_the_caches_took_what_the_graphs_le
     def settled():
         """Workers report four times a second."""
         metrics = server.metrics()
-        return not any(value for (name, *_), value in metrics.items() if name == "kv_used_tokens")
+        used = [value for (name, *_), value in metrics.items() if name == "kv_used_tokens"]
+        return used and not any(used)
 
     assert eventually(settled)
     replays = steps("graph_replays")
