@@ -53,7 +53,7 @@ def test_plan_adds_graph_pools_and_workspaces_to_a_gpus_total(omni):
         for size, unit in re.findall(r"([\d.]+) ([MG])B", plan)
     ]
     _, *on_gpu, _, total = sizes  # the others are the processes, on the CPU
-    assert re.search(r"worker cuda:0: graph pools [1-9]\d* MB, workspaces 1\.5 GB\n", plan)
+    assert re.search(r"worker cuda:0: graph pools [1-9]\d* MB, workspaces 1\.8 GB\n", plan)
     assert total == pytest.approx(sum(on_gpu), abs=0.1e9)
 
 

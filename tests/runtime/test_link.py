@@ -88,7 +88,7 @@ def test_a_tensor_of_several_pieces_crosses_between_hosts(end):
 
 
 class Tap(contextlib.ExitStack):
-    """Passes one connection on to a link, and keeps what went towards it.
+    """Passes connections on to a link, and keeps what went towards it.
 
     It may flip the byte at `spoil`.
     """
@@ -98,22 +98,32 @@ class Tap(contextlib.ExitStack):
         self.seen = bytearray()
         self._spoil = spoil
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        self._far = self.enter_context(socket.create_connection(("127.0.0.1", port_of(url))))
+        self._far_address = ("127.0.0.1", port_of(url))
         self.url = f"{url.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
-        self.thread = threading.Thread(target=self._relay, daemon=True)
-        self.thread.start()
+        self.hung_up = False
+        """Whether the connection that had the flipped byte has ended."""
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def _relay(self):
-        with contextlib.suppress(OSError, ValueError), self._listener.accept()[0] as near:
-            while data := (source := select.select([near, self._far], [], [])[0][0]).recv(1 << 16):
-                if source is self._far:
-                    near.sendall(data)
-                    continue
-                start = len(self.seen)
-                self.seen += data
-                if self._spoil and start <= self._spoil < len(self.seen):
-                    self.seen[self._spoil] ^= 1
-                self._far.sendall(self.seen[start:])
+    def _serve(self):
+        """nng dials again if a handshake fails."""
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                far = socket.create_connection(self._far_address)
+                with near, far, contextlib.suppress(OSError):
+                    self._relay(near, far)
+                self.hung_up = bool(self._spoil) and len(self.seen) > self._spoil
+
+    def _relay(self, near, far):
+        while data := (source := select.select([near, far], [], [])[0][0]).recv(1 << 16):
+            if source is far:
+                near.sendall(data)
+                continue
+            start = len(self.seen)
+            self.seen += data
+            if self._spoil and start <= self._spoil < len(self.seen):
+                self.seen[self._spoil] ^= 1
+            far.sendall(self.seen[start:])
 
 
 def port_of(url):
@@ -145,7 +155,7 @@ def test_a_tensor_that_is_changed_on_the_wire_is_not_delivered(end):
         )
         near.send(far, [torch.zeros(50_000, dtype=torch.uint8)])
         # It hangs up.
-        assert eventually(lambda: far.heard.extend(far.receive()) or not tap.thread.is_alive())
+        assert eventually(lambda: far.heard.extend(far.receive()) or tap.hung_up)
     assert [*far.heard, *far.receive()] == []
 
 
