@@ -3,9 +3,7 @@
 import os
 import sys
 
-import torch
-
-from streamflow.engines import Later
+from streamflow.engines.resident import ResidentBatch
 from streamflow.kernels import choice
 from streamflow.topology import Topology
 from streamflow.transport.device_arena import DeviceArena
@@ -28,9 +26,17 @@ def plant_faults(worker):
     if worker == "talker":
         DeviceArena.read = lambda *arguments: _halved(read(*arguments))
     if worker == "thinker":
-        Later._location_on = lambda later, stream: (
-            None if later.ready else (torch.ones(1, dtype=torch.int64), 0)
-        )
+        ResidentBatch.gather = _ids_lost_in_flight(ResidentBatch.gather)
+
+
+def _ids_lost_in_flight(gather):
+    def faulty(batch, slots):
+        inputs = gather(batch, slots)
+        if batch.has_step_in_flight:
+            inputs.rows["ids"].fill_(1)
+        return inputs
+
+    return faulty
 
 
 def _halved(tensor):

@@ -71,7 +71,8 @@ def test_qwen3_omni_on_the_triton_kernels_makes_each_frame_and_chunk_in_one_repl
         (runner_of(cluster, node).replays, runner_of(cluster, node).eager_steps)
         for node in OMNI_NODES[2:]
     ]
-    assert steps == [(3, 0), (4, 0), (3, 0)]
+    # The Talker's limit is read from a step's ids, by when one more step may have been queued.
+    assert steps in ([(3, 0), (frames, 0), (3, 0)] for frames in (4, 5))
 
 
 def capturing_as_needed(cluster):

@@ -88,4 +88,5 @@ def test_verify_checks_the_c_kernels_on_a_cpu_and_on_two_ranks(omni):
     assert run.returncode == 0, run.stderr
     found = verdicts(run)
     assert [found[node, "c kernels"] for node in ("thinker", "talker", "code2wav")] == ["ok"] * 3
-    assert (found["talker", "cuda_graphs"], found["talker", "overlap"]) == ("-", "-")
+    assert (found["thinker", "cuda_graphs"], found["talker", "overlap"]) == ("-", "-")
+    assert found["talker", "replayed steps"] == "ok"
