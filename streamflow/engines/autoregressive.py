@@ -75,6 +75,8 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         self._backends_by_name: dict[str, list[attention.Backend]] = {}
         self._scheduler = BatchScheduler(cache, max_batch, PrefillBudget(prefill_tokens))
         self._row_outputs = row_outputs
+        self._steady: tuple[list[ExtendJob], Batch] | None = None
+        """The last step's candidates and batch, if all were slots and ran. Most steps repeat it."""
 
     def extend(
         self,
@@ -150,6 +152,10 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         cache = self.cache
         return (cache.page_count - cache.pages_for(cross_length)) * cache.page_size
 
+    def withdraw(self, job: ExtendJob) -> None:
+        super().withdraw(job)
+        self._steady = None  # or it would hold the job's pages
+
     def held(self) -> dict[str, int]:
         self.cache.collect()
         return super().held() | {"pages": self.cache.table.held}
@@ -170,6 +176,11 @@ class AutoregressiveEngine(Engine[ExtendJob]):
     ) -> list[ExtendJob]:
         kernels = self.runner.paths.kernels
         self.cache.zeroes_pages = kernels.attention == "torch" or kernels.compare is not None
+        if self._steady and self._steady[0] == candidates:
+            jobs = self._steady[1].jobs
+            if self._scheduler.repeat(jobs, max_jobs, seconds):
+                return jobs
+        self._steady = None
         batch = self._scheduler.choose(candidates, max_jobs, seconds)
 
         # Rows of like length are neighbours, since the torch backend pads those that share a call.
@@ -179,6 +190,9 @@ class AutoregressiveEngine(Engine[ExtendJob]):
                 slots = [job for job in batch if job.owner is owner]
                 ordered += sorted(slots, key=attrgetter("start"))
         others = [job for job in batch if job.owner is None]
+        if len(ordered) == len(candidates):
+            self._steady = (candidates, Batch.of(ordered))
+            return ordered
         return ordered + sorted(others, key=_attention_shape)
 
     def _shrink(self, job: ExtendJob) -> bool:
@@ -188,7 +202,8 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         return True
 
     def _run(self, jobs: list[ExtendJob]) -> list[Any]:
-        batch = Batch.of(jobs)
+        steady = self._steady
+        batch = steady[1] if steady and steady[1].jobs is jobs else Batch.of(jobs)
 
         def launch(size: GraphSize | None) -> Outputs:
             staging = Staging(self.runner.stream)
@@ -206,7 +221,7 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         on_host = self.fetch(tokens) if tokens is not None else None
 
         # Whatever may fail comes before the first commit.
-        slot_count = len(jobs) - len(batch.others)
+        slot_count = batch.slot_count
         job_outputs = self._split_outputs(batch.others, outputs, slot_count)
         sampled = _sampled_ids(tokens, on_host, range(slot_count, len(jobs)))
 

@@ -46,6 +46,10 @@ class Batch(NamedTuple):
     others: list[ExtendJob]
     jobs: list[ExtendJob]
 
+    @property
+    def slot_count(self) -> int:
+        return len(self.jobs) - len(self.others)
+
     @classmethod
     def of(cls, jobs: list[ExtendJob]) -> "Batch":
         """`jobs` must be in that order."""
@@ -64,7 +68,7 @@ def stage_batch(
     To fill a `size`, blank requests are added, which read and write no real request's entries.
     """
     fixed = size is not None
-    counts = [job.next_rows for job in batch.jobs]
+    counts = [1] * batch.slot_count + [job.next_rows for job in batch.others]
     blanks = [1] * (size.requests - len(counts)) if size else []  # the rows of each
     if size and blanks:
         blanks[-1] += size.rows - sum(counts) - len(blanks)
@@ -98,7 +102,7 @@ def stage_batch(
 
 def _own_spans(batch: Batch, counts: list[int], blanks: list[int], cache: KVCache) -> Spans:
     lengths = [job.sequence.length + job.next_rows for job in batch.jobs]
-    causal = [job.causal for job in batch.jobs]
+    causal = [True] * batch.slot_count + [job.causal for job in batch.others]
     pages = [job.sequence.pages for job in batch.jobs]
     if blanks:
         causal += [all(job.causal for job in batch.others if job.next_rows > 1)] * len(blanks)

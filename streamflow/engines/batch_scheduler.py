@@ -125,6 +125,28 @@ class BatchScheduler:
             raise SchedulingError(job) from error
         return batch
 
+    def repeat(self, slots: list[ExtendJob], max_jobs: int, seconds: float) -> bool:
+        """Readies the last step's slots for another. False if that would take any choosing."""
+        if len(slots) > min(max_jobs, self.prefill.max_jobs(seconds)):
+            return False
+        cache = self.cache
+        cache.collect()
+        if any(slot.cross.gathered is not None for slot in slots if slot.cross):
+            return False
+
+        # Each of these takes one page: a new one, or a copy of its last.
+        growing = [slot for slot in slots if slot.start >= slot.sequence.writable]
+        is_preempted = any(slot.sequence.gathered is not None for slot in growing)
+        if is_preempted or len(growing) > cache.table.available:
+            return False
+        try:
+            for slot in growing:
+                cache.reserve(slot.sequence, slot.start + 1)
+            cache.zero_fresh_pages()
+        except Exception as error:
+            raise SchedulingError((growing or slots)[-1]) from error
+        return True
+
     def _make_room(self, job: ExtendJob, batch: list[ExtendJob]) -> bool:
         """Reserves the job's pages. Returns False if it has to wait for them."""
         for sequence, _ in job.needs:

@@ -18,7 +18,7 @@ from .page_allocator import PageTable
 from .store import KVShape, KVStore
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class KVSequence:
     """The storage behind a run of contexts, each of which extends the one before.
 
