@@ -217,7 +217,7 @@ class AutoregressiveEngine(Engine[ExtendJob]):
 
         tokens = outputs.get("token")
         if tokens is not None:
-            tokens = tokens.reshape(len(tokens), -1)
+            tokens = tokens.reshape(tokens.shape[0], -1)
         on_host = self.fetch(tokens) if tokens is not None else None
 
         # Whatever may fail comes before the first commit.
@@ -229,8 +229,11 @@ class AutoregressiveEngine(Engine[ExtendJob]):
         for owner, slots in batch.slots.items():
             assert on_host, "a decode rule needs an output named token"
             own = slice(first, first + len(slots))
-            own_outputs = {name: output[own] for name, output in outputs.items()}
-            owner.commit(slots, own_outputs, on_host.map(itemgetter(own)))
+            if tokens is not None and len(slots) == tokens.shape[0]:
+                owner.commit(slots, outputs, on_host)
+            else:
+                own_outputs = {name: output[own] for name, output in outputs.items()}
+                owner.commit(slots, own_outputs, on_host.map(itemgetter(own)))
             first = own.stop
         return [*[UNFINISHED] * slot_count, *map(self._commit, batch.others, job_outputs, sampled)]
 

@@ -75,7 +75,7 @@ def stage_batch(
     blank_rows = sum(blanks)
 
     spans = _own_spans(batch, counts, blanks, cache)
-    _stage_rows_of(spans, blank_rows, cache, staging)
+    _stage_rows_of(spans, sum(counts) + blank_rows, blank_rows, cache, staging)
     all_spans = [tuple(spans)]
     if cross_spans := _cross_spans(batch.jobs, blanks, cache):
         all_spans.append(tuple(cross_spans))
@@ -121,21 +121,26 @@ def _cross_spans(jobs: list[ExtendJob], blanks: list[int], cache: KVCache) -> Sp
     return Spans.join(queries, lengths, [False] * len(queries), pages, cache.page_size)
 
 
-def _stage_rows_of(spans: Spans, blank_rows: int, cache: KVCache, staging: Staging) -> None:
+def _stage_rows_of(
+    spans: Spans, rows: int, blank_rows: int, cache: KVCache, staging: Staging
+) -> None:
     """Stages each row's KV slot and position, and then each request's last row."""
-    ends = spans.queries.cumsum()
-    rows = int(ends[-1])
-    table = np.empty((2, rows), np.int64)
-    slots, positions = table
-    np.add(np.arange(rows), (spans.lengths - ends).repeat(spans.queries), out=positions)
-    page, offset = np.divmod(positions, cache.page_size)
-    page += spans.page_starts[:-1].repeat(spans.queries)
-    np.add(spans.pages[page] * cache.page_size, offset, out=slots)
+    if len(spans.queries) == rows:  # as in most steps, each request has one row
+        last_rows = np.arange(rows)
+        positions = spans.lengths - 1
+        pages = spans.pages[spans.page_starts[1:] - 1]
+    else:
+        last_rows = spans.queries.cumsum() - 1
+        positions = np.arange(rows) + (spans.lengths - 1 - last_rows).repeat(spans.queries)
+        first_pages = spans.page_starts[:-1].repeat(spans.queries)
+        pages = spans.pages[first_pages + positions // cache.page_size]
+
+    slots = pages * cache.page_size + positions % cache.page_size
     if blank_rows:
         slots[-blank_rows:] = cache.store.spare_slot
         positions[-blank_rows:] = 0
-    staging.add(torch.from_numpy(table))
-    staging.add(torch.from_numpy(ends - 1))
+    staging.add(torch.from_numpy(np.array((slots, positions))))
+    staging.add(torch.from_numpy(last_rows))
 
 
 def _stage_row_inputs(

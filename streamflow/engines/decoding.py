@@ -123,7 +123,7 @@ class DecodeRule:
 
     def ends(self, tokens: NDArray[np.int64], turns: Turns) -> NDArray[np.bool_]:
         """Returns which requests stop, and emit nothing, on these [requests, ids] of a step."""
-        return (tokens[:, :1] == self.end_ids).any(1)
+        return np.logical_or.reduce(tokens[:, :1] == self.end_ids, 1)
 
     def stop_test(self, params: Any) -> StopTest | None:
         """Returns a test of one request's `tokens` so far, if it needs one, as for stop strings.

@@ -194,7 +194,9 @@ class ResidentBatch:
 
         index = tables.turns[chosen.indices]
         fed = self._fed_ids(slots, index.tolist())
-        fed_count = tables.fed_counts[chosen.indices] + (fed != NOT_FED)
+        fed_count = tables.fed_counts[chosen.indices]
+        if self._is_fed:
+            fed_count += fed != NOT_FED
         turns = Turns(index, fed, fed_count, chosen.constants)
         sampling, penalised_places = tables.sampling(chosen)
         self._gathered = _Gathered(turns, penalised_places)
@@ -208,13 +210,14 @@ class ResidentBatch:
         assert self._tables and self._chosen and self._gathered
         turns, penalised_places = self._gathered
         # The next step may run before the host has seen NO_TOKEN, which is no valid index.
-        ids = outputs["token"].reshape(len(slots), -1)[:, 0].clamp(min=0)
+        ids = outputs["token"]
+        ids = (ids if ids.dim() == 1 else ids[:, 0]).clamp(min=0)
         feedback = {
             name: ids if output == "token" else outputs[output]
             for name, output in self.rule.feedback.items()
         }
         logprobs = self._fetch_logprobs(slots, outputs, ids)
-        self._tables.advance(self._chosen, turns.fed_count, ids, feedback, penalised_places)
+        self._tables.advance(self._chosen, turns, ids, feedback, penalised_places)
         self._steps.append(_Step(slots, turns, tokens, feedback, logprobs))
 
         for slot in slots:
@@ -242,7 +245,7 @@ class ResidentBatch:
 
     def _fed_ids(self, slots: list[Slot], turns: list[int]) -> NDArray[np.int64]:
         if not self._is_fed:
-            return np.full(len(slots), NOT_FED)
+            return np.array([NOT_FED]).repeat(len(slots))
         pairs = zip(slots, turns, strict=True)
         return np.array(
             [slot.fed[turn] if turn < len(slot.fed) else NOT_FED for slot, turn in pairs]
@@ -268,7 +271,7 @@ class ResidentBatch:
         first_ids = tokens[:, 0].tolist()
         items = first_ids if tokens.shape[1] == 1 else tokens.tolist()
         ends = self.rule.ends(tokens, step.turns)
-        failed = (tokens == NO_TOKEN).any(1)
+        failed = np.logical_or.reduce(tokens == NO_TOKEN, 1)
         is_unusual = (ends | failed).tolist()
 
         for row, slot in enumerate(step.slots):

@@ -119,7 +119,7 @@ def stage_sampling(
     integers = np.zeros((len(positions), 2), np.int64)
     is_random = table["temperature"] >= MIN_TEMPERATURE
     candidates: int | None = 1
-    if is_random.any():
+    if np.count_nonzero(is_random):
         floats[:real_rows, 0] = table["temperature"]
         floats[:real_rows, 1] = table["top_p"]
         integers[:real_rows, 0] = table["top_k"]
@@ -130,7 +130,7 @@ def stage_sampling(
     staging.add(torch.from_numpy(floats))
     staging.add(torch.from_numpy(integers))
 
-    penalises = bool((table["penalty"] != 1).any()) or any(
+    penalises = bool(np.count_nonzero(table["penalty"] != 1)) or any(
         rows.penalised is not None for rows in leading
     )
     if penalises:

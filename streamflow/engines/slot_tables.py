@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from .decoding import DecodeRule, Decoding
+from .decoding import DecodeRule, Decoding, Turns
 from .device.later import value_of
 from .sampling import SETTINGS, SamplingRows, settings_table
 
@@ -111,7 +111,7 @@ class SlotTables:
     def advance(
         self,
         chosen: Selection,
-        fed_counts: Integers,
+        turns: Turns,
         ids: Tensor,
         feedback: dict[str, Tensor],
         penalised_places: Tensor | None,
@@ -121,8 +121,8 @@ class SlotTables:
             table.index_copy_(0, chosen.on_device, feedback[name])
         if penalised_places is not None:
             self._penalised.flatten(0, 1).index_put_(penalised_places.unbind(), ids)
-        self.turns[chosen.indices] += 1
-        self.fed_counts[chosen.indices] = fed_counts
+        self.turns[chosen.indices] = turns.index + 1
+        self.fed_counts[chosen.indices] = turns.fed_count
 
     def _feedback_of(self, state: Decoding) -> dict[str, Tensor]:
         """Its rows on the device. They are tensors, or lists of one id."""

@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -125,3 +127,18 @@ def test_a_recording_keeps_what_it_points_to_and_its_pool_is_one_step_large():
     others = [torch.full((1024,), torch.nan) for _ in range(99)]
     assert torch.equal(recording.replay(inputs)["y"], expected) and others
     assert len(pool._blocks) <= 4
+
+
+def test_the_first_recording_imports_nothing_while_requests_wait():
+    program = """
+import sys, torch
+from streamflow.engines.device.recording import BlockPool, record
+inputs = [torch.ones(4, 4)]
+step = lambda: {"y": inputs[0].cos().index_select(0, torch.arange(2)).add_(torch.empty(4).zero_())}
+with torch.inference_mode():
+    step()
+    before = set(sys.modules)
+    record(BlockPool(), inputs, step)[1].replay(inputs)
+print(sorted(set(sys.modules) - before))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 
 import torch
 from cachetools import LRUCache
@@ -11,6 +12,7 @@ from .recording import BlockPool, Outputs, Recording, record
 
 _TIMES_SEEN_BEFORE_RECORDING = 3
 _MAX_SHAPES = 256
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,7 @@ class CpuGraphs:
         self, variant: Hashable, inputs: list[Tensor], step: Callable[[], Outputs]
     ) -> tuple[Outputs, bool]:
         """Returns the step's outputs, and whether they are a replay's."""
-        key = (variant, *((tensor.shape, tensor.dtype) for tensor in inputs))
+        key = (variant, *map(_SHAPE_AND_DTYPE, inputs))
         known = self._shapes.get(key, 0)
         if isinstance(known, Recording):
             if variant in self._checked:

@@ -42,7 +42,7 @@ class BlockPool:
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)  # by size
 
     def empty_like(self, example: Tensor) -> Tensor:
-        dense = torch.empty_like(example, device="meta")
+        dense = torch.empty_like(example)  # the meta device would import sympy
         size = max(1 << (dense.nbytes - 1).bit_length(), _MIN_BLOCK_BYTES)
         if self._free[size]:
             block = self._free[size].pop()
@@ -124,6 +124,11 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[Callable[[], object]] = []
         self.addressed: list[Tensor] = []
         self.obstacle: str | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first recording would import torch's compiler, which takes seconds."""
+        return False
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None

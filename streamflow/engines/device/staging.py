@@ -45,6 +45,9 @@ class Staging:
 
     def add_joined(self, pieces: Sequence[Piece]) -> Callable[[], Tensor]:
         """Adds one input that is the pieces joined along their first axis."""
+        only = pieces[0] if len(pieces) == 1 else None
+        if isinstance(only, Tensor) and only.device.type == self.device.type:
+            return self._add_input([only])
         runs, pending = _merge_lists(pieces)
         tensors = [torch.tensor(run) if isinstance(run, list) else run for run in runs]
         on_device = [

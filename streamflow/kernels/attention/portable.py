@@ -103,10 +103,11 @@ def _page_table(spans: Spans, start: int, stop: int, min_width: int | None) -> T
     """
     page_starts = spans.page_starts[start : stop + 1]
     counts = page_starts[1:] - page_starts[:-1]
-    width = int(counts.max())
+    width = max(counts.tolist())
     if min_width:
         width = max(1 << (width - 1).bit_length(), min_width)
-    table = np.full((len(counts), width), BLANK_PAGE)
+    table = np.empty((len(counts), width), np.int64)
+    table.fill(BLANK_PAGE)
     table[np.arange(width) < counts[:, None]] = spans.pages[page_starts[0] : page_starts[-1]]
     return torch.from_numpy(table)
 
